@@ -1,0 +1,33 @@
+"""Makes GRPO training of vision-language models correct on every transformers and TRL release.
+
+This file runs at interpreter start when VLFIX is set, so it imports nothing until a name is used.
+"""
+
+__version__ = "0.1.0"
+__all__ = ["PatchError", "VerificationError", "VlfixWarning", "apply", "status", "undo", "verify"]
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ._engine import apply, status, undo
+    from ._messages import PatchError, VlfixWarning
+    from .verification import VerificationError, verify
+
+_HOME_OF = {
+    "apply": "_engine",
+    "status": "_engine",
+    "undo": "_engine",
+    "verify": "verification",
+    "VerificationError": "verification",
+    "PatchError": "_messages",
+    "VlfixWarning": "_messages",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOME_OF:
+        raise AttributeError(f"module 'vlfix' has no attribute {name!r}")
+    return getattr(__import__(f"vlfix.{_HOME_OF[name]}", fromlist=[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,57 @@
+"""One call to a wrapped function, with its arguments reachable by name however they were passed."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+
+
+class Parameters:
+    """A signature, read once when the fix is bound."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        parameters = inspect.signature(function).parameters.values()
+        self.names = tuple(parameter.name for parameter in parameters)
+        self.index = {p.name: index for index, p in enumerate(parameters) if p.kind in _POSITIONAL}
+        self.takes_any_keyword = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+
+
+class Call:
+    def __init__(
+        self, original: Callable[..., Any], parameters: Parameters, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        self.original = original
+        self.parameters = parameters
+        self.args = list(args)
+        self.kwargs = kwargs
+
+    @property
+    def instance(self) -> Any:
+        """The `self` of a method."""
+        return self.args[0] if self.args else self.kwargs["self"]
+
+    def accepts(self, name: str) -> bool:
+        return name in self.parameters.names
+
+    def _position(self, name: str) -> int:
+        position = self.parameters.index.get(name, -1)
+        return position if position < len(self.args) else -1
+
+    def get(self, name: str) -> Any:
+        """The argument, or None when the caller left it out."""
+        position = self._position(name)
+        return self.args[position] if position >= 0 else self.kwargs.get(name)
+
+    def set(self, name: str, value: Any) -> None:
+        position = self._position(name)
+        if position >= 0:
+            self.args[position] = value
+        else:
+            self.kwargs[name] = value
+
+    def copy(self) -> "Call":
+        return Call(self.original, self.parameters, tuple(self.args), dict(self.kwargs))
+
+    def run(self) -> Any:
+        return self.original(*self.args, **self.kwargs)

@@ -1,0 +1,55 @@
+"""What `apply()` and `status()` return."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+State = Literal["applied", "pending", "not needed", "skipped", "failed", "displaced"]
+
+
+@dataclass(frozen=True)
+class FaultStatus:
+    id: str
+    state: State
+    reason: str
+
+
+@dataclass(frozen=True)
+class Report:
+    versions: dict[str, str | None]
+    """Package to version; None where it is not installed."""
+    faults: tuple[FaultStatus, ...]
+    untested: tuple[str, ...]
+    """The packages whose release lies outside the matrix."""
+
+    def __iter__(self) -> Iterator[FaultStatus]:
+        return iter(self.faults)
+
+    def __getitem__(self, fault_id: str) -> FaultStatus:
+        return {fault.id: fault for fault in self.faults}[fault_id]
+
+    def as_dict(self) -> dict[str, Any]:
+        return {"versions": self.versions, "untested": list(self.untested), "faults": [asdict(f) for f in self]}
+
+    def __str__(self) -> str:
+        width = max(len(fault.id) for fault in self)
+        rows = [f"{fault.id:{width}}  {fault.state:10}  {fault.reason}" for fault in self]
+        return "\n".join([describe_stack(self), *rows])
+
+
+def describe_stack(report: Report, packages: tuple[str, ...] | None = None) -> str:
+    found = [
+        f"{package} {version}" + (" (untested)" if package in report.untested else "")
+        for package, version in report.versions.items()
+        if version and (packages is None or package in packages)
+    ]
+    return ", ".join(found) or "no transformers"
+
+
+def summarise(report: Report) -> str:
+    def ids(*states: State) -> list[str]:
+        return [fault.id for fault in report if fault.state in states]
+
+    fixed, failed = ids("applied", "pending"), ids("failed", "displaced")
+    text = f"{describe_stack(report, ('transformers', 'trl'))}: patching {', '.join(fixed) or 'nothing'}"
+    return text + (f"; could not patch {', '.join(failed)}" if failed else "")

@@ -1,0 +1,42 @@
+"""The VLFIX variables. This runs at interpreter start, so it imports nothing that is not loaded already."""
+
+import os
+import sys
+
+_SPELLINGS = {
+    **dict.fromkeys(("1", "true", "yes", "on", "y", "t"), True),
+    **dict.fromkeys(("0", "false", "no", "off", "n", "f"), False),
+}
+_told: set[str] = set()
+
+
+def complain_once(text: str) -> None:
+    """Not a `warnings.warn`: under `-W error` that would stop the interpreter from starting."""
+    if text not in _told and sys.stderr is not None:
+        _told.add(text)
+        print(f"vlfix: warning: {text}", file=sys.stderr)
+
+
+def flag(name: str, choices: str = "1 or 0") -> "bool | None":
+    """None when the variable is unset, empty, or not understood."""
+    text = os.environ.get(name, "").strip()
+    if text and text.lower() not in _SPELLINGS:
+        complain_once(f"{name}={text!r} is not understood, and is ignored. Use {choices}.")
+    return _SPELLINGS.get(text.lower())
+
+
+def is_switched_off() -> bool:
+    return flag("VLFIX") is False
+
+
+def verification() -> "bool | str":
+    if os.environ.get("VLFIX_VERIFY", "").strip().lower() == "warn":
+        return "warn"
+    return bool(flag("VLFIX_VERIFY", "1, 0 or warn"))
+
+
+def skipped_ids(valid: list[str]) -> list[str]:
+    named = os.environ.get("VLFIX_SKIP", "").lower().replace(",", " ").split()
+    if unknown := [name for name in named if name not in valid]:
+        complain_once(f"VLFIX_SKIP names no such fault: {', '.join(unknown)}. Valid ids: {', '.join(valid)}.")
+    return [name for name in named if name in valid]

@@ -1,0 +1,48 @@
+"""Calls `apply()` when transformers or TRL is first looked for, and costs next to nothing until then."""
+
+import sys
+
+from . import _settings
+
+_TRIGGERS = ("transformers", "trl")
+
+
+class _Sentinel:
+    """Finds no module. It stays on `sys.meta_path` afterwards: an import may be walking that list."""
+
+    is_armed = False
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        if self.is_armed and name in _TRIGGERS:
+            self.is_armed = False
+            _apply()
+
+
+_sentinel = _Sentinel()
+
+
+def _apply() -> None:
+    from ._engine import apply
+
+    apply()
+
+
+def arm() -> None:
+    if _settings.is_switched_off():
+        return
+    if any(name in sys.modules for name in _TRIGGERS):
+        _apply()
+        return
+    _sentinel.is_armed = True
+    if _sentinel not in sys.meta_path:
+        sys.meta_path.insert(0, _sentinel)
+
+
+def disarm() -> None:
+    _sentinel.is_armed = False
+
+
+def arm_if_asked() -> None:
+    """What `vlfix.pth` calls."""
+    if _settings.flag("VLFIX"):
+        arm()
