@@ -1,0 +1,54 @@
+"""Takes a processor's output apart by row, and puts it together again. It may hold tensors, arrays or lists."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+PER_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
+
+
+def token_rows(output: Mapping[str, Any]) -> list[dict[str, list[int]]]:
+    """Each row's per-token fields, without padding."""
+    fields = {name: output[name] for name in PER_TOKEN if name in output}
+    fields = {name: value.tolist() if hasattr(value, "tolist") else value for name, value in fields.items()}
+    return [
+        {
+            name: [int(v) for v, is_real in zip(value[row], mask, strict=True) if is_real]
+            for name, value in fields.items()
+        }
+        for row, mask in enumerate(fields["attention_mask"])
+    ]
+
+
+def token_fields(rows: Sequence[Mapping[str, list[int]]], pad_id: int | None, as_tensors: bool) -> dict[str, Any]:
+    """Padded on the left, unless `pad_id` is None. A field that a row lacks is all zeros there."""
+    import torch
+
+    width = 0 if pad_id is None else max(len(row["input_ids"]) for row in rows)
+    fields = {}
+    for name in [name for name in PER_TOKEN if any(name in row for row in rows)]:
+        values = [row.get(name, [0] * len(row["input_ids"])) for row in rows]
+        values = [[(pad_id or 0) if name == "input_ids" else 0] * (width - len(value)) + value for value in values]
+        fields[name] = torch.tensor(values) if as_tensors else values
+    return fields
+
+
+def _blank(value: Any) -> Any:
+    return [_blank(part) for part in value] if isinstance(value, list) else value * 0
+
+
+def _depth(value: Any) -> int:
+    return 1 + _depth(value[0]) if isinstance(value, list) else getattr(value, "ndim", 0)
+
+
+def with_blank_rows(output: Mapping[str, Any], has_image: Sequence[bool]) -> dict[str, Any]:
+    """Where pixels are laid out by row, the image fields with a blank entry for each text-only row."""
+    import torch
+
+    if _depth(output.get("pixel_values")) < 5 or "image_sizes" in output:
+        return {}
+    fields = {}
+    for name in {"pixel_values", "pixel_attention_mask"} & output.keys():
+        own = iter(output[name])
+        values = [next(own) if flag else _blank(output[name][0]) for flag in has_image]
+        fields[name] = torch.stack(values).to(output[name].dtype) if torch.is_tensor(output[name]) else values
+    return fields

@@ -1,0 +1,130 @@
+"""Casting a model rounds its rotary frequencies, and the error in the angle grows with the position.
+
+`.to()`, DeepSpeed and FSDP all cast buffers, and `zero.Init` creates them rounded, so casting back cannot help.
+Each rotary layer keeps the exact values that its own constructor computed, and goes back to them.
+"""
+
+import contextlib
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from vlfix._call import Call
+from vlfix._fault import EachClass, Fault, Wrap
+
+from ._models import Module, Tensor, is_model, names_used
+
+_EXACT = "_vlfix_exact_frequencies"
+_layers: "weakref.WeakSet[Module]" = weakref.WeakSet()
+
+
+def _frequencies(layer: Module) -> dict[str, Tensor]:
+    return {name: value for name, value in layer._buffers.items() if name.endswith("inv_freq") and value is not None}
+
+
+def _is_rounded(value: Tensor) -> bool:
+    return bool(value.is_floating_point() and value.element_size() < 4)
+
+
+def _remember(layer: Module, frequencies: dict[str, Tensor]) -> None:
+    exact = {name: value for name, value in frequencies.items() if not value.is_meta and not _is_rounded(value)}
+    layer.__dict__.setdefault(_EXACT, {}).update({name: value.to("cpu", copy=True) for name, value in exact.items()})
+
+
+@contextlib.contextmanager
+def _full_precision_constructors() -> Iterator[None]:
+    """`zero.Init` swaps these for versions that return half precision."""
+    import torch
+
+    swapped = {name: getattr(torch, name) for name in ("arange", "tensor")}
+    vars(torch).update({name: getattr(torch._C._VariableFunctions, name) for name in swapped})
+    try:
+        yield
+    finally:
+        vars(torch).update(swapped)
+
+
+def construct_exactly(call: Call) -> None:
+    import torch
+
+    layer = source = call.instance
+    with _full_precision_constructors():
+        call.run()
+        if any(value.is_meta for value in _frequencies(layer).values()) and not list(layer.parameters()):
+            source = object.__new__(type(layer))
+            with torch.device("cpu"):
+                call.original(source, *call.args[1:], **call.kwargs)
+    _remember(layer, _frequencies(source))
+    _layers.add(layer)
+
+
+def move_without_rounding(call: Call) -> Any:
+    layer = call.instance
+    _restore(layer)
+    before = _frequencies(layer)
+    result = call.run()
+    for name, after in _frequencies(layer).items():
+        if before[name].is_meta:
+            if not after.is_meta and name in vars(layer).get(_EXACT, {}):
+                layer._buffers[name] = vars(layer)[_EXACT][name].to(after.device, copy=True)
+        elif _is_rounded(after) and not _is_rounded(before[name]):
+            layer._buffers[name] = before[name].to(after.device)
+    return result
+
+
+def _restore(layer: Module) -> bool:
+    restored = False
+    for name, value in _frequencies(layer).items():
+        if _is_rounded(value) and not value.is_meta:
+            exact = vars(layer).get(_EXACT, {}).get(name)
+            # Values that the user has set since, or dynamic scaling has, are not ours to replace.
+            if exact is not None and exact.to(value.dtype).equal(value.cpu()):
+                value.data, restored = exact.to(value.device, copy=True), True
+    return restored
+
+
+def restore_if_rounded(call: Call) -> None:
+    """FSDP casts buffers in place, without asking the module. It casts them all, also in layers that never run."""
+    if _restore(call.instance):
+        for layer in list(_layers):
+            _restore(layer)
+
+
+def initialise_exactly(call: Call) -> Any:
+    """5.x loads on the meta device, and then fills the buffers anew: rounded under `zero.Init`, or not at all."""
+    layer = call.get("module")
+    is_fresh = not getattr(layer, "_is_hf_initialized", False)
+    result = call.run()
+    for name, exact in vars(layer).get(_EXACT, {}).items() if is_fresh else ():
+        if (value := layer._buffers.get(name)) is not None and not value.is_meta:
+            value.data = exact.to(value.device, copy=True)
+    return result
+
+
+def _is_rotary(cls: type) -> bool:
+    return not is_model(cls) and any(name.endswith("inv_freq") for name in names_used(cls, "__init__"))
+
+
+FAULT = Fault(
+    id="rotary-precision",
+    effect="A cast to half precision rounds the rotary frequencies, so far positions get wrong angles.",
+    remedy="Rotary frequencies stay exact in fp32, and still follow the model between devices.",
+    affects={"transformers": ">=4.45"},
+    errors=["Input and cos/sin must have the same dtype, got torch.float32 and torch.bfloat16"],
+    upstream=[
+        "https://github.com/huggingface/transformers/pull/36188",
+        "https://github.com/StarsfieldAI/R1-V/issues/105",
+    ],
+    fixes=[
+        EachClass("__init__", where=_is_rotary, around=construct_exactly),
+        EachClass("_apply", where=_is_rotary, around=move_without_rounding, inherited=True),
+        EachClass("forward", where=_is_rotary, before=restore_if_rounded),
+        Wrap(
+            "transformers.modeling_utils:PreTrainedModel._initialize_weights",
+            around=initialise_exactly,
+            needs=("module",),
+            only_on={"transformers": ">=5"},
+        ),
+    ],
+    probe="rotary:after_a_cast",
+)
