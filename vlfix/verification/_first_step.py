@@ -1,0 +1,113 @@
+"""Steps into the trainer's first training step, runs the checks, and steps out again."""
+
+import contextlib
+import sys
+from typing import Any
+
+import torch
+from accelerate.utils import gather_object
+
+from .._engine import status
+from .._messages import is_first_rank, warn
+from ..patches._models import Module, submodules
+from ..patches._trainer import images_of, overridden, uses_fsdp
+from . import _gradients, _scoring, _state
+from ._checks import ROW, Checks, named, run_one
+from ._rollout import RolloutRecord
+from ._verdicts import CHECKS, FAILED, PASSED, WARNING, Check, Verification, VerificationError, explain, worst_of_ranks
+
+
+def _unwrapped(model: Module) -> Module:
+    while not type(model).__module__.startswith("peft") and "module" in model._modules:
+        model = model._modules["module"]
+    return model
+
+
+def _has_pixels(batch: dict[str, Any]) -> bool:
+    return batch.get("pixel_values") is not None and any(batch.get("num_images") or [1])
+
+
+def _of_all_ranks(own: dict[str, Check]) -> list[Check]:
+    return worst_of_ranks(gather_object([list(own.values())]))
+
+
+class FirstStep:
+    ATTRIBUTE = "_vlfix_first_step"
+
+    def __init__(self, trainer: Any, base: type) -> None:
+        self.trainer, self.base, self.on_failure = trainer, base, "raise"
+        self.verification = Verification()
+        self._record, self._data_has_images = RolloutRecord(1.0), False
+        self._generate, self._compute_loss = trainer._generate_and_score_completions, trainer.compute_loss
+        self._armed = contextlib.ExitStack()
+        self._hooks = {"_generate_and_score_completions": self._watch_rollout, "compute_loss": self._check_then_compute}
+        self._armed.enter_context(overridden(trainer, **self._hooks, **{self.ATTRIBUTE: self}))
+        self._is_done = False
+
+    def _watch_rollout(self, inputs: Any) -> Any:
+        if self._is_done or not self.trainer.model.training:
+            return self._generate(inputs)
+        self._data_has_images = any(map(images_of, inputs))
+        self._record = RolloutRecord(getattr(self.trainer, "temperature", None) or 1.0)
+        generator = next(module for module in submodules(self.trainer.model) if hasattr(type(module), "_sample"))
+        with self._record.watching(generator):
+            batch = self._generate(inputs)
+        # The number follows its row through the trainer's shuffling and splitting.
+        return batch | {ROW: torch.arange(len(batch["completion_ids"]), device=batch["completion_ids"].device)}
+
+    def _disarm(self) -> None:
+        """A wrapper that the user has put over ours since then stays, and ours beneath it does nothing."""
+        self._is_done = True
+        later = {
+            name: vars(self.trainer)[name] for name, hook in self._hooks.items() if vars(self.trainer)[name] != hook
+        }
+        self._armed.close()
+        vars(self.trainer).update(later)
+
+    def _check_then_compute(self, model: Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        if self._is_done or not self.trainer.model.training:
+            return self._compute_loss(model, inputs, *args, **kwargs)
+        self._disarm()
+        trainer, policy = self.trainer, _unwrapped(self.trainer.model)
+        batches = [inputs, *(getattr(trainer, "_buffered_inputs", None) or ())]
+        batch = dict(next(filter(_has_pixels, batches), inputs))
+        rows = inputs.get(ROW)
+        for each in batches:
+            each.pop(ROW, None)
+        is_sharded = trainer.is_deepspeed_enabled or uses_fsdp(model)
+        with _state.same_randomness(trainer.accelerator.device), _state.same_bookkeeping(policy):
+            checks = self._checks(model if is_sharded else policy, policy, batch, is_sharded)
+            results = {name: run_one(checks, name) for name in CHECKS}
+        # The ranks must agree on whether to go on. The real loss could crash, and hide what has been found.
+        if any(check.verdict == FAILED for check in _of_all_ranks(results)):
+            self._conclude(results)
+            return self._compute_loss(model, inputs, *args, **kwargs)
+        severed: list[str] = []
+        with _gradients.noting_severed_layers(policy, severed), _scoring.noting_results(trainer) as scored:
+            loss = self._compute_loss(model, inputs, *args, **kwargs)
+        if severed:
+            results["gradients"] = Check("gradients", FAILED, detail=named(severed))
+        if scored and results["rollout"].verdict == PASSED:
+            results["rollout"] = checks.rollout_in_the_step(results["rollout"], inputs, rows, scored[0])
+        self._conclude(results)
+        return loss
+
+    def _checks(self, model: Module, policy: Module, batch: dict[str, Any], is_sharded: bool) -> Checks:
+        trainer, call = self.trainer, None
+        if not (getattr(trainer, "use_liger_loss", False) or getattr(trainer, "use_liger_kernel", False)):
+            call = _scoring.call_of_the_loss(trainer, self.base, lambda: self._compute_loss(model, dict(batch)), model)
+        chosen = call or _scoring.call_from_batch(trainer, self.base, batch, model)
+        return Checks(trainer, policy, chosen, batch, self._record, self._data_has_images, bool(call), is_sharded)
+
+    def _conclude(self, own: dict[str, Check]) -> None:
+        self.verification.checks = checks = _of_all_ranks(own)
+        self._record = RolloutRecord(1.0)
+        if is_first_rank():
+            print(f"vlfix: the first step\n{self.verification}", file=sys.stderr, flush=True)
+        failed, doubtful = ([check for check in checks if check.verdict == verdict] for verdict in (FAILED, WARNING))
+        if doubtful:
+            warn(f"{explain(doubtful, status())}\nThat is fine if the reference is meant to differ.")
+        if failed and self.on_failure == "raise":
+            raise VerificationError(f"vlfix: this run would not train correctly.\n{explain(failed, status())}", checks)
+        if failed:
+            warn(f"this run will not train correctly.\n{explain(failed, status())}")
