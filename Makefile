@@ -1,0 +1,37 @@
+PYTHON ?= python3
+MATRIX = $(PYTHON) -m matrix
+DEMO_PYTHON = $(MATRIX) python 4.53.2+0.20.0
+
+.PHONY: demo test lint test-gpu matrix matrix-add docs bench
+
+demo:
+	@$(DEMO_PYTHON) -c ""
+	@echo "== Stock transformers 4.53.2 and TRL 0.20.0 (VLFIX=0); the last lines of the run:"
+	@VLFIX=0 $(DEMO_PYTHON) examples/train_shapes.py $(ARGS) 2>&1 | tail -n 4
+	@echo "== The same script with vlfix:"
+	@$(DEMO_PYTHON) examples/train_shapes.py $(ARGS)
+
+test:
+	$(MATRIX) test $(STACKS)
+
+lint:
+	$(MATRIX) python tools -m ruff check .
+	$(MATRIX) python tools -m ruff format --check .
+	$(MATRIX) python tools -m mypy -p vlfix -p matrix
+
+# Uses the environment that is already there, and installs nothing. DEVICE=cpu runs the same code without a GPU.
+test-gpu:
+	$(PYTHON) -m matrix.on_device $(DEVICE)
+
+matrix:
+	$(MATRIX) run $(STACKS)
+	$(MATRIX) publish
+
+matrix-add:
+	$(MATRIX) add
+
+docs:
+	$(MATRIX) publish
+
+bench:
+	$(MATRIX) bench $(ONLY)

@@ -1,0 +1,64 @@
+"""`python -m matrix`: run from the checkout, with any Python. The Makefile's targets call this."""
+
+import argparse
+import os
+import sys
+
+from . import benchmarks, environments, releases, suites
+from .stacks import Stack
+
+
+def _become(python: os.PathLike[str], *arguments: str) -> int:
+    """Unlike the tests and the matrix, these keep the caller's VLFIX variables and thread count."""
+    own = {name: value for name, value in os.environ.items() if name.startswith("VLFIX")}
+    os.execve(python, [str(python), *arguments], environments.variables(threads=None) | own)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m matrix")
+    commands = parser.add_subparsers(dest="command", required=True)
+    run = commands.add_parser("run", help="probe the stacks whose results are missing or stale")
+    run.add_argument("stacks", nargs="*", help="such as 4.53.2 or 4.53.2+0.20.0; all listed ones by default")
+    run.add_argument("--all", action="store_true", help="also where the results are current")
+    run.add_argument("--jobs", type=int)
+    commands.add_parser("add", help="list the releases that the index has gained")
+    commands.add_parser("publish", help="write the generated docs from the results")
+    test = commands.add_parser("test", help="run the test suites, each in its own environment")
+    test.add_argument("stacks", nargs="*", help="run the stack and flash suites on these instead")
+    bench = commands.add_parser("bench", help="run the benchmarks; the machine should be idle")
+    bench.add_argument("names", nargs="*", help="only those whose name holds one of these")
+    python = commands.add_parser("python", help="run a stack's Python, or with `tools` the one that has ruff and mypy")
+    python.add_argument("stack")
+    python.add_argument("arguments", nargs=argparse.REMAINDER)
+    options = parser.parse_args()
+
+    if options.command == "add":
+        print("\n".join(map(str, releases.add_new())) or "No new releases.")
+        return 0
+    if options.command == "bench":
+        return benchmarks.run(options.names)
+    if options.command == "test":
+        return suites.run([Stack.parse(text) for text in options.stacks])
+    if options.command == "python" and options.stack != "tools":
+        return _become(environments.build(Stack.parse(options.stack)), *options.arguments)
+    tools = environments.tools()
+    if options.command == "python":
+        return _become(tools, *options.arguments)
+    if sys.prefix != str(tools.parent.parent):  # the rest reads the fault records, which need `packaging`
+        return _become(tools, "-m", "matrix", *sys.argv[1:])
+    if options.command == "publish":
+        from .publish import publish
+
+        return publish()
+    from .runner import run as run_stacks
+
+    stacks, named = releases.listed(), [Stack.parse(text) for text in options.stacks]
+    chosen = [
+        match
+        for stack in named
+        for match in [s for s in stacks if s == stack or (not stack.trl and str(stack) == s.transformers)] or [stack]
+    ]
+    return run_stacks(chosen or stacks, options.all or bool(named), options.jobs)
+
+
+sys.exit(main())

@@ -1,0 +1,62 @@
+"""One fixed checkpoint and input for each family, and the log-probs that the installed release gives for them.
+
+`python -m matrix.answers FAMILY` saves a family. Run it on the oldest release that has the family, since newer
+releases read older checkpoints and not the other way round.
+"""
+
+import inspect
+import sys
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from vlfix.probes import _families
+from vlfix.probes._models import build, logits
+from vlfix.probes._samples import Clip, Layout, Picture, padded, samples
+
+FOLDER = Path(__file__).parent / "checkpoints"
+SCORED_TOKENS = 3
+
+
+def save(family: str) -> None:
+    layouts: list[Layout] = [[2, Picture(2, 3), 1, Picture(), 4], [1, Picture(3, 1), 5]]
+    if family == "mllama":
+        layouts[0] = [2, Picture(), 7]
+    if family in _families.M_ROPE and family != "glm4v":  # which cannot take images and videos in one batch
+        layouts.append([2, Clip(4, 1, 2, 0.75), 4])
+    rows = samples(family, *layouts)
+    batch = padded(rows)
+    if family in _families.M_ROPE:
+        width = batch["input_ids"].shape[1]
+        batch["mm_token_type_ids"] = torch.tensor([[0] * (width - len(row.kinds)) + row.kinds for row in rows])
+    build(family).save_pretrained(FOLDER / family)
+    (FOLDER / family / "generation_config.json").unlink()
+    save_file(batch, FOLDER / family / "input.safetensors")
+
+
+def answer(family: str) -> list[float]:
+    model = _families.part(family, "ForConditionalGeneration").from_pretrained(FOLDER / family)
+    batch = load_file(FOLDER / family / "input.safetensors")
+    if "mm_token_type_ids" not in inspect.signature(model.forward).parameters:
+        batch.pop("mm_token_type_ids", None)
+    with torch.no_grad():
+        scores = logits(model, batch)[:, -SCORED_TOKENS - 1 : -1].log_softmax(-1).cpu()
+    chosen = scores.gather(2, batch["input_ids"][:, -SCORED_TOKENS:, None])
+    return [round(value, 5) for value in chosen.flatten().tolist()]
+
+
+def answers() -> dict[str, list[float] | str]:
+    """For each family that this release has, its log-probs or its error."""
+    found: dict[str, list[float] | str] = {}
+    for family in _families.present(*sorted(path.name for path in FOLDER.iterdir())):
+        try:
+            found[family] = answer(family)
+        except Exception as error:
+            found[family] = f"{type(error).__name__}: {' '.join(str(error).split())}"[:120]
+    return found
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:]:
+        save(name)

@@ -1,0 +1,56 @@
+"""What the results say is wrong with the registry, or with vlfix."""
+
+import statistics
+from collections.abc import Mapping
+from typing import Any
+
+from vlfix import _registry
+from vlfix._fault import matches
+
+from .stacks import Stack
+
+Records = Mapping[Stack, dict[str, Any]]
+BAD = ("crash", "silently wrong")
+SAME_ANSWER = 1e-3
+
+
+def usable(records: Records) -> Records:
+    return {stack: record for stack, record in records.items() if "faults" in record}
+
+
+def distances(records: Records, family: str, side: str) -> dict[Stack, float]:
+    """How far each release's answer is from the median of all patched answers. An error is infinitely far."""
+    answers = {
+        stack: record["answers"][family] for stack, record in usable(records).items() if family in record["answers"]
+    }
+    patched = [answer["patched"] for answer in answers.values() if isinstance(answer["patched"], list)]
+    usual = [statistics.median(column) for column in zip(*patched, strict=True)]
+    return {
+        stack: max(abs(a - b) for a, b in zip(answer[side], usual, strict=True))
+        if isinstance(answer[side], list)
+        else float("inf")
+        for stack, answer in answers.items()
+    }
+
+
+def families(records: Records) -> list[str]:
+    return sorted({family for record in usable(records).values() for family in record["answers"]})
+
+
+def problems(records: Records) -> list[str]:
+    found = [f"{stack}: no result" for stack, record in records.items() if not record]
+    for fault in _registry.faults():
+        for stack, record in usable(records).items():
+            if not (cell := record["faults"].get(fault.id)):
+                continue
+            is_declared, is_shown = matches(fault.affects, stack.versions), cell["stock"]["verdict"] in BAD
+            if cell["patched"]["verdict"] in BAD or cell["state"] == "failed":
+                found.append(f"{stack}: {fault.id} is wrong after patching")
+            if is_shown and not is_declared:
+                found.append(f"{stack}: {fault.id} shows on stock outside its range")
+            if is_declared and not is_shown:
+                found.append(f"{stack}: {fault.id} claims this stack, but no probe shows it")
+    for family in families(records):
+        outliers = [stack for stack, gap in distances(records, family, "patched").items() if not gap < SAME_ANSWER]
+        found += [f"{stack}: {family} gives another answer after patching" for stack in outliers]
+    return found

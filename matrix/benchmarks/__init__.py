@@ -1,0 +1,61 @@
+"""`make bench`. Each figure is a ratio of two things measured side by side in one process, or a count."""
+
+import json
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from .. import environments
+from ..stacks import Stack
+
+RESULTS = Path(__file__).with_name("results.json")
+_PLAN = (
+    ("startup:interpreter", "4.57.6+0.24.0"),
+    ("startup:applying", "4.57.6+0.24.0"),
+    ("startup:applying", "5.27.1+1.20.0"),
+    ("positions:rope_index", "5.3.0+0.29.1"),
+    ("steps:tiny_overhead", "4.53.2+0.20.0"),
+    ("steps:tiny_overhead", "5.27.1+1.20.0"),
+    ("steps:real_overhead", "4.53.2+0.20.0"),
+    ("steps:checkpointing", "4.57.6+0.24.0"),
+    ("steps:frozen_tower", "4.57.6+0.24.0"),
+    ("steps:verifying", "4.57.6+0.24.0"),
+    ("rollouts:against_workarounds", "4.53.2+0.20.0"),
+    ("rollouts:against_workarounds", "4.57.6+0.24.0"),
+    ("alarms:tiny_models", "4.53.2+0.20.0"),
+    ("alarms:tiny_models", "5.27.1+1.20.0"),
+    ("alarms:real_model", "4.57.6+0.24.0"),
+    ("learning:rewards", "4.53.2+0.20.0"),
+    ("rollouts:red_circle", "4.53.2+0.20.0"),
+    ("rollouts:red_circle", "4.56.2+0.22.2"),
+)
+
+
+def load() -> dict[str, Any]:
+    return json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
+
+
+def run(filters: Sequence[str]) -> int:
+    """Runs those whose `name@stack` holds one of the filters, and saves after each."""
+    plan = [(name, stack) for name, stack in _PLAN if not filters or any(word in f"{name}@{stack}" for word in filters)]
+    if not plan:
+        raise SystemExit(f"No such benchmark. They are: {', '.join(dict(_PLAN))}")
+    for name, stack in plan:
+        print(f"{name} on {stack}", flush=True)
+        command = [str(environments.build(Stack.parse(stack))), "-m", "matrix.benchmarks.measure", name]
+        done = subprocess.run(command, capture_output=True, text=True, env=environments.variables(threads=None))
+        if done.returncode:
+            raise SystemExit(done.stderr[-3000:])
+        result = json.loads(done.stdout.splitlines()[-1])
+        for row in result["rows"]:
+            print(
+                f"  {row['what']}: {row['figure']}" + (f" (target {row['target']})" if row["target"] else ""),
+                flush=True,
+            )
+        saved = load() | {f"{name} {stack}": result}
+        ordered = {key: saved[key] for key in map(" ".join, _PLAN) if key in saved}
+        RESULTS.write_text(
+            "{\n" + ",\n".join(f" {json.dumps(k)}: {json.dumps(v)}" for k, v in ordered.items()) + "\n}\n"
+        )
+    return 0

@@ -1,0 +1,115 @@
+"""What a GRPO step costs."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import peft
+import torch
+import transformers
+from trl import GRPOTrainer
+
+import vlfix
+from vlfix.probes._models import build, enable_checkpointing, gradients
+from vlfix.probes._processors import processor
+from vlfix.probes._training import arguments, dataset
+
+from . import smolvlm
+from .measure import Action, Row, peak_bytes, ratio, row, seconds
+
+
+def _stepper(trainer: Any) -> Action:
+    """After one ordinary step, a function that repeats it: the same rollout, loss and backward pass."""
+    trainer.train()
+    batch = next(iter(trainer.get_train_dataloader()))
+
+    def step() -> None:
+        transformers.set_seed(0)
+        trainer.model.zero_grad()
+        trainer.training_step(trainer.model, batch, None)
+
+    return step
+
+
+def _side(is_patched: bool, gauge: Callable[[Action], float], action: Action) -> Callable[[], float]:
+    def measure() -> float:
+        vlfix.undo()
+        if is_patched:
+            vlfix.apply()
+        return gauge(action)
+
+    return measure
+
+
+def _overhead(trainer: Any, label: str, target: str, pairs: int, repeats: int = 1) -> Iterator[Row]:
+    step = _stepper(trainer)
+
+    def fastest(action: Action) -> float:
+        return min(seconds(action) for _ in range(repeats))
+
+    yield row(
+        f"A step on {label}, patched over stock: time",
+        ratio(_side(True, fastest, step), _side(False, fastest, step), pairs),
+        target,
+    )
+    peaks, found = [], []
+    for is_patched in (True, False):
+        trainer.model.zero_grad()
+        peaks.append(_side(is_patched, peak_bytes, step)())
+        found.append(gradients(trainer.model))
+    yield row("The same: peak memory", peaks[0] / peaks[1], "<= 1")
+    yield row("The same: gradients are bit-identical", bool(found[0].equal(found[1]) and found[0].any()), "True")
+
+
+def tiny_overhead() -> Iterator[Row]:
+    torch.set_num_threads(1)
+    settings = arguments(max_completion_length=16, generation_kwargs={"suppress_tokens": list(range(16))})
+    parts = {"args": settings, "train_dataset": dataset(), "processing_class": processor("idefics3")}
+    trainer = GRPOTrainer(
+        build("idefics3"), lambda completions, **_: list(map(float, range(len(completions)))), **parts
+    )
+    yield from _overhead(trainer, "a tiny Idefics3", "<= 1.03", pairs=40, repeats=3)
+
+
+def real_overhead() -> Iterator[Row]:
+    yield from _overhead(smolvlm.trainer(with_adapters=True), "SmolVLM-256M", "<= 1.01", pairs=12)
+
+
+def checkpointing() -> Iterator[Row]:
+    vlfix.apply()
+    on, off = (_stepper(smolvlm.trainer(False, gradient_checkpointing=flag)) for flag in (True, False))
+    label = "A full fine-tuning step on SmolVLM-256M, checkpointing on over off"
+    yield row(f"{label}: time", ratio(functools.partial(seconds, on), functools.partial(seconds, off), 1))
+    yield row("The same: peak memory", peak_bytes(on) / peak_bytes(off), "< 1")
+
+
+def frozen_tower() -> Iterator[Row]:
+    def prepared() -> Callable[[], float]:
+        model, prepare = smolvlm.load()
+        enable_checkpointing(model)
+        model.enable_input_require_grads()
+        model, inputs = peft.get_peft_model(model, smolvlm.adapters()).train(), smolvlm.prompt(prepare)
+        return lambda: seconds(lambda: model(**inputs, labels=inputs["input_ids"], use_cache=False).loss.backward())
+
+    stock = prepared()
+    vlfix.apply(only=["frozen-tower"])
+    label = "Forward and backward with LoRA on SmolVLM-256M's language model, stock over patched: time"
+    yield row(label, ratio(stock, prepared(), 3), ">= 2")
+
+
+def verifying() -> Iterator[Row]:
+    vlfix.apply()
+    for label, with_adapters in (("LoRA", True), ("full fine-tuning", False)):
+        trainer = smolvlm.trainer(with_adapters, gradient_checkpointing=True)
+        step = _stepper(trainer)
+
+        def checked(trainer: Any = trainer, step: Action = step) -> None:
+            vlfix.verify(trainer)
+            step()
+
+        yield row(
+            f"verify on SmolVLM-256M, {label}, 2 rows: added time in steps",
+            seconds(checked) / seconds(step) - 1,
+            "<= 2",
+        )
+        yield row("The same: peak memory over a step's", peak_bytes(checked) / peak_bytes(step), "<= 1.1")

@@ -1,0 +1,76 @@
+"""Runs the probes in each stack whose results are missing or stale."""
+
+import concurrent.futures
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from . import environments, results
+from .audit import BAD
+from .stacks import Stack
+
+
+def _reason(log: str) -> str:
+    """The end of an error, without this machine's paths and hosts."""
+    lines = [line.strip() for line in log.strip().splitlines()] or ["no output"]
+    text = " ".join(lines) if "Traceback" not in log else lines[-1]
+    return re.sub(r"(https?:/)?(/[\w.@+-]+){2,}/?", "...", text)[-300:]
+
+
+def _run_stack(stack: Stack, everything: bool) -> str:
+    faults = results.faults_of(stack) if everything else results.stale_faults(stack)
+    codes = {fault.id: results.fingerprint(fault, stack) for fault in faults}
+    try:
+        python = environments.build(stack)
+    except environments.InstallError as error:
+        if "No solution found" not in str(error) and results.load(stack):  # a network fault must not erase results
+            return f"FAILED to install: {_reason(str(error))}"
+        results.save(stack, {"unusable": f"cannot be installed: {_reason(str(error))}"})
+        return "cannot be installed"
+    with tempfile.TemporaryDirectory() as folder:
+        output = Path(folder) / "cell.json"
+        command = [str(python), "-m", "matrix.cell", str(output), *codes]
+        try:
+            done = subprocess.run(command, capture_output=True, text=True, env=environments.variables(), timeout=1800)
+        except subprocess.TimeoutExpired:
+            return "FAILED to finish in 30 minutes"
+        if not output.exists():
+            if "in examine" in done.stderr or "Traceback" not in done.stderr:
+                return f"FAILED with status {done.returncode}: {_reason(done.stderr)}"
+            results.save(stack, {"unusable": f"cannot be imported: {_reason(done.stderr)}"})
+            return "cannot be imported"
+        record = json.loads(output.read_text())
+    cells = results.load(stack).get("faults", {})
+    cells |= {name: cell | {"code": codes[name]} for name, cell in record["faults"].items()}
+    cells = {fault.id: cells[fault.id] for fault in results.faults_of(stack)}
+    results.save(stack, record | {"faults": cells})
+    wrong = [name for name, cell in cells.items() if cell["patched"]["verdict"] in BAD]
+    on_stock = sum(cell["stock"]["verdict"] in BAD for cell in cells.values())
+    return f"{on_stock} faults on stock, " + (f"FAILED patched: {', '.join(wrong)}" if wrong else "none patched")
+
+
+def run(stacks: Sequence[Stack], everything: bool, jobs: int | None) -> int:
+    due = [stack for stack in stacks if everything or results.stale_faults(stack)]
+    print(f"{len(due)} of {len(stacks)} stacks to run", flush=True)
+    start, failures = time.monotonic(), 0
+    with concurrent.futures.ThreadPoolExecutor(jobs or min(os.cpu_count() or 1, 8)) as pool:
+        tasks = {pool.submit(_run_stack, stack, everything): stack for stack in due}
+        try:
+            for count, task in enumerate(concurrent.futures.as_completed(tasks), 1):
+                minutes = (time.monotonic() - start) / 60
+                left = minutes / count * (len(due) - count)
+                print(
+                    f"[{count}/{len(due)}, {minutes:.0f} min, {left:.0f} left] {tasks[task]}: {task.result()}",
+                    flush=True,
+                )
+                failures += "FAILED" in task.result()
+        except KeyboardInterrupt:
+            pool.shutdown(cancel_futures=True)
+            sys.exit("Stopped. The same command goes on from here.")
+    return int(failures > 0)

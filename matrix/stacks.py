@@ -1,0 +1,73 @@
+"""A stack is one transformers release, perhaps a TRL release, and the packages of their time."""
+
+from dataclasses import dataclass
+
+OLD_TORCH = ("torch==2.6.0", "torchvision==0.21.0")
+NEW_TORCH = ("torch==2.9.1", "torchvision==0.24.1")
+LATEST_TORCH = ("torch", "torchvision")
+
+
+def release(version: str) -> tuple[int, ...]:
+    return tuple(int(part) for part in version.split("."))
+
+
+@dataclass(frozen=True)
+class Stack:
+    transformers: str
+    trl: str | None = None
+    python: str | None = None
+    """A minor version such as `3.10`; by default the Python that runs this."""
+    latest_torch: bool = False
+
+    @classmethod
+    def parse(cls, text: str) -> "Stack":
+        """`4.53.2`, `4.53.2+0.20.0`, or either followed by `@py3.10` or `@latest-torch`."""
+        versions, *options = text.split("@")
+        transformers, _, trl = versions.partition("+")
+        python = next((option[2:] for option in options if option.startswith("py")), None)
+        try:
+            for version in filter(None, (transformers or "?", trl, python)):
+                release(version)
+            if any(option != "latest-torch" and not option.startswith("py") for option in options):
+                raise ValueError
+        except ValueError:
+            raise SystemExit(f"{text!r} is not a stack; write 4.53.2 or 4.53.2+0.20.0") from None
+        return cls(transformers, trl or None, python, "latest-torch" in options)
+
+    def __str__(self) -> str:
+        options = [f"@py{self.python}"] * bool(self.python) + ["@latest-torch"] * self.latest_torch
+        return "+".join(filter(None, (self.transformers, self.trl))) + "".join(options)
+
+    @property
+    def versions(self) -> dict[str, str | None]:
+        return {"transformers": self.transformers, "trl": self.trl}
+
+    @property
+    def name(self) -> str:
+        parts = [
+            f"transformers-{self.transformers}",
+            self.trl and f"trl-{self.trl}",
+            self.python and f"python-{self.python}",
+            self.latest_torch and "latest-torch",
+        ]
+        return "_".join(part for part in parts if part)
+
+    @property
+    def torch(self) -> tuple[str, ...]:
+        if self.latest_torch:
+            return LATEST_TORCH
+        return NEW_TORCH if release(self.transformers) >= (4, 57) else OLD_TORCH
+
+    @property
+    def requirements(self) -> list[str]:
+        version = release(self.transformers)
+        if version >= (5,):
+            companions = ["accelerate==1.16.0", "peft==0.22.0"]
+        elif version >= (4, 57) or release(self.trl or "0") >= (1,):
+            companions = ["accelerate==1.12.0", "peft==0.18.0"]
+        else:
+            companions = ["accelerate==1.9.0", "peft==0.16.0" if version >= (4, 52) else "peft==0.14.0"]
+        trl = [f"trl=={self.trl}"] if self.trl else []
+        if (1, 15) <= release(self.trl or "0") < (1, 18):
+            companions.append("numpy<2.4")  # their scoring kernel runs in Triton's interpreter, which needs it
+        return [f"transformers=={self.transformers}", *trl, *companions, *self.torch]

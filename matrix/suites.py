@@ -1,0 +1,70 @@
+"""The test suites, and the environment that each runs in."""
+
+import concurrent.futures
+import os
+import subprocess
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from . import environments
+from .stacks import Stack
+
+_FLASH = {"extras": ("einops", "wheel", "psutil", "ninja"), "source_only": ("flash-attn==2.7.4.post1",)}
+_DEEPSPEED_NEEDS = ("hjson", "msgpack", "py-cpuinfo", "pydantic", "nvidia-ml-py")
+_MAIN_STACKS = ("5.27.1+1.20.0", "4.57.6+0.24.0", "4.53.2+0.20.0", "4.48.2")
+
+
+@dataclass(frozen=True)
+class Suite:
+    folder: str
+    stack: Stack | None = None
+    extras: tuple[str, ...] = ()
+    source_only: tuple[str, ...] = ()
+
+    def python(self) -> Path:
+        return environments.build(self.stack, self.extras, self.source_only) if self.stack else environments.tools()
+
+
+def _on(stack: Stack) -> list[Suite]:
+    return [Suite("stack", stack), Suite("flash", stack, **_FLASH)]
+
+
+def _with_deepspeed(stack: str, version: str) -> Suite:
+    extras, source_only = _FLASH["extras"] + _DEEPSPEED_NEEDS, (*_FLASH["source_only"], f"deepspeed=={version}")
+    return Suite("deepspeed", Stack.parse(stack), extras, source_only)
+
+
+def default() -> list[Suite]:
+    return [
+        *(suite for stack in _MAIN_STACKS for suite in _on(Stack.parse(stack))),
+        _with_deepspeed("5.27.1+1.20.0", "0.20.3"),
+        _with_deepspeed("4.57.6+0.24.0", "0.18.2"),
+        _with_deepspeed("4.49.0", "0.16.9"),
+        Suite("liger", Stack.parse("4.57.6+0.24.0"), ("liger-kernel==0.6.4",)),
+        Suite("core"),
+    ]
+
+
+def _run_suite(suite: Suite) -> bool:
+    command = [str(suite.python()), "-m", "pytest", "-q", f"tests/{suite.folder}"]
+
+    done = subprocess.run(
+        command,
+        text=True,
+        env=environments.variables(),
+        cwd=environments.ROOT,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+    )
+    print(f"\ntests/{suite.folder} on {suite.stack or 'no torch'}\n{done.stdout.rstrip()}", flush=True)
+    return done.returncode == 0
+
+
+def run(stacks: Sequence[Stack]) -> int:
+    suites = [suite for stack in stacks for suite in _on(stack)] or default()
+    with concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as pool:
+        failed = [suite for suite, passed in zip(suites, pool.map(_run_suite, suites), strict=True) if not passed]
+    for suite in failed:
+        print(f"FAILED: tests/{suite.folder} on {suite.stack or 'no torch'}")
+    return int(bool(failed))
