@@ -1,0 +1,31 @@
+import pytest
+
+import vlfix
+
+pytest.register_assert_rewrite("layouts", "ranks")
+
+try:
+    import hypothesis
+except ImportError:  # `make test-gpu` runs in the user's own environment, and has no property tests
+    pass
+else:
+    hypothesis.settings.register_profile(
+        "seeded",
+        derandomize=True,
+        deadline=None,
+        database=None,
+        phases=[hypothesis.Phase.generate],  # shrinking a failure that builds models takes minutes
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def stock_afterwards():
+    yield
+    vlfix.undo()
+
+
+@pytest.fixture
+def patched():
+    vlfix.apply(strict=True)

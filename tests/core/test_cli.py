@@ -1,0 +1,31 @@
+import json
+
+import toy
+
+LIST_IMPORTS = """
+import sys
+from vlfix._cli import main
+main(["status"])
+print(sorted({"torch", "transformers"} & set(sys.modules)))
+"""
+
+
+def test_status_lists_the_faults_without_importing_anything(tmp_path):
+    for name, version in (("transformers", "4.53.2"), ("trl", "0.20.0"), ("torch", "2.6.0")):
+        toy.write_package(tmp_path, name, version)
+    text = toy.run("-c", LIST_IMPORTS, path=tmp_path).stdout
+    assert "transformers 4.53.2, trl 0.20.0" in text and "rollout ignores the image" in text and text.endswith("[]\n")
+    record = json.loads(toy.run("-m", "vlfix", "status", "--json", path=tmp_path).stdout)
+    present = {fault["id"]: fault["present"] for fault in record["faults"]}
+    assert present["sampling-defaults"] and not present["patch-positions"]
+
+
+def test_doctor_says_what_to_install():
+    done = toy.run("-m", "vlfix", "doctor", "--json")
+    assert done.returncode == 2 and "pip install torch transformers" in done.stderr
+    assert json.loads(done.stdout)["ok"] is False
+
+
+def test_the_gpu_tests_say_that_they_did_not_run():
+    done = toy.run("-m", "matrix.on_device")
+    assert done.returncode == 2 and "did not run" in done.stdout

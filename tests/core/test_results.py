@@ -1,0 +1,55 @@
+"""The matrix's results govern the registry."""
+
+import copy
+
+import pytest
+
+from matrix import audit, publish, releases, results
+from matrix.stacks import Stack, release
+from vlfix import _registry, _stack
+
+RECORDS = {stack: results.load(stack) for stack in releases.listed()}
+STACK = Stack.parse("4.53.2+0.20.0")
+
+
+def test_the_results_and_the_ranges_agree():
+    assert audit.problems(RECORDS) == []
+
+
+def test_no_result_is_stale():
+    assert [str(stack) for stack in RECORDS if results.stale_faults(stack)] == [], "run `make matrix`"
+
+
+def test_the_generated_docs_are_current():
+    assert [path.name for path, text in publish.pages().items() if path.read_text() != text] == [], "run `make docs`"
+
+
+def test_the_tested_bounds_are_the_matrix_bounds():
+    for package, (oldest, newest) in _stack.TESTED.items():
+        versions = sorted(filter(None, (stack.versions[package] for stack in RECORDS)), key=release)
+        assert newest == versions[-1] and oldest in versions
+
+
+def test_a_fault_lives_in_the_module_of_its_name():
+    for fault in _registry.faults():
+        assert (publish.ROOT / f"patches/{fault.id.replace('-', '_')}.py").exists()
+
+
+@pytest.mark.parametrize(
+    ("fault", "side", "verdict", "complaint"),
+    [
+        ("packed-samples", "patched", "silently wrong", "wrong after patching"),
+        ("patch-positions", "stock", "crash", "outside its range"),
+        ("rollout-checkpointing", "stock", "ok", "no probe shows it"),
+    ],
+)
+def test_the_audit_notices(fault, side, verdict, complaint):
+    records = copy.deepcopy(RECORDS)
+    records[STACK]["faults"][fault][side] = {"verdict": verdict}
+    assert [complaint in problem for problem in audit.problems(records)] == [True]
+
+
+def test_the_audit_notices_another_answer():
+    records = copy.deepcopy(RECORDS)
+    records[STACK]["answers"]["llava"]["patched"][0] += 0.01
+    assert audit.problems(records) == [f"{STACK}: llava gives another answer after patching"]

@@ -1,0 +1,1 @@
+import flash_stand_in  # noqa: F401

@@ -1,0 +1,28 @@
+import json
+import os
+import subprocess
+import sys
+
+from stacks import VERSIONS
+
+
+def doctor(*arguments, **variables):
+    command = [sys.executable, "-m", "vlfix", "doctor", *arguments]
+    return subprocess.run(command, capture_output=True, text=True, env=os.environ | variables, timeout=900)
+
+
+def test_stock_shows_exactly_the_declared_faults_and_patched_shows_none():
+    done = doctor("--json", VLFIX="1")
+    record = json.loads(done.stdout)
+    faults = record["faults"]
+    assert [fault for fault in faults if fault["patched"]["verdict"] not in ("ok", "not run")] == []
+    shown = {fault["id"] for fault in faults if fault["stock"]["verdict"] in ("crash", "silently wrong")}
+    assert shown == {fault["id"] for fault in faults if fault["state"] in ("applied", "pending")}
+    assert (done.returncode, record["ok"], record["versions"]) == (0, True, VERSIONS)
+
+
+def test_a_fault_left_unpatched_fails_the_command():
+    done = doctor("rotary-precision", VLFIX_SKIP="rotary-precision")
+    assert done.returncode == 1
+    assert "silently wrong by" in done.stdout and "its fix is skipped" in done.stdout
+    assert "\033" not in done.stdout + done.stderr

@@ -1,0 +1,28 @@
+import pytest
+from stacks import has
+
+pytest.importorskip("trl")
+
+import vlfix
+from matrix import on_device
+from matrix.benchmarks.alarms import DTYPES, healthy_run
+from matrix.benchmarks.learning import reward_curve
+
+
+def test_a_task_that_needs_the_image_after_the_first_token():
+    if has(trl=">=0.20,<0.22"):
+        assert sum(reward_curve(30)[-10:]) / 10 < 0.6
+    vlfix.apply()
+    assert sum(reward_curve(30)[-10:]) / 10 > 0.9
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "idefics3", "gemma3"])
+def test_verify_raises_no_false_alarm(patched, family, dtype):
+    verification, _ = healthy_run(family, dtype, seed=0)
+    assert {check.verdict for check in verification.checks if check.name != "reference"} == {"passed"}
+    assert verification["reference"].verdict != "warning"
+
+
+def test_the_gpu_run_works_on_the_cpu():
+    assert on_device.train("sdpa", on_gpu=False).startswith("passed")
