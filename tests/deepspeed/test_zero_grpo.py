@@ -4,6 +4,7 @@ import pytest
 
 pytest.importorskip("trl")
 
+import ranks
 import zero
 from ranks import IMAGE_COUNTS, assert_same_step, trainer_for
 
@@ -13,32 +14,54 @@ from vlfix.probes._models import build
 from vlfix.probes._ranks import on_two_ranks
 
 
-def step(family, images, gathers, verifies, rank):
+def step(family, images, gathers, rank):
     options = {"model": build(family), "use_cpu": False, "ds3_gather_for_generation": gathers}
-    trainer = trainer_for(family, images, deepspeed=zero.config(3), scripted=verifies is None, **options)
-    verification = vlfix.verify(trainer) if verifies else None
-    trainer.run()
+    trainer = trainer_for(family, images, deepspeed=zero.config(3), **options).run()
     assert trainer.model_wrapped.zero_optimization_stage() == 3
-    return zero.whole_weights(trainer.model), verification
+    return zero.whole_weights(trainer.model)
 
 
 @pytest.mark.parametrize("images", IMAGE_COUNTS)
 @pytest.mark.parametrize(("family", "gathers"), [("qwen2_5_vl", False), ("idefics3", True)])
 def test_zero_3_takes_the_step_of_one_process(patched, family, gathers, images):
-    results = on_two_ranks(functools.partial(step, family, images, gathers, None))
-    assert_same_step(family, images, [weights for weights, _ in results])
+    assert_same_step(family, images, on_two_ranks(functools.partial(step, family, images, gathers)))
 
 
 def test_without_the_fix_an_imageless_rank_leaves_the_other_waiting():
     vlfix.apply(skip=["imageless-rank"])
     with pytest.raises(RuntimeError, match=r"gloo|out of step|disagreement"):
-        on_two_ranks(functools.partial(step, "qwen2_5_vl", "some", True, None), seconds=60, patience=10)
+        on_two_ranks(functools.partial(step, "qwen2_5_vl", "some", True), seconds=60, patience=10)
 
 
-def test_verify_changes_nothing_under_zero_3(patched):
-    plain, checked = (on_two_ranks(functools.partial(step, "llava", "none", True, flag)) for flag in (False, True))
-    assert checked[0][0] == plain[0][0]
-    assert {checked[1][1][name].verdict for name in ("rollout", "image", "rotary")} == {"passed"}
+def two_steps(stage, reentrant, verifies, rank):
+    trainer = ranks.two_llava_steps("none", reentrant, deepspeed=zero.config(stage), use_cpu=False)
+    verification = vlfix.verify(trainer) if verifies else None
+    trainer.run()
+    assert "step" not in vars(trainer.deepspeed)
+    return zero.whole_weights(trainer.model), verification
+
+
+@pytest.mark.parametrize(("stage", "reentrant"), [(2, False), (3, False), (3, True)])
+def test_verify_changes_nothing(patched, stage, reentrant):
+    runs = [on_two_ranks(functools.partial(two_steps, stage, reentrant, verifies)) for verifies in (False, True)]
+    ranks.assert_verify_changed_nothing(*runs)
+
+
+def planted(fault, rank):
+    """With no accumulation, DeepSpeed changes the weights inside the call that makes the backward pass."""
+    options = {"model": build("llava"), "use_cpu": False, "gradient_accumulation_steps": 1}
+    trainer = trainer_for("llava", "all", deepspeed=zero.config(3), scripted=False, **options)
+    before = ranks.flat(trainer.model.parameters()).tolist()
+    ranks.plant(trainer, fault)
+    message = ranks.verification_error(trainer)
+    assert trainer.deepspeed.global_steps == 0 and zero.whole_weights(trainer.model) == before
+    return message
+
+
+@pytest.mark.parametrize("fault", ["detached", "replay"])
+def test_verify_stops_wrong_gradients_before_a_weight_changes(patched, fault):
+    first, second = on_two_ranks(functools.partial(planted, fault))
+    assert first == second and ranks.PLANTED[fault][2] in first
 
 
 def gpu_run(attention, with_deepspeed, rank):

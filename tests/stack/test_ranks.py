@@ -9,6 +9,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 
 pytest.importorskip("trl")
 
+import ranks
 from ranks import IMAGE_COUNTS, assert_same_step, flat, trainer_for
 
 import vlfix
@@ -41,8 +42,8 @@ def wrap(trainer, wrapping):
         trainer.accelerator.prepare_model = lambda model, **_: model
 
 
-def step(family, images, wrapping, verifies, rank):
-    trainer = trainer_for(family, images, scripted=verifies is None)
+def step(make_trainer, wrapping, verifies, rank):
+    trainer = make_trainer()
     wrap(trainer, wrapping)
     verification = vlfix.verify(trainer) if verifies else None
     model = trainer.run().model
@@ -55,35 +56,31 @@ def step(family, images, wrapping, verifies, rank):
 @pytest.mark.parametrize("wrapping", WRAPPINGS)
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "idefics3"])
 def test_two_ranks_take_the_step_of_one_process(patched, family, wrapping, images):
-    results = on_two_ranks(functools.partial(step, family, images, wrapping, None))
+    results = on_two_ranks(functools.partial(step, functools.partial(trainer_for, family, images), wrapping, False))
     assert_same_step(family, images, [weights for weights, _ in results])
 
 
-@pytest.mark.parametrize("wrapping", WRAPPINGS)
-def test_verify_changes_nothing_on_two_ranks(patched, wrapping):
-    plain, checked = (
-        on_two_ranks(functools.partial(step, "llava", IMAGES[-1], wrapping, flag)) for flag in (False, True)
-    )
-    assert checked[0][0] == plain[0][0]
-    assert checked[0][1] == checked[1][1]
-    assert {checked[0][1][name].verdict for name in ("rollout", "image", "rotary")} == {"passed"}
+@pytest.mark.parametrize(("wrapping", "reentrant"), [*((each, False) for each in WRAPPINGS), (WRAPPINGS[-1], True)])
+def test_verify_changes_nothing_on_two_ranks(patched, wrapping, reentrant):
+    make_trainer = functools.partial(ranks.two_llava_steps, IMAGES[-1], reentrant)
+    runs = [on_two_ranks(functools.partial(step, make_trainer, wrapping, verifies)) for verifies in (False, True)]
+    ranks.assert_verify_changed_nothing(*runs)
 
 
-def planted_on_rank_1(wrapping, rank):
+def planted(wrapping, fault, rank):
     trainer = trainer_for("llava", "all", scripted=False)
-    if rank == 1:
-        trainer.model.model.multi_modal_projector.register_forward_hook(lambda _, __, output: output * 0)
+    if rank == 1 or fault == "detached":  # ranks with different graphs would fall out of step by themselves
+        ranks.plant(trainer, fault)
     wrap(trainer, wrapping)
-    vlfix.verify(trainer)
-    with pytest.raises(vlfix.VerificationError) as error:
-        trainer.run()
-    return str(error.value)
+    return ranks.verification_error(trainer)
 
 
+@pytest.mark.parametrize("fault", ranks.PLANTED)
 @pytest.mark.parametrize("wrapping", WRAPPINGS)
-def test_one_ranks_failure_is_raised_on_both(patched, wrapping):
-    first, second = on_two_ranks(functools.partial(planted_on_rank_1, wrapping))
-    assert first == second and "do not depend on the image" in first
+def test_a_failure_is_raised_on_both_ranks(patched, wrapping, fault):
+    first, second = on_two_ranks(functools.partial(planted, wrapping, fault))
+    words = "Gradients are wrong" if (wrapping, fault) == ("ddp", "replay") else ranks.PLANTED[fault][2]
+    assert first == second and words in first
 
 
 def severed_tower(rank):

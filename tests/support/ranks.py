@@ -1,8 +1,11 @@
 """GRPO on two ranks, against one process that is given the same completions."""
 
+import pytest
 import torch
 
+import vlfix
 from vlfix.probes._case import relative_gap
+from vlfix.probes._models import build
 from vlfix.probes._training import Watched, dataset
 
 # Rank 0's rollouts end first. In the last two, a rank has no image in a micro-batch, or none at all.
@@ -30,3 +33,41 @@ def assert_same_step(family, images, weights_of_ranks):
     assert right.norm() > 0.01
     for weights in weights_of_ranks:
         assert relative_gap(torch.tensor(weights) - before, right) < 1e-4
+
+
+def two_llava_steps(images, reentrant, **own):
+    """The tower's last layer is unused, so `verify` has to tell it from a layer that is cut off."""
+    model = build("llava")
+    model.config.vision_feature_layer = -2
+    settings = {"max_steps": 2, "learning_rate": 0.1, "gradient_checkpointing_kwargs": {"use_reentrant": reentrant}}
+    return trainer_for("llava", images, scripted=False, model=model, ddp_find_unused_parameters=True, **settings | own)
+
+
+def assert_verify_changed_nothing(plain, checked):
+    assert checked[0][0] == plain[0][0]
+    assert checked[0][1] == checked[1][1]
+    assert {checked[0][1][name].verdict for name in ("rollout", "image", "gradients", "rotary")} == {"passed"}
+
+
+# Each is an edit of a module's output, and the words that the error must hold.
+PLANTED = {
+    "blind": ("multi_modal_projector", lambda output: output * 0, "do not depend on the image"),
+    "detached": ("multi_modal_projector", lambda output: output.detach(), "No gradient reaches"),
+    "replay": (
+        "language_model.layers.0.input_layernorm",
+        lambda output: output * (1 + (torch._C._current_graph_task_id() >= 0)),
+        "replay differs",
+    ),
+}
+
+
+def plant(trainer, fault):
+    name, edit, _ = PLANTED[fault]
+    trainer.model.model.get_submodule(name).register_forward_hook(lambda _, __, output: edit(output))
+
+
+def verification_error(trainer):
+    vlfix.verify(trainer)
+    with pytest.raises(vlfix.VerificationError) as error:
+        trainer.run()
+    return str(error.value)

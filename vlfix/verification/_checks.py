@@ -1,7 +1,6 @@
 """The six checks. On sharded ranks every forward is a collective, so each rank makes the same number of them."""
 
 import functools
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,11 +33,6 @@ def _precision(model: Module, mixed_precision: str) -> Any:
     return torch.float16 if mixed_precision == "fp16" or torch.float16 in dtypes or uses_tf32 else torch.float32
 
 
-def named(weights: Sequence[str]) -> str:
-    more = f" and {len(weights) - 4} more" if len(weights) > 4 else ""
-    return f"No gradient reaches {', '.join(weights[:4])}{more}." if weights else ""
-
-
 @dataclass
 class Checks:
     trainer: Any
@@ -67,6 +61,10 @@ class Checks:
     def _tolerance(self, *models: Module) -> float:
         precisions = [_precision(model, self.trainer.accelerator.mixed_precision) for model in models]
         return max(_LOGP_TOLERANCE[dtype] for dtype in precisions) / min(self.record.temperature, 1)
+
+    @functools.cached_property
+    def gradient_tolerance(self) -> float:
+        return _GRADIENT_TOLERANCE[_precision(self.policy, self.trainer.accelerator.mixed_precision)]
 
     @staticmethod
     def _gap(found: Tensor, right: Tensor, mask: Tensor) -> float:
@@ -129,7 +127,7 @@ class Checks:
 
     def gradients(self) -> Check:
         if self.is_sharded:
-            raise CannotCheck("an extra backward pass would leak into sharded gradients")
+            raise CannotCheck("with sharded weights it needs the step's own backward pass")
         single = self._alone(_scoring.telling_rows(self.call)[0], _GRADIENT_TOKENS)
         score = functools.partial(_scoring.logps_alone, single)
         is_checkpointed = _gradients.is_checkpointed(self.policy)
@@ -140,10 +138,9 @@ class Checks:
                     right = _gradients.sampled_gradients(self.policy, score)
             missing = [name for name in right if name not in found][::-1]
             missing += _gradients.cut_off(self.policy, {*found, *right}, score)
-        tolerance = _GRADIENT_TOLERANCE[_precision(self.policy, self.trainer.accelerator.mixed_precision)]
-        figure = _gradients.distance(found, right)
+        figure, tolerance = _gradients.distance(found, right), self.gradient_tolerance
         if missing:
-            return Check("gradients", FAILED, figure, tolerance, named(missing))
+            return Check("gradients", FAILED, figure, tolerance, _gradients.named(missing))
         if not all(values.isfinite().all() for values in right.values()):
             raise CannotCheck("the unscaled gradients overflow")
         return at_most("gradients", figure, tolerance, "" if is_checkpointed else "checkpointing is off")

@@ -9,11 +9,12 @@ from accelerate.utils import gather_object
 
 from .._engine import status
 from .._messages import is_first_rank, warn
-from ..patches._models import Module, submodules
+from ..patches._models import Module, Tensor, submodules
 from ..patches._trainer import images_of, overridden, uses_fsdp
 from . import _gradients, _scoring, _state
-from ._checks import ROW, Checks, named, run_one
+from ._checks import ROW, Checks, run_one
 from ._rollout import RolloutRecord
+from ._sharded_gradients import WatchedPass
 from ._verdicts import CHECKS, FAILED, PASSED, WARNING, Check, Verification, VerificationError, explain, worst_of_ranks
 
 
@@ -39,10 +40,23 @@ class FirstStep:
         self.verification = Verification()
         self._record, self._data_has_images = RolloutRecord(1.0), False
         self._generate, self._compute_loss = trainer._generate_and_score_completions, trainer.compute_loss
+        self._training_step = trainer.training_step
         self._armed = contextlib.ExitStack()
-        self._hooks = {"_generate_and_score_completions": self._watch_rollout, "compute_loss": self._check_then_compute}
+        self._after_backward: contextlib.ExitStack | None = None
+        self._hooks = {
+            "training_step": self._step,
+            "_generate_and_score_completions": self._watch_rollout,
+            "compute_loss": self._check_then_compute,
+        }
         self._armed.enter_context(overridden(trainer, **self._hooks, **{self.ATTRIBUTE: self}))
         self._is_done = False
+
+    def _step(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            with contextlib.ExitStack() as self._after_backward:
+                return self._training_step(*args, **kwargs)
+        finally:
+            self._after_backward = None
 
     def _watch_rollout(self, inputs: Any) -> Any:
         if self._is_done or not self.trainer.model.training:
@@ -83,14 +97,49 @@ class FirstStep:
             self._conclude(results)
             return self._compute_loss(model, inputs, *args, **kwargs)
         severed: list[str] = []
-        with _gradients.noting_severed_layers(policy, severed), _scoring.noting_results(trainer) as scored:
+        watched = WatchedPass(policy) if is_sharded and self._after_backward else None
+        watching = watched.forward() if watched else _gradients.noting_severed_layers(policy, severed)
+        with watching, _scoring.noting_results(trainer) as scored:
             loss = self._compute_loss(model, inputs, *args, **kwargs)
         if severed:
-            results["gradients"] = Check("gradients", FAILED, detail=named(severed))
+            results["gradients"] = Check("gradients", FAILED, detail=_gradients.named(severed))
         if scored and results["rollout"].verdict == PASSED:
             results["rollout"] = checks.rollout_in_the_step(results["rollout"], inputs, rows, scored[0])
-        self._conclude(results)
+        if watched:
+            self._conclude_after_backward(watched, checks, results, loss)
+        else:
+            self._conclude(results)
         return loss
+
+    def _conclude_after_backward(
+        self, watched: WatchedPass, checks: Checks, results: dict[str, Check], loss: Tensor
+    ) -> None:
+        trainer, policy, pending = self.trainer, checks.policy, self._after_backward
+        assert pending is not None
+        engine = getattr(trainer, "deepspeed", None)
+        with _state.same_randomness(trainer.accelerator.device), _state.same_bookkeeping(policy), _state.steady(policy):
+            mask = _scoring.completion_mask(checks.call)
+            watched.find_cut_off(loss, lambda: checks.call.run()[0].float().where(mask, 0))
+
+        @pending.push
+        def conclude(error: Any, *_: Any) -> None:
+            if error is not None:  # the other ranks may never come to the exchange
+                return
+            try:
+                self._conclude(results | {"gradients": watched.verdict(checks.gradient_tolerance)})
+            except VerificationError:
+                if engine:  # ZeRO-3 cannot gather or save weights that a backward pass still holds
+                    engine.empty_partition_cache()
+                raise
+
+        pending.enter_context(watched.backward())
+        if engine:  # it changes the weights before the training step returns
+
+            def step(*args: Any, **kwargs: Any) -> Any:
+                pending.close()
+                return engine.step(*args, **kwargs)
+
+            pending.enter_context(overridden(engine, step=step))
 
     def _checks(self, model: Module, policy: Module, batch: dict[str, Any], is_sharded: bool) -> Checks:
         trainer, call = self.trainer, None

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -68,12 +68,17 @@ def distance(found: dict[str, Tensor], right: dict[str, Tensor]) -> float:
     return float((error / max(sum(float(values.square().sum()) for values in right.values()), 1e-30)) ** 0.5)
 
 
-def cut_off(model: Module, with_gradient: set[str], score: Callable[[], Tensor]) -> list[str]:
-    """Trainable weights with no gradient, if the log-probs depend on them. A tower's unused last layer is no fault."""
+def by_owner(model: Module, without: set[str]) -> dict[Module, list[str]]:
+    """The names of the other trainable weights, by the module that holds them."""
     owners: dict[Module, list[str]] = {}
     for name, weight in model.named_parameters():
-        if weight.requires_grad and name not in with_gradient:
+        if weight.requires_grad and name not in without:
             owners.setdefault(model.get_submodule(name.rpartition(".")[0]), []).append(name)
+    return owners
+
+
+def that_matter(owners: dict[Module, list[str]], score: Callable[[], Tensor]) -> dict[Module, list[str]]:
+    """Those that run, if the log-probs depend on any of them. A tower's unused last layer is no fault."""
     reached: list[Module] = []
 
     def disturb(module: Module, _: Any, output: Any) -> Any:
@@ -82,14 +87,24 @@ def cut_off(model: Module, with_gradient: set[str], score: Callable[[], Tensor])
         reached.append(module)
         return output + torch.arange(output.shape[-1], device=output.device).cos().to(output.dtype)
 
-    if not owners:
-        return []
     with contextlib.ExitStack() as stack, torch.no_grad():
         plain = score()
+        noise = float((score() - plain).abs().max())  # some GPU kernels do not repeat their bits
         for module in owners:
             stack.enter_context(module.register_forward_hook(disturb))
-        matters = not torch.allclose(score(), plain, rtol=0, atol=1e-4)
-    return [name for module in dict.fromkeys(reached) for name in owners[module]] if matters else []
+        matters = not torch.allclose(score(), plain, rtol=0, atol=1e-4 + 4 * noise)
+    return {module: owners[module] for module in reached} if matters else {}
+
+
+def cut_off(model: Module, with_gradient: set[str], score: Callable[[], Tensor]) -> list[str]:
+    """Trainable weights with no gradient, if the log-probs depend on them."""
+    owners = by_owner(model, without=with_gradient)
+    return [name for names in that_matter(owners, score).values() for name in names] if owners else []
+
+
+def named(weights: Sequence[str]) -> str:
+    more = f" and {len(weights) - 4} more" if len(weights) > 4 else ""
+    return f"No gradient reaches {', '.join(weights[:4])}{more}." if weights else ""
 
 
 @contextlib.contextmanager
