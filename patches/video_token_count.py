@@ -1,9 +1,13 @@
-"""Qwen2-VL looks for a video's place among the image tokens, and so rejects every video."""
+"""A model looks for a video's place among the wrong tokens, and so rejects every video.
+
+Qwen2-VL writes frames with the video token and looks for the image token. GLM-4V does the reverse.
+"""
 
 from vlfix._call import Call
-from vlfix._fault import Fault, Wrap
+from vlfix._fault import EachClass, Fault, Wrap
 
 from ._mergers import scatter_checked
+from ._mrope import VIDEO, kinds_of
 
 
 def merge_video_first(call: Call) -> None:
@@ -19,18 +23,35 @@ def merge_video_first(call: Call) -> None:
     call.set("pixel_values_videos", None)
 
 
+def mark_the_frames(call: Call) -> None:
+    config, ids = call.instance.config, call.get("input_ids")
+    if ids is not None and call.get("video_features") is not None:
+        call.set("input_ids", ids.masked_fill(kinds_of(config, ids) == VIDEO, config.video_token_id))
+
+
 FAULT = Fault(
     id="video-token-count",
-    effect="Qwen2-VL rejects every video.",
-    remedy="Video features go to the video tokens.",
-    affects={"transformers": ">=4.54,<4.55"},
-    errors=["Video features and video tokens do not match: tokens: 0, features 4"],
+    effect="Qwen2-VL or GLM-4V rejects every video.",
+    remedy="Video features go to the tokens of the video's frames.",
+    affects={"transformers": ">=4.54,<4.56"},
+    errors=[
+        "Video features and video tokens do not match: tokens: 0, features 4",
+        "Videos features and video tokens do not match: tokens: 0, features 8",
+    ],
     fixes=[
         Wrap(
             "transformers.models.qwen2_vl.modeling_qwen2_vl:Qwen2VLModel.forward",
             before=merge_video_first,
             needs=("pixel_values_videos", "inputs_embeds"),
-        )
+            only_on={"transformers": ">=4.54,<4.55"},
+        ),
+        EachClass(
+            "get_placeholder_mask",
+            where=lambda cls: cls.__name__ == "Glm4vModel",
+            before=mark_the_frames,
+            needs=("input_ids", "video_features"),
+            only_on={"transformers": ">=4.55,<4.56"},
+        ),
     ],
     probe="positions:video_as_image",
 )

@@ -82,7 +82,10 @@ class Sample:
 
     def add_clip(self, clip: Clip, seed: str) -> None:
         grid = torch.tensor([[clip.frames, 2 * clip.height, 2 * clip.width]])
-        self._attach(pixel_values_videos=noise(int(grid.prod()), 6 * PATCH**2, seed=seed), video_grid_thw=grid)
+        pixels = noise(int(grid.prod()), 6 * PATCH**2, seed=seed)
+        if self.family == "glm4v" and _families.RELEASE < (4, 53, 2):  # this processor gives each frame a grid
+            grid = torch.tensor([[1, 2 * clip.height, 2 * clip.width]] * clip.frames)
+        self._attach(pixel_values_videos=pixels, video_grid_thw=grid)
         shots = [list(range(clip.frames))]
         if self.family == "qwen2_5_vl":
             shots = [[int(frame * clip.seconds * _families.TOKENS_PER_SECOND) for frame in range(clip.frames)]]

@@ -95,18 +95,21 @@ def with_a_long_mask() -> Iterator[Case]:
 
 def _one_frame(family: str) -> float:
     """A video of one frame scores as the same pixels do in an image."""
-    row = sample(family, [2, Picture(), 3])
+    row = sample(family, [3, Picture(), 3])
+    if family == "glm4v":  # its frames keep the image token, between a pair of video markers
+        row.ids[2], row.ids[-3] = _families.OPEN_VIDEO, _families.CLOSE_VIDEO
     image = row.inputs | {"position_ids": row.positions}
     renamed = {"pixel_values": "pixel_values_videos", "image_grid_thw": "video_grid_thw"}
     video = {renamed.get(name, name): value for name, value in image.items()}
-    video["input_ids"] = image["input_ids"].masked_fill(image["input_ids"] == _families.IMAGE, _families.VIDEO)
+    if family != "glm4v":
+        video["input_ids"] = image["input_ids"].masked_fill(image["input_ids"] == _families.IMAGE, _families.VIDEO)
     if "mm_token_type_ids" in video:
         video["mm_token_type_ids"] = 2 * video["mm_token_type_ids"]
     return gap(logits(build(family), video), logits(build(family), image))
 
 
 def video_as_image() -> Iterator[Case]:
-    for family in present("qwen2_vl", "qwen2_5_vl", "qwen3_vl"):
+    for family in present(*M_ROPE):
         yield case(_one_frame, family)
 
 
