@@ -48,6 +48,11 @@ def cache_of(call: Call) -> Any:
     return call.get("past_key_values") if cache is None else cache
 
 
+def is_decode_step(call: Call, length: int) -> bool:
+    """One new token for a cached sequence. Nearly every call is one, so a fix that has no work there asks first."""
+    return length == 1 and cache_of(call) is not None
+
+
 def is_decoding(call: Call, length: int) -> bool:
     """Whether the call continues a cached sequence. One-token steps are told apart without a device sync."""
     cache = cache_of(call)

@@ -12,7 +12,7 @@ from vlfix._call import Call
 from vlfix._fault import EachClass, Fault, Wrap
 
 from . import _packs
-from ._models import Module, Tensor, cache_of, is_decoding, is_model, names_used, takes
+from ._models import Module, Tensor, cache_of, is_decode_step, is_decoding, is_model, names_used, takes
 from ._mrope import VIDEO, computes_positions, has_grids, kinds_of
 
 _UNPACKED = "_vlfix_unpacked"
@@ -132,9 +132,9 @@ def _keep_apart(call: Call, tokens: Tensor, grid: Tensor, numbers: Tensor, atten
 def separate_samples(call: Call) -> None:
     model, positions, tokens = call.instance, call.get("position_ids"), call.get("inputs_embeds")
     tokens = call.get("input_ids") if tokens is None else tokens
-    if tokens is None or not _is_m_rope(model):
-        return
     has_text_row = positions is not None and positions.ndim == 3 and len(positions) == 4
+    if tokens is None or (not has_text_row and is_decode_step(call, tokens.shape[1])) or not _is_m_rope(model):
+        return
     if has_text_row and not _takes_text_row(model):
         call.set("position_ids", positions[1:])
     attention = str(model.config._attn_implementation)
@@ -177,13 +177,21 @@ def split_samples(call: Call) -> Any:
     return output.new_zeros(query.shape).index_put((real,), output.view(-1, *query.shape[2:]))
 
 
+def prepare_tower(call: Call) -> None:
+    """4.53.0's towers lack the attribute that flash attention reads, and GLM-4V's keeps its image lengths to itself."""
+    layer = call.instance
+    if "flash" in layer.config._attn_implementation:
+        layer.is_causal = False
+        if "max_seqlen" not in names_used(type(layer), "forward"):
+            call.set("cu_seqlens_q", call.get("cu_seqlens"))
+
+
 def split_images(call: Call) -> None:
     """4.53.0's towers hand flash attention a dense mask, and their image lengths under names that it ignores."""
     if (edges := call.kwargs.pop("cu_seqlens_q", None)) is None:
         return
     import torch
 
-    call.get("module").is_causal = False
     text = torch.cat([torch.arange(length, device=edges.device) for length in edges.diff().tolist()])
     call.set("attention_mask", text[None, None, None])
 
@@ -193,6 +201,10 @@ def add_the_mask(call: Call) -> None:
     mask, query = call.get("attention_mask"), call.get("query")
     if mask is not None and not mask.is_floating_point():
         call.set("attention_mask", _packs.additive(mask, query.dtype))
+
+
+def _is_tower_attention(cls: type) -> bool:
+    return takes(cls, "forward", "cu_seqlens", "kwargs") and "attention_interface" in names_used(cls, "forward")
 
 
 def _is_text_model(cls: type) -> bool:
@@ -209,6 +221,7 @@ FAULT = Fault(
     errors=[
         "expand(torch.LongTensor{[3, 1, 25]}, size=[1, -1]): the number of sizes provided (2) must be greater or "
         "equal to the number of dimensions in the tensor (3)",
+        "'VisionAttention' object has no attribute 'is_causal'",
     ],
     upstream=[
         "https://github.com/volcengine/verl/issues/2958",
@@ -224,10 +237,11 @@ FAULT = Fault(
             needs=("query_states", "attention_mask", "query_length", "position_ids"),
         ),
         Wrap(
-            "transformers.integrations.flash_attention:flash_attention_forward",
+            "transformers.modeling_flash_attention_utils:_flash_attention_forward",
             before=split_images,
             only_on=_ONLY_4_53_0,
         ),
+        EachClass("forward", where=_is_tower_attention, before=prepare_tower, only_on=_ONLY_4_53_0),
         Wrap(
             "transformers.models.glm4v.modeling_glm4v:eager_attention_forward",
             before=add_the_mask,
