@@ -19,11 +19,21 @@ def at_scoring(*needs: str, **fix: Any) -> Wrap:
     return Wrap(f"{TRAINER}.{SCORING}", needs=("input_ids", *needs), signature_of=SCORING_IN_FULL, **fix)
 
 
-def config_of(trainer: Any) -> Any:
+def bare_model(trainer: Any) -> Any:
     model = trainer.model
     while not hasattr(model, "config"):  # DDP and FSDP wrappers
         model = model.module
-    return model.config
+    return model
+
+
+def config_of(trainer: Any) -> Any:
+    return bare_model(trainer).config
+
+
+def opening_rows(trainer: Any) -> Iterator[dict[str, Any]]:
+    """Read before the first step, so that a bad row does not stop a long run. A stream is left unread."""
+    dataset = trainer.train_dataset
+    return (dataset[index] for index in range(min(len(dataset), 256) if hasattr(dataset, "__len__") else 0))
 
 
 def sees_images(trainer: Any) -> bool:

@@ -18,7 +18,7 @@ from ._models import Tensor, cache_of, is_model, submodules, takes
 
 
 def make_no_cache(call: Call) -> None:
-    if not call.instance.training or call.get("use_cache") is False or cache_of(call) is not None:
+    if cache_of(call) is not None or call.get("use_cache") is False or not call.instance.training:
         return
     import torch
 

@@ -10,21 +10,18 @@ from vlfix._call import Call
 from vlfix._fault import Fault, Wrap
 from vlfix._stack import version_of
 
-from ._trainer import ROLLOUT, TRAINER, config_of, images_of
-
-_SAMPLED_ROWS = 256
+from ._trainer import ROLLOUT, TRAINER, config_of, images_of, opening_rows
 
 
 def _rows(call: Call) -> list[dict[str, Any]]:
-    """The batch, and at the first step the dataset's opening rows, so that a late row does not stop a long run."""
+    """The batch, and at the first step the dataset's opening rows."""
     trainer, batch = call.instance, call.get("inputs")
     if not isinstance(batch, list) or not hasattr(config_of(trainer), "vision_config"):
         return []
-    dataset = trainer.train_dataset
-    if vars(trainer).setdefault("_vlfix_saw_columns", False) or not hasattr(dataset, "__len__"):
+    if vars(trainer).get("_vlfix_saw_columns"):
         return batch
     trainer._vlfix_saw_columns = True
-    return batch + [dataset[index] for index in range(min(len(dataset), _SAMPLED_ROWS))]
+    return [*batch, *opening_rows(trainer)]
 
 
 def refuse_any_image(call: Call) -> None:
@@ -36,15 +33,15 @@ def refuse_any_image(call: Call) -> None:
 
 
 def refuse_other_columns(call: Call) -> None:
-    rows, version = _rows(call), version_of("trl")
+    rows = _rows(call)
     if any("image" not in row and row.get("images") for row in rows):
         raise ValueError(
-            f"vlfix: TRL {version} ignores the `images` column, and would train without the images. "
+            f"vlfix: TRL {version_of('trl')} ignores the `images` column, and would train without the images. "
             "Put one image for each row in a column named `image`, or install TRL 0.24 or later."
         )
     if any("image" in row and row["image"] is None for row in rows):
         raise ValueError(
-            f"vlfix: TRL {version} needs an image in every row of the `image` column, and some rows have none. "
+            f"vlfix: TRL {version_of('trl')} needs an image in every row of the `image` column, and some rows have none. "
             "Filter those rows out, or install TRL 0.24 or later."
         )
 

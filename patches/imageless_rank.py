@@ -11,11 +11,10 @@ from typing import Any
 from vlfix._call import Call
 from vlfix._fault import Fault, Wrap
 
+from ._encodings import PER_TOKEN
 from ._models import Tensor
 from ._pixels import PER_IMAGE, WITH_PIXELS, drop_images, has_no_image, is_laid_out_by_row, score_in_chunks, score_whole
 from ._trainer import ROLLOUT, at_scoring, images_of, sees_images, uses_fsdp
-
-_PER_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids", "sampling_mask")
 
 
 class _Rollout(threading.local):
@@ -46,7 +45,7 @@ def _add_blank_row(call: Call, trainer: Any, completion_length: int) -> int:
     length = blank["input_ids"].shape[1] + completion_length
     width = max(ids.shape[1], length)
     filler = {"input_ids": trainer.processing_class.tokenizer.pad_token_id or 0, "sampling_mask": -1}
-    for name in _PER_TOKEN:
+    for name in (*PER_TOKEN, "sampling_mask"):
         rows = call.get(name)
         if rows is None and (name not in blank or not (call.accepts(name) or call.parameters.takes_any_keyword)):
             continue

@@ -21,10 +21,9 @@ def _compare_totals(call: Call, in_graph: bool = False) -> None:
     if slots is None or slots.shape[-1] == 1 or not hasattr(features, "shape"):
         return
     found, wanted = slots.sum(), feature_count(features)
-    agree = (found == wanted) | (found == 0)  # cached steps pass features and hold no placeholder
     if in_graph:
-        assert_in_graph(agree)
-    elif not agree:
+        assert_in_graph((found == wanted) | (found == 0))
+    elif int(found) not in (wanted, 0):  # cached steps pass features and hold no placeholder
         raise ValueError(
             f"vlfix: the images give {wanted} features, but the rows hold {slots.sum(-1).tolist()} placeholders. "
             + CAUSE
@@ -46,22 +45,17 @@ def check_totals_between_graphs(call: Call) -> None:
 
 
 def check_rows(call: Call) -> None:
-    if is_compiling():  # the forward breaks its graph anyway, so this check would be a graph of its own
+    ids, pixels = call.get("input_ids"), call.get("pixel_values")
+    # While compiling, the forward breaks its graph anyway, so this check would be a graph of its own.
+    if ids is None or pixels is None or is_compiling() or is_decoding(call, ids.shape[1]):
         return
-    slots, pixels = placeholders(call.instance, call.get("input_ids")), call.get("pixel_values")
-    if (
-        slots is None
-        or getattr(pixels, "ndim", 0) != 5
-        or len(pixels) != len(slots)
-        or is_decoding(call, slots.shape[1])
-    ):
+    slots = placeholders(call.instance, ids)
+    if slots is None or getattr(pixels, "ndim", 0) != 5 or len(pixels) != len(slots):
         return
-    found = slots.sum(1)
-    tiles = pixels.flatten(2).any(2).sum(1).to(found.device)  # all-zero tiles are padding
-    if not ((found * tiles.sum() == tiles * found.sum()) & ((found > 0) == (tiles > 0))).all():
-        raise ValueError(
-            f"vlfix: the rows have {tiles.tolist()} image tiles, but hold {found.tolist()} placeholders. {CAUSE}"
-        )
+    found, tiles = slots.sum(1).tolist(), pixels.flatten(2).any(2).sum(1).tolist()  # all-zero tiles are padding
+    all_found, all_tiles = sum(found), sum(tiles)
+    if any(f * all_tiles != t * all_found or bool(f) != bool(t) for f, t in zip(found, tiles, strict=True)):
+        raise ValueError(f"vlfix: the rows have {tiles} image tiles, but hold {found} placeholders. {CAUSE}")
 
 
 def _is_folded(cls: type) -> bool:

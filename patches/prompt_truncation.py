@@ -11,9 +11,7 @@ from vlfix._call import Call
 from vlfix._fault import Fault, Wrap
 
 from ._models import token_id
-from ._trainer import ROLLOUT, config_of, images_of, in_parts, processor_through, sees_images
-
-_SAMPLED_ROWS = 256
+from ._trainer import ROLLOUT, config_of, images_of, in_parts, opening_rows, processor_through, sees_images
 
 
 def _header_length(processor: Any) -> int:
@@ -63,9 +61,8 @@ def _checked(trainer: Any, processor: Any, *args: Any, **options: Any) -> Any:
 
 
 def _check_opening_rows(trainer: Any) -> None:
-    dataset, processor = trainer.train_dataset, trainer.processing_class
-    for index in range(min(len(dataset), _SAMPLED_ROWS) if hasattr(dataset, "__len__") else 0):
-        row = dataset[index]
+    processor = trainer.processing_class
+    for row in opening_rows(trainer):
         images = images_of(row)
         text = in_parts(row["prompt"], len(images))
         if not isinstance(text, str):

@@ -85,9 +85,10 @@ def _restore(layer: Module) -> bool:
 
 def restore_if_rounded(call: Call) -> None:
     """FSDP casts buffers in place, without asking the module. It casts them all, also in layers that never run."""
-    if _restore(call.instance):
-        for layer in list(_layers):
-            _restore(layer)
+    for value in call.instance._buffers.values():
+        if value is not None and value.element_size() < 4 and _restore(call.instance):
+            for layer in list(_layers):
+                _restore(layer)
 
 
 def initialise_exactly(call: Call) -> Any:

@@ -11,7 +11,7 @@ from vlfix._call import Call
 from vlfix._fault import Fault, Wrap
 from vlfix._messages import announce
 
-from ._trainer import ROLLOUT, overridden
+from ._trainer import ROLLOUT, bare_model, overridden
 
 _SETTINGS = ("do_sample", "temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
@@ -19,16 +19,15 @@ _SETTINGS = ("do_sample", "temperature", "top_p", "top_k", "min_p", "repetition_
 def prefer_the_trainer(call: Call) -> Any:
     trainer = call.instance
     settings = getattr(trainer, "generation_config", None)
-    defaults = getattr(trainer.accelerator.unwrap_model(trainer.model), "generation_config", None)
+    defaults = getattr(bare_model(trainer), "generation_config", None)
     if settings is None or defaults is None or getattr(trainer, "use_vllm", False):
         return call.run()
     chosen = {name: getattr(settings, name) for name in _SETTINGS}
     chosen["top_k"] = chosen["top_k"] or 0  # to TRL, None means no limit; to transformers 5, it means 50
-    blank = type(defaults)()
-    clashes = [n for n in _SETTINGS[1:] if getattr(defaults, n) not in (chosen[n], getattr(blank, n))]
-    if clashes and not vars(trainer).setdefault("_vlfix_told_sampling", False):
-        trainer._vlfix_told_sampling = True
-        announce(f"rollouts use the trainer's {', '.join(clashes)}, not the checkpoint's")
+    if not vars(trainer).get("_vlfix_told_sampling"):
+        trainer._vlfix_told_sampling, blank = True, type(defaults)()
+        if clashes := [n for n in _SETTINGS[1:] if getattr(defaults, n) not in (chosen[n], getattr(blank, n))]:
+            announce(f"rollouts use the trainer's {', '.join(clashes)}, not the checkpoint's")
     with contextlib.ExitStack() as stack:
         stack.enter_context(overridden(settings, top_k=chosen["top_k"]))
         stack.enter_context(overridden(defaults, **chosen))

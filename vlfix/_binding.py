@@ -6,13 +6,15 @@ import inspect
 import sys
 import weakref
 from collections.abc import Callable
-from types import FunctionType, ModuleType
+from types import ClassMethodDescriptorType, FunctionType, ModuleType
 from typing import Any
 
 from ._call import Call, Parameters
 from ._fault import Fix
 
 _ABSENT = object()
+# These lie beneath transformers and TRL, so they hold no alias of theirs. They are most of what a sweep would read.
+_FOUNDATIONS = {"torch", "torchvision", "triton", "numpy", "scipy", "sympy", "mpmath", "pandas", "pyarrow", "networkx"}
 _binding_of: "weakref.WeakKeyDictionary[FunctionType, weakref.ref[Binding]]" = weakref.WeakKeyDictionary()
 
 
@@ -22,6 +24,17 @@ class TargetMoved(Exception):
 
 def _function(attribute: Any) -> Any:
     return attribute.__func__ if isinstance(attribute, (classmethod, staticmethod)) else attribute
+
+
+def _in_python(attribute: Any) -> Any:
+    """A class method written in C has no signature to read. In newer torch, `Function.apply` is one."""
+    if not isinstance(attribute, ClassMethodDescriptorType):
+        return attribute
+
+    def method(cls: type, /, *args: Any, **kwargs: Any) -> Any:
+        return attribute.__get__(None, cls)(*args, **kwargs)
+
+    return classmethod(method)
 
 
 def _binding_at(attribute: Any) -> "Binding | None":
@@ -43,10 +56,11 @@ def _replace_aliases(old: Any, new: Any) -> None:
     """`from x import f` and module-level tables keep the function that they saw, so find them by identity."""
     home = str(getattr(old, "__module__", "")).partition(".")[0]
     for name, module in sys.modules.copy().items():  # a list of pairs would set off a full garbage collection
-        if not issubclass(type(module), ModuleType):
+        package = name.partition(".")[0]
+        if (package in _FOUNDATIONS and package != home) or not issubclass(type(module), ModuleType):
             continue
         namespaces = [object.__getattribute__(module, "__dict__")]  # never wakes a lazy module
-        if name.partition(".")[0] == home:
+        if package == home:
             namespaces += [value for value in list(namespaces[0].values()) if type(value) is dict]
         for namespace in namespaces:
             if id(old) in map(id, namespace.values()):
@@ -65,7 +79,7 @@ class Binding:
         self.owner, self.name, self.fix = owner, name, fix
         self.label = f"{owner.__name__}.{name}"
         self._displaced_attribute = vars(owner).get(name, _ABSENT)
-        found = inspect.getattr_static(owner, name, None)
+        found = _in_python(inspect.getattr_static(owner, name, None))
         self.original: Callable[..., Any] = _function(found)
         if not callable(self.original):
             raise TargetMoved(f"{self.label} is gone")

@@ -34,18 +34,16 @@ class Call:
     def accepts(self, name: str) -> bool:
         return name in self.parameters.names
 
-    def _position(self, name: str) -> int:
-        position = self.parameters.index.get(name, -1)
-        return position if position < len(self.args) else -1
-
     def get(self, name: str) -> Any:
         """The argument, or None when the caller left it out."""
-        position = self._position(name)
-        return self.args[position] if position >= 0 else self.kwargs.get(name)
+        if name in self.kwargs:
+            return self.kwargs[name]
+        position = self.parameters.index.get(name, -1)
+        return self.args[position] if 0 <= position < len(self.args) else None
 
     def set(self, name: str, value: Any) -> None:
-        position = self._position(name)
-        if position >= 0:
+        position = self.parameters.index.get(name, -1)
+        if name not in self.kwargs and 0 <= position < len(self.args):
             self.args[position] = value
         else:
             self.kwargs[name] = value

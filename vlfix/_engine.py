@@ -9,7 +9,6 @@ from types import ModuleType
 
 from . import _registry, _settings, _stack, _startup
 from ._binding import TargetMoved
-from ._builtins import give_a_python_face
 from ._classes import ClassWatcher
 from ._fault import EachClass, Fault, matches
 from ._imports import when_imported
@@ -195,8 +194,6 @@ def _bind_module(module: ModuleType) -> None:
         for patch in list(_state.patches.values()):
             arriving = [fix for fix in patch.waiting if fix.module == module.__name__]
             with _failures_recorded(patch):
-                for fix in arriving:
-                    give_a_python_face(module, fix.target)
                 patch.bind_module(module)
                 watches_classes |= any(isinstance(fix, EachClass) for fix in arriving)
         if watches_classes:
