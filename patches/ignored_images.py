@@ -41,8 +41,8 @@ def refuse_other_columns(call: Call) -> None:
         )
     if any("image" in row and row["image"] is None for row in rows):
         raise ValueError(
-            f"vlfix: TRL {version_of('trl')} needs an image in every row of the `image` column, and some rows have none. "
-            "Filter those rows out, or install TRL 0.24 or later."
+            f"vlfix: TRL {version_of('trl')} needs an image in every row of the `image` column, and some rows have "
+            "none. Filter those rows out, or install TRL 0.24 or later."
         )
 
 
