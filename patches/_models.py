@@ -1,7 +1,6 @@
 """What the patches need to know about a model class or call, on any release."""
 
 import inspect
-from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 from vlfix._binding import stock_function
@@ -32,14 +31,13 @@ def is_built_in(cls: type) -> bool:
     return cls.__module__.startswith("transformers.models.")
 
 
-def submodules(root: Module) -> Iterator[Module]:
+def submodules(root: Module) -> list[Module]:
     """`root.modules()` without building the names, which costs most of its time. Shared modules repeat."""
-    stack = [root]
-    while stack:
-        module = stack.pop()
-        if module is not None:
-            yield module
-            stack.extend(module._modules.values())
+    found, level = [], [root]
+    while level:
+        found += level
+        level = [child for module in level for child in module._modules.values() if child is not None]
+    return found
 
 
 def cache_of(call: Call) -> Any:

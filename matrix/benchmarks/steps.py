@@ -1,6 +1,7 @@
 """What a GRPO step costs."""
 
 import functools
+import random
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -41,11 +42,17 @@ def _side(is_patched: bool, gauge: Callable[[Action], float], action: Action) ->
     return measure
 
 
+def _beneath(frames: int, action: Action) -> Any:
+    return _beneath(frames - 1, action) if frames else action()
+
+
 def _overhead(trainer: Any, label: str, target: str, pairs: int, repeats: int = 1) -> Iterator[Row]:
-    step = _stepper(trainer)
+    step, depths = _stepper(trainer), random.Random(0)
 
     def fastest(action: Action) -> float:
-        return min(seconds(action) for _ in range(repeats))
+        # CPython maps its frame stack in 16 KiB chunks, and a hot call at a chunk's edge maps one each time. Where
+        # the edge falls moves a tiny step by a tenth, either way, so each side is timed at many depths.
+        return _beneath(depths.randrange(200), lambda: min(seconds(action) for _ in range(repeats)))
 
     yield row(
         f"A step on {label}, patched over stock: time",
@@ -68,7 +75,7 @@ def tiny_overhead() -> Iterator[Row]:
     trainer = GRPOTrainer(
         build("idefics3"), lambda completions, **_: list(map(float, range(len(completions)))), **parts
     )
-    yield from _overhead(trainer, "a tiny Idefics3", "<= 1.03", pairs=40, repeats=3)
+    yield from _overhead(trainer, "a tiny Idefics3", "<= 1.03", pairs=150, repeats=3)
 
 
 def real_overhead() -> Iterator[Row]:
