@@ -12,6 +12,7 @@ from .stacks import Stack
 
 _FLASH = {"extras": ("einops", "wheel", "psutil", "ninja"), "source_only": ("flash-attn==2.7.4.post1",)}
 _DEEPSPEED_NEEDS = ("hjson", "msgpack", "py-cpuinfo", "pydantic", "nvidia-ml-py")
+_WITH_OWN_FLASH_FAULTS = ("4.53.0", "4.55.0")
 _MAIN_STACKS = ("5.27.1+1.20.0", "4.57.6+0.24.0", "4.53.2+0.20.0", "4.48.2")
 
 
@@ -38,6 +39,7 @@ def _with_deepspeed(stack: str, version: str) -> Suite:
 def default() -> list[Suite]:
     return [
         *(suite for stack in _MAIN_STACKS for suite in _on(Stack.parse(stack))),
+        *(Suite("flash", Stack.parse(stack), **_FLASH) for stack in _WITH_OWN_FLASH_FAULTS),
         _with_deepspeed("5.27.1+1.20.0", "0.20.3"),
         _with_deepspeed("4.57.6+0.24.0", "0.18.2"),
         _with_deepspeed("4.49.0", "0.16.9"),
