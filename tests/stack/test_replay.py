@@ -46,8 +46,9 @@ def sharded_gradient(version, rank):
 def test_mllama_under_fsdp(version):
     model = build("mllama")
     right = sum(backward(model, logits(model, batch_of(rank))[:, -3:]) for rank in (0, 1)) / 2
-    with pytest.raises(RuntimeError, match=r"size of (the )?tensor|different metadata"):
-        on_two_ranks(functools.partial(sharded_gradient, version))
+    if not has(transformers=">=4.45,<4.46 or >=4.55,<4.56"):  # stock Mllama is right there
+        with pytest.raises(RuntimeError, match=r"size of (the )?tensor|different metadata"):
+            on_two_ranks(functools.partial(sharded_gradient, version))
     vlfix.apply(only=["checkpoint-replay"])
     for found in on_two_ranks(functools.partial(sharded_gradient, version)):
         assert relative_gap(torch.tensor(found), right) < 1e-5

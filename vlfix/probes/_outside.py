@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import transformers
 from transformers import GenerationMixin, PretrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
@@ -50,6 +51,8 @@ class SketchModel(PreTrainedModel, GenerationMixin):
         self, input_ids: Tensor, attention_mask: Tensor = None, pixel_values: Tensor = None, **options: Any
     ) -> dict[str, Any]:
         cache = options.get(_CACHE)
+        if cache is None and options.get("use_cache"):  # 5.0's generate() leaves this to the model
+            cache = transformers.DynamicCache()
         is_first = cache is None or input_ids.shape[1] == vars(cache).setdefault("prompt_length", input_ids.shape[1])
         inputs = {"attention_mask": attention_mask, "pixel_values": pixel_values, "use_cache": options.get("use_cache")}
         return {"input_ids": input_ids if is_first else input_ids[:, -1:], _CACHE: cache, **inputs}
