@@ -57,6 +57,19 @@ def several_images() -> Iterator[Case]:
         yield case(_loss, "idefics3", (2, 0, 2, 0))
 
 
+def _accumulated(loss_type: str) -> float:
+    """Against the same eight rows in one micro-batch."""
+    whole = Watched("llava", loss_type=loss_type).run()
+    split = Watched("llava", loss_type=loss_type, per_device_train_batch_size=4, gradient_accumulation_steps=2).run()
+    return relative_gap(split.recorder.steps[0], whole.recorder.steps[0])
+
+
+def accumulation() -> Iterator[Case]:
+    yield case(_accumulated, "grpo")
+    if matches({"trl": ">=0.23"}, detect()):
+        yield case(_accumulated, "dapo")
+
+
 def _gradient(family: str, micro_batch: int, rank: int) -> Tensor:
     settings: dict[str, Any] = {"loss_type": "grpo", "use_cpu": True, "ddp_find_unused_parameters": False}
     trainer = Watched(family, dataset((1, 1, 0, 0)), per_device_train_batch_size=micro_batch, **settings)
