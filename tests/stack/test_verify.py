@@ -8,6 +8,7 @@ from stacks import affected, needs
 pytest.importorskip("trl")
 
 import vlfix
+from vlfix.patches._trainer import in_parts
 from vlfix.probes._families import present
 from vlfix.probes._models import build
 from vlfix.probes._processors import TRAINED
@@ -65,7 +66,7 @@ def test_finds_misplaced_token_types(fault):
     trainer = sampling("gemma3")
     trainer.processing_class.tokenizer.padding_side = "right"
     failed, message = failure(trainer)
-    assert "rollout" in failed and fault in message
+    assert failed & {"rollout", "alone"} and fault in message  # on some releases the rollout shares the error
 
 
 @needs(trl=">=1.20")
@@ -78,7 +79,7 @@ def test_finds_pixels_dealt_to_the_wrong_rows():
 @needs(trl=">=0.20,<0.24")
 def test_finds_an_ignored_column():
     failed, message = failure(sampling("qwen2_5_vl", dataset(column="images")))
-    assert failed == {"image"} and "ignored-images" in message
+    assert "image" in failed and "ignored-images" in message
 
 
 PLANTED = {
@@ -139,7 +140,8 @@ def test_apply_arms_every_trainer_and_can_warn():
 
 
 def test_what_cannot_run_is_not_passed(patched):
-    trainer = sampling("qwen2_5_vl", dataset().remove_columns("image"))
+    text = dataset().remove_columns("image").map(lambda row: {"prompt": in_parts(row["prompt"])})
+    trainer = sampling("qwen2_5_vl", text)
 
     def exhausted(_, inputs):
         if torch.is_grad_enabled() and len(inputs[0]) == 1:

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from .._call import Call
-from ..patches._models import Module, Tensor
+from ..patches._models import Module, Tensor, token_id
+from ..patches._trainer import config_of
 from . import _gradients, _scoring, _state
 from ._rollout import RolloutRecord
 from ._verdicts import FAILED, NOT_CHECKED, PASSED, WARNING, Check, at_most
@@ -74,7 +75,8 @@ class Checks:
         return float(((found - right).abs().where(mask, 0).sum(1) / mask.sum(1).clamp(min=1)).max())
 
     def _alone(self, row: int, most_tokens: int | None = None) -> Call:
-        if (single := _scoring.alone(self.call, row, most_tokens)) is None:
+        image_id = token_id(config_of(self.trainer), "image")
+        if (single := _scoring.alone(self.call, row, image_id, most_tokens)) is None:
             raise CannotCheck("this model's pixels cannot be split by row")
         return single
 

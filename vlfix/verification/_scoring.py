@@ -71,7 +71,12 @@ def telling_rows(call: Call) -> list[int]:
     return sorted(range(len(padding)), key=lambda row: (has_completion[row], images[row] > 0, padding[row]))[::-1]
 
 
-def alone(call: Call, row: int, most_tokens: int | None = None) -> Call | None:
+def _on_the_placeholders(types: Tensor, is_image: Tensor) -> Tensor:
+    """Alone, a sample has no padding to shift its image marks. Marks of another count mean something else."""
+    return is_image.to(types.dtype) if types.count_nonzero() == is_image.sum() else types
+
+
+def alone(call: Call, row: int, image_id: int | None, most_tokens: int | None = None) -> Call | None:
     """The call for one row without its padding. None when its pixels cannot be told from the other rows'."""
     owned = _pixels.shares(_pixels.arguments_of(call), len(call.get("input_ids")))
     if owned is None and call.get("pixel_values") is not None:
@@ -80,9 +85,12 @@ def alone(call: Call, row: int, most_tokens: int | None = None) -> Call | None:
     mask, kept = single.get("attention_mask")[0], call.get("logits_to_keep")
     used = mask.nonzero()[:, 0]
     length = min(max(int(used[-1]) + 1 - (len(mask) - kept), 1), most_tokens or kept)
+    is_image = single.get("input_ids") == (-1 if image_id is None else image_id)
     for name in PER_TOKEN:
         if (value := single.get(name)) is not None:
-            single.set(name, value[:, -len(mask) :][:, int(used[0]) : len(mask) - kept + length])
+            value = value[:, -len(mask) :]
+            value = _on_the_placeholders(value, is_image) if name.endswith("token_type_ids") else value
+            single.set(name, value[:, int(used[0]) : len(mask) - kept + length])
     if (support := single.get("sampling_mask")) is not None:
         single.set("sampling_mask", support[:, :length])
     single.set("logits_to_keep", length)
