@@ -52,7 +52,7 @@ def _run_stack(stack: Stack, everything: bool) -> str:
     results.save(stack, record | {"faults": cells})
     wrong = [name for name, cell in cells.items() if cell["patched"]["verdict"] in BAD]
     on_stock = sum(cell["stock"]["verdict"] in BAD for cell in cells.values())
-    return f"{on_stock} faults on stock, " + (f"FAILED patched: {', '.join(wrong)}" if wrong else "none patched")
+    return f"{on_stock} faults on stock, " + (f"FAILED with vlfix: {', '.join(wrong)}" if wrong else "none with vlfix")
 
 
 def run(stacks: Sequence[Stack], everything: bool, jobs: int | None) -> int:
