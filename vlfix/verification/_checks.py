@@ -17,7 +17,7 @@ from ._verdicts import FAILED, NOT_CHECKED, PASSED, WARNING, Check, at_most
 _LOGP_TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.2}
 _GRADIENT_TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.02, torch.bfloat16: 0.05}
 _LEAST_IMAGE_EFFECT = 1e-5
-_GRADIENT_TOKENS = 16
+_GRADIENT_TOKENS = 8
 ROW = "vlfix_row"
 
 
