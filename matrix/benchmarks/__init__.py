@@ -22,7 +22,7 @@ _PLAN = (
     ("steps:frozen_tower", "4.57.6+0.24.0"),
     ("steps:verifying", "4.57.6+0.24.0"),
     ("rollouts:against_workarounds", "4.53.2+0.20.0"),
-    ("rollouts:against_workarounds", "4.57.6+0.24.0"),
+    ("rollouts:in_a_group", "4.53.2+0.20.0"),
     ("alarms:tiny_models", "4.53.2+0.20.0"),
     ("alarms:tiny_models", "5.27.1+1.20.0"),
     ("alarms:real_model", "4.57.6+0.24.0"),
