@@ -18,6 +18,8 @@ from ._mrope import VIDEO, computes_positions, has_grids, kinds_of
 _UNPACKED = "_vlfix_unpacked"
 _ONLY_4_53_0 = {"transformers": ">=4.53,<4.53.1"}
 _REMEDY = "Pass one sample to a row, padded, with an attention_mask."
+# Whether each text model takes a row of text positions. Noted as it is bound: torch.compile cannot trace `names_used`.
+_text_row_in: dict[type, bool] = {}
 
 
 def mark_unpacked(call: Call) -> Any:
@@ -83,12 +85,16 @@ def use_the_ids(call: Call) -> None:
         is_video = kinds_of(call.instance.config, ids) == VIDEO
         numbers = _packs.sample_numbers(_packs.starts_from_grid(positions, real, is_video), real)
     text_model = getattr(call.instance, "language_model", None) or getattr(call.instance, "model", None)
-    if text_model is not None and _is_text_model(type(text_model)) and _is_m_rope(text_model):
+    if text_model is not None and _is_mended(text_model) and _is_m_rope(text_model):
         call.set("position_ids", torch.cat([_packs.text_positions(numbers)[None], positions]))
 
 
+def _is_mended(text_model: Module) -> bool:
+    return any(cls in _text_row_in for cls in type(text_model).__mro__)
+
+
 def _takes_text_row(model: Module) -> bool:
-    return any("text_position_ids" in names_used(cls, "forward") for cls in type(model).__mro__[:-2])
+    return any(_text_row_in.get(cls, False) for cls in type(model).__mro__)
 
 
 def _keep_whole(call: Call, tokens: Tensor, grid: Tensor, is_flash: bool) -> None:
@@ -178,12 +184,15 @@ def split_samples(call: Call) -> Any:
 
 
 def prepare_tower(call: Call) -> None:
-    """4.53.0's towers lack the attribute that flash attention reads, and GLM-4V's keeps its image lengths to itself."""
-    layer = call.instance
-    if "flash" in layer.config._attn_implementation:
-        layer.is_causal = False
-        if "max_seqlen" not in names_used(type(layer), "forward"):
-            call.set("cu_seqlens_q", call.get("cu_seqlens"))
+    """4.53.0's towers lack the attribute that flash attention reads."""
+    if "flash" in call.instance.config._attn_implementation:
+        call.instance.is_causal = False
+
+
+def pass_on_lengths(call: Call) -> None:
+    """4.53.0's GLM-4V tower keeps its image lengths to itself."""
+    if "flash" in call.instance.config._attn_implementation:
+        call.set("cu_seqlens_q", call.get("cu_seqlens"))
 
 
 def split_images(call: Call) -> None:
@@ -207,10 +216,17 @@ def _is_tower_attention(cls: type) -> bool:
     return takes(cls, "forward", "cu_seqlens", "kwargs") and "attention_interface" in names_used(cls, "forward")
 
 
-def _is_text_model(cls: type) -> bool:
+def _keeps_lengths(cls: type) -> bool:
+    return _is_tower_attention(cls) and "max_seqlen" not in names_used(cls, "forward")
+
+
+def _note_if_text_model(cls: type) -> bool:
     if not is_model(cls) or not takes(cls, "forward", "position_ids", "inputs_embeds", "attention_mask"):
         return False
-    return any("rotary_emb" in names_used(base, "forward") for base in cls.__mro__[:-2])
+    names = {name for base in cls.__mro__[:-2] for name in names_used(base, "forward")}
+    if "rotary_emb" in names:
+        _text_row_in[cls] = "text_position_ids" in names
+    return "rotary_emb" in names
 
 
 FAULT = Fault(
@@ -230,7 +246,7 @@ FAULT = Fault(
     fixes=[
         EachClass("get_rope_index", around=mark_unpacked),
         EachClass("forward", where=computes_positions, before=use_the_ids),
-        EachClass("forward", where=_is_text_model, before=separate_samples),
+        EachClass("forward", where=_note_if_text_model, before=separate_samples),
         Wrap(
             "transformers.modeling_flash_attention_utils:_flash_attention_forward",
             around=split_samples,
@@ -242,6 +258,7 @@ FAULT = Fault(
             only_on=_ONLY_4_53_0,
         ),
         EachClass("forward", where=_is_tower_attention, before=prepare_tower, only_on=_ONLY_4_53_0),
+        EachClass("forward", where=_keeps_lengths, before=pass_on_lengths, only_on=_ONLY_4_53_0),
         Wrap(
             "transformers.models.glm4v.modeling_glm4v:eager_attention_forward",
             before=add_the_mask,

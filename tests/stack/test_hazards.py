@@ -66,6 +66,15 @@ def test_under_compile(patched):
     assert is_mended(torch.compile(build("qwen2_vl"), backend="eager"))
 
 
+def test_a_forward_never_reads_the_table_of_bindings(patched, monkeypatch):
+    """It is weak, and torch.compile crashes if the garbage collector changes a table that it is tracing."""
+    model, right = build("qwen2_vl"), alone(build("qwen2_vl"), ROWS)
+    with monkeypatch.context() as context:
+        context.delattr("vlfix._binding._binding_of")
+        found = logits(model, packed(ROWS))
+    assert gap(found, right) < 1e-3
+
+
 def test_after_deepcopy(patched):
     assert is_mended(copy.deepcopy(build("qwen2_vl")))
 
