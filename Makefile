@@ -2,7 +2,7 @@ PYTHON ?= python3
 MATRIX = $(PYTHON) -m matrix
 DEMO_PYTHON = $(MATRIX) python 4.53.2+0.20.0
 
-.PHONY: demo test lint test-gpu matrix matrix-add docs bench
+.PHONY: demo test test-all lint test-gpu matrix matrix-add docs bench
 
 demo:
 	@$(DEMO_PYTHON) -c ""
@@ -13,6 +13,9 @@ demo:
 
 test:
 	$(MATRIX) test $(STACKS)
+
+test-all:
+	$(MATRIX) test --all
 
 lint:
 	$(MATRIX) python tools -m ruff check .

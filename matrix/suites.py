@@ -1,6 +1,7 @@
 """The test suites, and the environment that each runs in."""
 
 import concurrent.futures
+import functools
 import os
 import subprocess
 from collections.abc import Sequence
@@ -13,7 +14,8 @@ from .stacks import Stack
 _FLASH = {"extras": ("einops", "wheel", "psutil", "ninja"), "source_only": ("flash-attn==2.7.4.post1",)}
 _DEEPSPEED_NEEDS = ("hjson", "msgpack", "py-cpuinfo", "pydantic", "nvidia-ml-py")
 _WITH_OWN_FLASH_FAULTS = ("4.53.0", "4.55.0")
-_MAIN_STACKS = ("5.27.1+1.20.0", "4.57.6+0.24.0", "4.53.2+0.20.0", "4.48.2")
+_NEWEST = "5.27.1+1.20.0"
+_MAIN_STACKS = (_NEWEST, "4.57.6+0.24.0", "4.53.2+0.20.0", "4.48.2")
 
 
 @dataclass(frozen=True)
@@ -37,20 +39,22 @@ def _with_deepspeed(stack: str, version: str) -> Suite:
 
 
 def default() -> list[Suite]:
+    """The longest come first, so that the workers finish together."""
     return [
-        *(suite for stack in _MAIN_STACKS for suite in _on(Stack.parse(stack))),
-        *(Suite("flash", Stack.parse(stack), **_FLASH) for stack in _WITH_OWN_FLASH_FAULTS),
-        _with_deepspeed("5.27.1+1.20.0", "0.20.3"),
+        *(Suite("stack", Stack.parse(stack)) for stack in _MAIN_STACKS),
+        _with_deepspeed(_NEWEST, "0.20.3"),
         _with_deepspeed("4.57.6+0.24.0", "0.18.2"),
         _with_deepspeed("4.49.0", "0.16.9"),
+        *(Suite("flash", Stack.parse(stack), **_FLASH) for stack in _MAIN_STACKS + _WITH_OWN_FLASH_FAULTS),
         Suite("liger", Stack.parse("4.57.6+0.24.0"), ("liger-kernel==0.6.4",)),
         Suite("core"),
     ]
 
 
-def _run_suite(suite: Suite) -> bool:
+def _run_suite(suite: Suite, with_slow: bool) -> bool:
     command = [str(suite.python()), "-m", "pytest", "-q", f"tests/{suite.folder}"]
-
+    if not with_slow and suite.stack != Stack.parse(_NEWEST):
+        command += ["-m", "not slow"]
     done = subprocess.run(
         command,
         text=True,
@@ -63,10 +67,11 @@ def _run_suite(suite: Suite) -> bool:
     return done.returncode == 0
 
 
-def run(stacks: Sequence[Stack]) -> int:
+def run(stacks: Sequence[Stack], everything: bool = False) -> int:
     suites = [suite for stack in stacks for suite in _on(stack)] or default()
+    run_suite = functools.partial(_run_suite, with_slow=everything or bool(stacks))
     with concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as pool:
-        failed = [suite for suite, passed in zip(suites, pool.map(_run_suite, suites), strict=True) if not passed]
+        failed = [suite for suite, passed in zip(suites, pool.map(run_suite, suites), strict=True) if not passed]
     for suite in failed:
         print(f"FAILED: tests/{suite.folder} on {suite.stack or 'no torch'}")
     return int(bool(failed))

@@ -42,6 +42,7 @@ def two_steps(stage, reentrant, verifies, rank):
 
 
 @pytest.mark.parametrize(("stage", "reentrant"), [(2, False), (3, False), (3, True)])
+@pytest.mark.slow
 def test_verify_changes_nothing(patched, stage, reentrant):
     runs = [on_two_ranks(functools.partial(two_steps, stage, reentrant, verifies)) for verifies in (False, True)]
     ranks.assert_verify_changed_nothing(*runs)
@@ -59,6 +60,7 @@ def planted(fault, rank):
 
 
 @pytest.mark.parametrize("fault", ["detached", "replay"])
+@pytest.mark.slow
 def test_verify_stops_wrong_gradients_before_a_weight_changes(patched, fault):
     first, second = on_two_ranks(functools.partial(planted, fault))
     assert first == second and ranks.PLANTED[fault][2] in first
@@ -70,6 +72,7 @@ def gpu_run(attention, with_deepspeed, rank):
 
 
 @pytest.mark.parametrize(("attention", "with_deepspeed"), [("flash_attention_2", False), ("sdpa", True)])
+@pytest.mark.slow
 def test_the_gpu_runs_work_on_the_cpu(attention, with_deepspeed):
     assert all(
         text.startswith("passed") for text in on_two_ranks(functools.partial(gpu_run, attention, with_deepspeed))

@@ -38,6 +38,7 @@ def arguments():
 
 
 @pytest.mark.parametrize("family", present("idefics3", "smolvlm"))
+@pytest.mark.slow
 def test_no_graph_break_is_added_and_a_mismatch_still_stops(family):
     batch = padded(samples(family, [1, Picture(), 2], [2, Picture(), 2])) | {"use_cache": False}
 

@@ -54,13 +54,14 @@ def step(make_trainer, wrapping, verifies, rank):
 
 @pytest.mark.parametrize("images", IMAGES)
 @pytest.mark.parametrize("wrapping", WRAPPINGS)
-@pytest.mark.parametrize("family", ["qwen2_5_vl", "idefics3"])
+@pytest.mark.parametrize("family", ["qwen2_5_vl", pytest.param("idefics3", marks=pytest.mark.slow)])
 def test_two_ranks_take_the_step_of_one_process(patched, family, wrapping, images):
     results = on_two_ranks(functools.partial(step, functools.partial(trainer_for, family, images), wrapping, False))
     assert_same_step(family, images, [weights for weights, _ in results])
 
 
 @pytest.mark.parametrize(("wrapping", "reentrant"), [*((each, False) for each in WRAPPINGS), (WRAPPINGS[-1], True)])
+@pytest.mark.slow
 def test_verify_changes_nothing_on_two_ranks(patched, wrapping, reentrant):
     make_trainer = functools.partial(ranks.two_llava_steps, IMAGES[-1], reentrant)
     runs = [on_two_ranks(functools.partial(step, make_trainer, wrapping, verifies)) for verifies in (False, True)]
@@ -77,6 +78,7 @@ def planted(wrapping, fault, rank):
 
 @pytest.mark.parametrize("fault", ranks.PLANTED)
 @pytest.mark.parametrize("wrapping", WRAPPINGS)
+@pytest.mark.slow
 def test_a_failure_is_raised_on_both_ranks(patched, wrapping, fault):
     first, second = on_two_ranks(functools.partial(planted, wrapping, fault))
     words = "Gradients are wrong" if (wrapping, fault) == ("ddp", "replay") else ranks.PLANTED[fault][2]

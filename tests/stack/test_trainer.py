@@ -40,6 +40,7 @@ def test_rollout_loss_and_reference_agree_with_each_sample_alone(patched, family
 @given(
     st.tuples(*[st.sampled_from([None, 0, 1, 2])] * 4), st.sampled_from([1, 4, 8]), st.sampled_from(["image", "images"])
 )
+@pytest.mark.slow
 def test_any_image_layout(patched, family, counts, micro_batch, column):
     sizes = {"per_device_train_batch_size": micro_batch, "gradient_accumulation_steps": 8 // micro_batch}
     assert Watched(family, dataset(counts, column), **sizes).run().loss_error(with_rollout=True) < 1e-3
@@ -59,7 +60,7 @@ def last_gradient(family, adapters, **own):
     return trainer.run().recorder.steps[-1]
 
 
-@pytest.mark.parametrize("adapters", [None, "all"])
+@pytest.mark.parametrize("adapters", [pytest.param(None, marks=pytest.mark.slow), "all"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_checkpointing_changes_no_gradient(patched, family, adapters):
     right = last_gradient(family, adapters)
