@@ -25,7 +25,7 @@ def main() -> int:
     commands.add_parser("publish", help="write the generated docs from the results")
     test = commands.add_parser("test", help="run the test suites, each in its own environment")
     test.add_argument("stacks", nargs="*", help="run the stack and flash suites on these instead")
-    test.add_argument("--all", action="store_true", help="run the slow tests on every stack, not only the newest")
+    test.add_argument("--all", action="store_true", help="also run the tests marked slow")
     bench = commands.add_parser("bench", help="run the benchmarks; the machine should be idle")
     bench.add_argument("names", nargs="*", help="only those whose name holds one of these")
     python = commands.add_parser("python", help="run a stack's Python, or with `tools` the one that has ruff and mypy")

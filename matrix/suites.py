@@ -14,8 +14,7 @@ from .stacks import Stack
 _FLASH = {"extras": ("einops", "wheel", "psutil", "ninja"), "source_only": ("flash-attn==2.7.4.post1",)}
 _DEEPSPEED_NEEDS = ("hjson", "msgpack", "py-cpuinfo", "pydantic", "nvidia-ml-py")
 _WITH_OWN_FLASH_FAULTS = ("4.53.0", "4.55.0")
-_NEWEST = "5.27.1+1.20.0"
-_MAIN_STACKS = (_NEWEST, "4.57.6+0.24.0", "4.53.2+0.20.0", "4.48.2")
+_MAIN_STACKS = ("5.27.1+1.20.0", "4.57.6+0.24.0", "4.53.2+0.20.0", "4.48.2")
 
 
 @dataclass(frozen=True)
@@ -42,18 +41,18 @@ def default() -> list[Suite]:
     """The longest come first, so that the workers finish together."""
     return [
         *(Suite("stack", Stack.parse(stack)) for stack in _MAIN_STACKS),
-        _with_deepspeed(_NEWEST, "0.20.3"),
+        Suite("core"),
+        _with_deepspeed("5.27.1+1.20.0", "0.20.3"),
         _with_deepspeed("4.57.6+0.24.0", "0.18.2"),
         _with_deepspeed("4.49.0", "0.16.9"),
         *(Suite("flash", Stack.parse(stack), **_FLASH) for stack in _MAIN_STACKS + _WITH_OWN_FLASH_FAULTS),
         Suite("liger", Stack.parse("4.57.6+0.24.0"), ("liger-kernel==0.6.4",)),
-        Suite("core"),
     ]
 
 
 def _run_suite(suite: Suite, with_slow: bool) -> bool:
     command = [str(suite.python()), "-m", "pytest", "-q", f"tests/{suite.folder}"]
-    if not with_slow and suite.stack != Stack.parse(_NEWEST):
+    if not with_slow:
         command += ["-m", "not slow"]
     done = subprocess.run(
         command,

@@ -8,7 +8,7 @@ permissions:
 jobs:
   tests:
     runs-on: ubuntu-latest
-    timeout-minutes: 40
+    timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -16,4 +16,4 @@ jobs:
           python-version: "3.11"
       - name: Make room for two builds of torch
         run: sudo rm -rf /usr/share/dotnet /usr/local/lib/android /opt/ghc
-      - run: .ci/run
+      - run: make lint test-all

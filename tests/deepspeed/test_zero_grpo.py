@@ -22,7 +22,9 @@ def step(family, images, gathers, rank):
 
 
 @pytest.mark.parametrize("images", IMAGE_COUNTS)
-@pytest.mark.parametrize(("family", "gathers"), [("qwen2_5_vl", False), ("idefics3", True)])
+@pytest.mark.parametrize(
+    ("family", "gathers"), [("qwen2_5_vl", False), pytest.param("idefics3", True, marks=pytest.mark.slow)]
+)
 def test_zero_3_takes_the_step_of_one_process(patched, family, gathers, images):
     assert_same_step(family, images, on_two_ranks(functools.partial(step, family, images, gathers)))
 
@@ -41,8 +43,10 @@ def two_steps(stage, reentrant, verifies, rank):
     return zero.whole_weights(trainer.model), verification
 
 
-@pytest.mark.parametrize(("stage", "reentrant"), [(2, False), (3, False), (3, True)])
-@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("stage", "reentrant"),
+    [(3, False), *(pytest.param(*each, marks=pytest.mark.slow) for each in [(2, False), (3, True)])],
+)
 def test_verify_changes_nothing(patched, stage, reentrant):
     runs = [on_two_ranks(functools.partial(two_steps, stage, reentrant, verifies)) for verifies in (False, True)]
     ranks.assert_verify_changed_nothing(*runs)

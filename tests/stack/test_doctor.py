@@ -3,8 +3,7 @@ import os
 import subprocess
 import sys
 
-import pytest
-from stacks import VERSIONS
+from stacks import VERSIONS, slow_before_5
 
 
 def doctor(*arguments, **variables):
@@ -12,7 +11,7 @@ def doctor(*arguments, **variables):
     return subprocess.run(command, capture_output=True, text=True, env=os.environ | variables, timeout=900)
 
 
-@pytest.mark.slow
+@slow_before_5
 def test_stock_shows_exactly_the_declared_faults_and_patched_shows_none():
     done = doctor("--json", VLFIX="1")
     record = json.loads(done.stdout)
@@ -23,6 +22,7 @@ def test_stock_shows_exactly_the_declared_faults_and_patched_shows_none():
     assert (done.returncode, record["ok"], record["versions"]) == (0, True, VERSIONS)
 
 
+@slow_before_5
 def test_a_fault_left_unpatched_fails_the_command():
     done = doctor("rotary-precision", VLFIX_SKIP="rotary-precision")
     assert done.returncode == 1

@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import torch
-from stacks import has, needs
+from stacks import has, needs, slow_before_5
 from torch.distributed.fsdp import FullyShardedDataParallel
 
 pytest.importorskip("trl")
@@ -61,7 +61,7 @@ def test_two_ranks_take_the_step_of_one_process(patched, family, wrapping, image
 
 
 @pytest.mark.parametrize(("wrapping", "reentrant"), [*((each, False) for each in WRAPPINGS), (WRAPPINGS[-1], True)])
-@pytest.mark.slow
+@slow_before_5
 def test_verify_changes_nothing_on_two_ranks(patched, wrapping, reentrant):
     make_trainer = functools.partial(ranks.two_llava_steps, IMAGES[-1], reentrant)
     runs = [on_two_ranks(functools.partial(step, make_trainer, wrapping, verifies)) for verifies in (False, True)]
@@ -78,7 +78,7 @@ def planted(wrapping, fault, rank):
 
 @pytest.mark.parametrize("fault", ranks.PLANTED)
 @pytest.mark.parametrize("wrapping", WRAPPINGS)
-@pytest.mark.slow
+@slow_before_5
 def test_a_failure_is_raised_on_both_ranks(patched, wrapping, fault):
     first, second = on_two_ranks(functools.partial(planted, wrapping, fault))
     words = "Gradients are wrong" if (wrapping, fault) == ("ddp", "replay") else ranks.PLANTED[fault][2]

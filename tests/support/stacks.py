@@ -18,3 +18,8 @@ def needs(**ranges):
 
 def affected(fault_id):
     return vlfix.status()[fault_id].state != "not needed"
+
+
+def slow_before_5(test):
+    """`make test` then runs it on the newest stack alone."""
+    return test if has(transformers=">=5") else pytest.mark.slow(test)
