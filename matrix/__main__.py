@@ -17,9 +17,9 @@ def _become(python: os.PathLike[str], *arguments: str) -> int:
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m matrix")
     commands = parser.add_subparsers(dest="command", required=True)
-    run = commands.add_parser("run", help="probe the stacks whose results are missing or stale")
+    run = commands.add_parser("run", help="probe the stacks that have no result from this commit")
     run.add_argument("stacks", nargs="*", help="such as 4.53.2 or 4.53.2+0.20.0; all listed ones by default")
-    run.add_argument("--all", action="store_true", help="also where the results are current")
+    run.add_argument("--all", action="store_true", help="also those that have one")
     run.add_argument("--jobs", type=int)
     commands.add_parser("add", help="list the releases that the index has gained")
     commands.add_parser("publish", help="write the generated docs from the results")

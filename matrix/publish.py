@@ -98,6 +98,7 @@ def _compatibility(records: Records) -> str:
         "Search this page for your release, or run `vlfix status`. [matrix.md](matrix.md) gives the method.",
         "![Releases by faults, stock beside patched](heatmap.svg)",
         "## Releases",
+        f"Produced by commit {', '.join(sorted({record['commit'] for record in records.values() if record}))}.",
         "Hardware: " + "; ".join(f"{chr(ord('A') + index)} is {name}" for index, name in enumerate(hardware)) + ".",
         _table(
             ("transformers", "TRL", "Hardware", "Stock fails", "Patched fails", "[Faults](faults.md) on stock"),

@@ -1,4 +1,4 @@
-"""Runs the probes in each stack whose results are missing or stale."""
+"""Runs the probes in each stack that has no result from this commit."""
 
 import concurrent.futures
 import json
@@ -23,19 +23,17 @@ def _reason(log: str) -> str:
     return re.sub(r"(https?:/)?(/[\w.@+-]+){2,}/?", "...", text)[-300:]
 
 
-def _run_stack(stack: Stack, everything: bool) -> str:
-    faults = results.faults_of(stack) if everything else results.stale_faults(stack)
-    codes = {fault.id: results.fingerprint(fault, stack) for fault in faults}
+def _run_stack(stack: Stack, commit: str) -> str:
     try:
         python = environments.build(stack)
     except environments.InstallError as error:
         if "No solution found" not in str(error) and results.load(stack):  # a network fault must not erase results
             return f"FAILED to install: {_reason(str(error))}"
-        results.save(stack, {"unusable": f"cannot be installed: {_reason(str(error))}"})
+        results.save(stack, {"commit": commit, "unusable": f"cannot be installed: {_reason(str(error))}"})
         return "cannot be installed"
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder) / "cell.json"
-        command = [str(python), "-m", "matrix.cell", str(output), *codes]
+        command = [str(python), "-m", "matrix.cell", str(output), *(fault.id for fault in results.faults_of(stack))]
         try:
             done = subprocess.run(command, capture_output=True, text=True, env=environments.variables(), timeout=1800)
         except subprocess.TimeoutExpired:
@@ -43,24 +41,23 @@ def _run_stack(stack: Stack, everything: bool) -> str:
         if not output.exists():
             if "in examine" in done.stderr or "Traceback" not in done.stderr:
                 return f"FAILED with status {done.returncode}: {_reason(done.stderr)}"
-            results.save(stack, {"unusable": f"cannot be imported: {_reason(done.stderr)}"})
+            results.save(stack, {"commit": commit, "unusable": f"cannot be imported: {_reason(done.stderr)}"})
             return "cannot be imported"
         record = json.loads(output.read_text())
-    cells = results.load(stack).get("faults", {})
-    cells |= {name: cell | {"code": codes[name]} for name, cell in record["faults"].items()}
-    cells = {fault.id: cells[fault.id] for fault in results.faults_of(stack)}
-    results.save(stack, record | {"faults": cells})
+    results.save(stack, {"commit": commit} | record)
+    cells = record["faults"]
     wrong = [name for name, cell in cells.items() if cell["patched"]["verdict"] in BAD]
     on_stock = sum(cell["stock"]["verdict"] in BAD for cell in cells.values())
     return f"{on_stock} faults on stock, " + (f"FAILED with vlfix: {', '.join(wrong)}" if wrong else "none with vlfix")
 
 
 def run(stacks: Sequence[Stack], everything: bool, jobs: int | None) -> int:
-    due = [stack for stack in stacks if everything or results.stale_faults(stack)]
+    commit = results.current_commit()
+    due = [stack for stack in stacks if everything or results.load(stack).get("commit") != commit]
     print(f"{len(due)} of {len(stacks)} stacks to run", flush=True)
     start, failures = time.monotonic(), 0
     with concurrent.futures.ThreadPoolExecutor(jobs or min(os.cpu_count() or 1, 8)) as pool:
-        tasks = {pool.submit(_run_stack, stack, everything): stack for stack in due}
+        tasks = {pool.submit(_run_stack, stack, commit): stack for stack in due}
         try:
             for count, task in enumerate(concurrent.futures.as_completed(tasks), 1):
                 minutes = (time.monotonic() - start) / 60

@@ -71,3 +71,7 @@ class Stack:
         if (1, 15) <= release(self.trl or "0") < (1, 18):
             companions.append("numpy<2.4")  # their scoring kernel runs in Triton's interpreter, which needs it
         return [f"transformers=={self.transformers}", *trl, *companions, *self.torch]
+
+
+MAIN = tuple(map(Stack.parse, ("5.27.1+1.20.0", "4.57.6+0.24.0", "4.53.2+0.20.0", "4.48.2")))
+"""Where the test suites run."""

@@ -8,13 +8,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from . import environments
-from .stacks import Stack
+from . import environments, sample
+from .stacks import MAIN, Stack
 
 _FLASH = {"extras": ("einops", "wheel", "psutil", "ninja"), "source_only": ("flash-attn==2.7.4.post1",)}
 _DEEPSPEED_NEEDS = ("hjson", "msgpack", "py-cpuinfo", "pydantic", "nvidia-ml-py")
-_WITH_OWN_FLASH_FAULTS = ("4.53.0", "4.55.0")
-_MAIN_STACKS = ("5.27.1+1.20.0", "4.57.6+0.24.0", "4.53.2+0.20.0", "4.48.2")
+_WITH_OWN_FLASH_FAULTS = (Stack("4.53.0"), Stack("4.55.0"))
 
 
 @dataclass(frozen=True)
@@ -23,13 +22,15 @@ class Suite:
     stack: Stack | None = None
     extras: tuple[str, ...] = ()
     source_only: tuple[str, ...] = ()
+    faults: tuple[str, ...] = ()
+    """For the probes: those to run. By default, all that the stack has."""
 
     def python(self) -> Path:
         return environments.build(self.stack, self.extras, self.source_only) if self.stack else environments.tools()
 
 
 def _on(stack: Stack) -> list[Suite]:
-    return [Suite("stack", stack), Suite("flash", stack, **_FLASH)]
+    return [Suite("stack", stack), Suite("probes", stack), Suite("flash", stack, **_FLASH)]
 
 
 def _with_deepspeed(stack: str, version: str) -> Suite:
@@ -40,18 +41,20 @@ def _with_deepspeed(stack: str, version: str) -> Suite:
 def default() -> list[Suite]:
     """The longest come first, so that the workers finish together."""
     return [
-        *(Suite("stack", Stack.parse(stack)) for stack in _MAIN_STACKS),
+        *(Suite("stack", stack) for stack in MAIN),
+        *(Suite("probes", stack, faults=tuple(faults)) for stack, faults in sample.covering().items()),
         Suite("core"),
         _with_deepspeed("5.27.1+1.20.0", "0.20.3"),
         _with_deepspeed("4.57.6+0.24.0", "0.18.2"),
         _with_deepspeed("4.49.0", "0.16.9"),
-        *(Suite("flash", Stack.parse(stack), **_FLASH) for stack in _MAIN_STACKS + _WITH_OWN_FLASH_FAULTS),
+        *(Suite("flash", stack, **_FLASH) for stack in MAIN + _WITH_OWN_FLASH_FAULTS),
         Suite("liger", Stack.parse("4.57.6+0.24.0"), ("liger-kernel==0.6.4",)),
     ]
 
 
 def _run_suite(suite: Suite, with_slow: bool) -> bool:
     command = [str(suite.python()), "-m", "pytest", "-q", f"tests/{suite.folder}"]
+    command += [f"--fault={name}" for name in suite.faults]
     if not with_slow:
         command += ["-m", "not slow"]
     done = subprocess.run(

@@ -2,7 +2,7 @@ import pytest
 
 import vlfix
 
-pytest.register_assert_rewrite("layouts", "ranks")
+pytest.register_assert_rewrite("launchers", "layouts", "ranks")
 
 try:
     import hypothesis
@@ -18,6 +18,10 @@ else:
         suppress_health_check=list(hypothesis.HealthCheck),
     )
     hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--fault", action="append", default=[], help="in tests/probes, run only this fault")
 
 
 @pytest.fixture(autouse=True)

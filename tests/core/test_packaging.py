@@ -6,10 +6,12 @@ import subprocess
 import sys
 import zipfile
 
+import launchers
 import pytest
 import toy
 
-from matrix import environments, suites
+from matrix import environments
+from matrix.stacks import Stack
 
 STATE = """import transformers.generation.utils, sys
 print("vlfix._engine" in sys.modules and sys.modules["vlfix"].status()["rollout-checkpointing"].state)
@@ -29,9 +31,8 @@ def dist(tmp_path_factory):
 
 
 def beside_a_stack(home):
-    """A new environment that sees the packages of the 4.57.6 stack, DeepSpeed among them."""
-    stack = next(suite for suite in suites.default() if suite.folder == "deepspeed" and suite.stack.trl == "0.24.0")
-    packages = environments.site_packages(stack.python().parent.parent)
+    """A new environment that sees the packages of the 4.57.6 stack."""
+    packages = environments.site_packages(environments.build(Stack.parse("4.57.6+0.24.0")).parent.parent)
     subprocess.run([sys.executable, "-m", "venv", home], check=True)
     (environments.site_packages(home) / "stack.pth").write_text(f"{packages}\n{(packages / 'base.pth').read_text()}")
     return functools.partial(toy.run, python=str(home / "bin/python"), cwd=home)
@@ -66,7 +67,7 @@ def test_the_main_job_runs_outside_the_checkout(source, dist, tmp_path):
             subprocess.run(["git", *command], cwd=repository, check=True)
         target = f"git+{repository.as_uri()}"
     pip(python, "install", target)
-    done = python("-c", MAIN_JOB, DS_ACCELERATOR="cpu")
+    done = python("-c", MAIN_JOB)
     assert done.stdout.splitlines()[-1].startswith(f"True {tmp_path}/env"), done.stderr
 
 
@@ -102,32 +103,6 @@ def test_bad_values_warn_once_and_stop_nothing(installed):
     assert installed("-m", "pip", "--version", VLFIX="1", VLFIX_SKIP="?", VLFIX_STRICT="?").returncode == 0
 
 
-WORKER = """
-import multiprocessing, os, pathlib, sys
-
-def report(name):
-    import transformers.generation.utils
-    pathlib.Path(sys.argv[-1], name).write_text(sys.modules["vlfix"].status()["rollout-checkpointing"].state)
-
-if __name__ == "__main__":
-    report(os.environ["RANK"])
-    if os.environ["RANK"] == "1":
-        child = multiprocessing.get_context("spawn").Process(target=report, args=["child"])
-        child.start()
-        child.join()
-"""
-LOCAL = ["--master_addr", "127.0.0.1"]
-LAUNCHERS = {
-    "torchrun": ["torch.distributed.run", "--nproc_per_node", 2, *LOCAL],
-    "accelerate": ["accelerate.commands.launch", "--multi_gpu", "--num_processes", 2, "--main_process_ip", "127.0.0.1"],
-    "deepspeed": ["deepspeed.launcher.runner", "--num_accelerators", 2, "--hostfile", "none", *LOCAL],
-}
-
-
-@pytest.mark.parametrize("launcher", LAUNCHERS)
+@pytest.mark.parametrize("launcher", ["torchrun", "accelerate"])
 def test_every_rank_and_child_is_patched(installed, launcher, tmp_path):
-    (tmp_path / "worker.py").write_text(WORKER)
-    (reports := tmp_path / "reports").mkdir()
-    done = installed("-m", *LAUNCHERS[launcher], tmp_path / "worker.py", reports, VLFIX="1", DS_ACCELERATOR="cpu")
-    found = {path.name: path.read_text() for path in reports.iterdir()}
-    assert found == dict.fromkeys(["0", "1", "child"], "applied"), done.stderr
+    launchers.check_every_rank_and_child(installed, launcher, tmp_path)

@@ -1,10 +1,11 @@
 """The matrix's results govern the registry."""
 
 import copy
+import re
 
 import pytest
 
-from matrix import audit, publish, releases, results
+from matrix import audit, publish, releases, results, sample
 from matrix.stacks import Stack, release
 from vlfix import _registry, _stack
 
@@ -16,8 +17,14 @@ def test_the_results_and_the_ranges_agree():
     assert audit.problems(RECORDS) == []
 
 
-def test_no_result_is_stale():
-    assert [str(stack) for stack in RECORDS if results.stale_faults(stack)] == [], "run `make matrix`"
+def test_each_result_names_its_commit():
+    assert [str(stack) for stack, record in RECORDS.items() if not re.match("[0-9a-f]{7}", record["commit"])] == []
+
+
+def test_the_sample_shows_every_fault():
+    shown = {name: stack for stack, names in sample.covering().items() for name in names}
+    assert shown.keys() == {fault.id for fault in _registry.faults()}, "run `make matrix` on a stack that has the rest"
+    assert all(RECORDS[stack]["faults"][name]["stock"]["verdict"] in audit.BAD for name, stack in shown.items())
 
 
 def test_the_generated_docs_are_current():

@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 
+import pytest
 from stacks import VERSIONS, slow_before_5
 
 
@@ -11,7 +12,7 @@ def doctor(*arguments, **variables):
     return subprocess.run(command, capture_output=True, text=True, env=os.environ | variables, timeout=900)
 
 
-@slow_before_5
+@pytest.mark.slow
 def test_stock_shows_exactly_the_declared_faults_and_patched_shows_none():
     done = doctor("--json", VLFIX="1")
     record = json.loads(done.stdout)

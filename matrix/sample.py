@@ -1,0 +1,26 @@
+"""A few stacks on which, between them, every fault shows. CI runs the probes there."""
+
+import json
+from pathlib import Path
+
+from . import releases
+from .stacks import MAIN, Stack
+
+
+def _shown_on(stack: Stack) -> set[str]:
+    path = Path(__file__).with_name("results") / f"{stack.name}.json"
+    cells = json.loads(path.read_text()).get("faults", {}) if path.exists() else {}
+    return {name for name, cell in cells.items() if cell["stock"]["verdict"] in ("crash", "silently wrong")}
+
+
+def covering() -> dict[Stack, list[str]]:
+    """Each chosen stack with the faults that it stands for. The main stacks come first: they are built anyway."""
+    shown = {stack: _shown_on(stack) for stack in releases.listed()}
+    left, chosen = set().union(*shown.values()), {}
+    preferred = [stack for stack in MAIN if stack in shown]
+    while left:
+        stack = preferred.pop(0) if preferred else max(shown, key=lambda stack: len(shown[stack] & left))
+        if faults := shown[stack] & left:
+            chosen[stack] = sorted(faults)
+            left -= faults
+    return chosen
