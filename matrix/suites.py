@@ -30,7 +30,7 @@ class Suite:
 
 
 def _on(stack: Stack) -> list[Suite]:
-    return [Suite("stack", stack), Suite("probes", stack), Suite("flash", stack, **_FLASH)]
+    return [Suite("stack", stack), Suite("probes", stack), Suite("no_harm", stack), Suite("flash", stack, **_FLASH)]
 
 
 def _with_deepspeed(stack: str, version: str) -> Suite:
@@ -38,11 +38,12 @@ def _with_deepspeed(stack: str, version: str) -> Suite:
     return Suite("deepspeed", Stack.parse(stack), extras, source_only)
 
 
-def default() -> list[Suite]:
+def default(everything: bool) -> list[Suite]:
     """The longest come first, so that the workers finish together."""
     return [
         *(Suite("stack", stack) for stack in MAIN),
         *(Suite("probes", stack, faults=tuple(faults)) for stack, faults in sample.covering().items()),
+        *(Suite("no_harm", stack) for stack in MAIN[: 4 if everything else 2]),
         Suite("core"),
         _with_deepspeed("5.27.1+1.20.0", "0.20.3"),
         _with_deepspeed("4.57.6+0.24.0", "0.18.2"),
@@ -70,7 +71,7 @@ def _run_suite(suite: Suite, with_slow: bool) -> bool:
 
 
 def run(stacks: Sequence[Stack], everything: bool = False) -> int:
-    suites = [suite for stack in stacks for suite in _on(stack)] or default()
+    suites = [suite for stack in stacks for suite in _on(stack)] or default(everything)
     run_suite = functools.partial(_run_suite, with_slow=everything or bool(stacks))
     with concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as pool:
         failed = [suite for suite, passed in zip(suites, pool.map(run_suite, suites), strict=True) if not passed]

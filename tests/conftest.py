@@ -2,7 +2,7 @@ import pytest
 
 import vlfix
 
-pytest.register_assert_rewrite("launchers", "layouts", "ranks")
+pytest.register_assert_rewrite("launchers", "layouts", "ranks", "side_by_side")
 
 try:
     import hypothesis

@@ -1,0 +1,99 @@
+"""Models that vlfix has no business with, through what users do to any model."""
+
+import copy
+import functools
+import tempfile
+
+import pytest
+import torch
+from architectures import class_names, inputs_for, tiny
+from side_by_side import see, stock_and_patched
+
+SAMPLE = ("llama", "gpt2", "mixtral", "gemma2", "t5", "bert", "esm", "vit", "whisper", "wav2vec2-conformer")
+
+
+def _logits(model, dtype=torch.float32):
+    batch = {name: value.to(dtype) if value.is_floating_point() else value for name, value in inputs_for(model).items()}
+    return model(**batch).logits
+
+
+def forward(model):
+    return _logits(model.eval())
+
+
+def backward(model):
+    if model.supports_gradient_checkpointing:
+        model.gradient_checkpointing_enable({"use_reentrant": True})
+    _logits(model.train()).square().mean().backward()
+    return [weight.grad for weight in model.parameters()]
+
+
+def generate(model):
+    if not model.can_generate():
+        return None
+    return model.eval().generate(**inputs_for(model), max_new_tokens=3, do_sample=True, pad_token_id=0)
+
+
+def _reloaded(model, **options):
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        return type(model).from_pretrained(folder, **options)
+
+
+def save_and_load(model):
+    for value in model.state_dict().values():  # so that a value made anew cannot pass for a loaded one
+        if value.is_floating_point():
+            value.copy_(value.half())
+    loaded = _reloaded(model)
+    return loaded.state_dict(), _logits(loaded)
+
+
+def cast(model):
+    return _logits(model.eval().bfloat16(), torch.bfloat16)
+
+
+def cast_with_loaded_frequencies(model):
+    """A cast is wrong where it rounds frequencies that loading in bf16 leaves exact. This is then the right answer."""
+    loaded = dict(_reloaded(model, torch_dtype=torch.bfloat16).named_buffers())
+    for name, value in model.eval().bfloat16().named_buffers():
+        if name.endswith("inv_freq"):
+            value.data = loaded[name]
+    return _logits(model, torch.bfloat16)
+
+
+STEPS = (forward, backward, generate, save_and_load, cast, cast_with_loaded_frequencies)
+
+
+def _life_of(kind):
+    built = []
+    seen = {"build": see(lambda: built.append(tiny(kind)) or built[0].state_dict())}
+    for step in STEPS if built else ():
+        seen[step.__name__] = see(lambda step=step: step(copy.deepcopy(built[0])))
+    return seen
+
+
+def _compare(kinds):
+    """The steps that differ, and the architectures that stock took through every step."""
+    stock, patched = stock_and_patched(lambda: {kind: _life_of(kind) for kind in kinds})
+    harmed, complete = [], []
+    for kind in kinds:
+        exact = stock[kind].pop("cast_with_loaded_frequencies", None)
+        if exact and not exact.error and patched[kind].get("cast") and patched[kind]["cast"].value == exact.value:
+            del stock[kind]["cast"]
+        harmed += [f"{kind}: {step}" for step, seen in stock[kind].items() if patched[kind].get(step) != seen]
+        complete += [kind] * all(seen.error is None for seen in stock[kind].values())
+    return harmed, complete
+
+
+def test_a_sample():
+    harmed, complete = _compare(SAMPLE)
+    assert harmed == [] and complete == list(SAMPLE)
+
+
+@pytest.mark.slow
+def test_every_architecture_that_can_be_shrunk():
+    kinds = sorted(class_names())
+    batches = [_compare(kinds[start : start + 25]) for start in range(0, len(kinds), 25)]
+    harmed, complete = (functools.reduce(list.__add__, lists) for lists in zip(*batches, strict=True))
+    print(f"{len(complete)} of {len(kinds)} architectures took every step: {' '.join(complete)}")
+    assert harmed == [] and len(complete) >= 100
