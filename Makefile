@@ -21,6 +21,7 @@ lint:
 	$(MATRIX) python tools -m ruff check .
 	$(MATRIX) python tools -m ruff format --check .
 	$(MATRIX) python tools -m mypy -p vlfix -p matrix
+	$(MATRIX) python tools -c "from importlinter.cli import lint_imports_command as lint; lint(['--no-cache'])"
 
 # Uses the environment that is already there, and installs nothing. DEVICE=cpu runs the same code without a GPU.
 test-gpu:

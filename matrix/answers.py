@@ -11,9 +11,10 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
-from vlfix.probes import _families
-from vlfix.probes._models import build, logits
-from vlfix.probes._samples import Clip, Layout, Picture, padded, samples
+from vlfix._lab import families
+from vlfix._lab.families import M_ROPE
+from vlfix._lab.models import build, logits
+from vlfix._lab.samples import Clip, Layout, Picture, padded, samples
 
 FOLDER = Path(__file__).parent / "checkpoints"
 SCORED_TOKENS = 3
@@ -23,11 +24,11 @@ def save(family: str) -> None:
     layouts: list[Layout] = [[2, Picture(2, 3), 1, Picture(), 4], [1, Picture(3, 1), 5]]
     if family == "mllama":
         layouts[0] = [2, Picture(), 7]
-    if family in _families.M_ROPE and family != "glm4v":  # which cannot take images and videos in one batch
+    if family in M_ROPE and family != "glm4v":  # which cannot take images and videos in one batch
         layouts.append([2, Clip(4, 1, 2, 0.75), 4])
     rows = samples(family, *layouts)
     batch = padded(rows)
-    if family in _families.M_ROPE:
+    if family in M_ROPE:
         width = batch["input_ids"].shape[1]
         batch["mm_token_type_ids"] = torch.tensor([[0] * (width - len(row.kinds)) + row.kinds for row in rows])
     build(family).save_pretrained(FOLDER / family)
@@ -36,7 +37,7 @@ def save(family: str) -> None:
 
 
 def answer(family: str) -> list[float]:
-    model = _families.part(family, "ForConditionalGeneration").from_pretrained(FOLDER / family)
+    model = families.part(family, "ForConditionalGeneration").from_pretrained(FOLDER / family)
     batch = load_file(FOLDER / family / "input.safetensors")
     if "mm_token_type_ids" not in inspect.signature(model.forward).parameters:
         batch.pop("mm_token_type_ids", None)
@@ -49,7 +50,7 @@ def answer(family: str) -> list[float]:
 def answers() -> dict[str, list[float] | str]:
     """For each family that this release has, its log-probs or its error."""
     found: dict[str, list[float] | str] = {}
-    for family in _families.present(*sorted(path.name for path in FOLDER.iterdir())):
+    for family in families.present(*sorted(path.name for path in FOLDER.iterdir())):
         try:
             found[family] = answer(family)
         except Exception as error:

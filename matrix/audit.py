@@ -4,8 +4,8 @@ import statistics
 from collections.abc import Mapping
 from typing import Any
 
-from vlfix import _registry
-from vlfix._fault import matches
+from vlfix._engine import registry
+from vlfix._engine.releases import matches
 
 from .stacks import Stack
 
@@ -37,9 +37,17 @@ def families(records: Records) -> list[str]:
     return sorted({family for record in usable(records).values() for family in record["answers"]})
 
 
+def harmed(records: Records, fault_id: str) -> dict[Stack, list[str]]:
+    """The stacks on which stock shows the fault, each with the families that show it."""
+    cells = {stack: record["faults"].get(fault_id) for stack, record in usable(records).items()}
+    return {
+        stack: cell.get("families", []) for stack, cell in cells.items() if cell and cell["stock"]["verdict"] in BAD
+    }
+
+
 def problems(records: Records) -> list[str]:
     found = [f"{stack}: no result" for stack, record in records.items() if not record]
-    for fault in _registry.faults():
+    for fault in registry.faults():
         for stack, record in usable(records).items():
             if not (cell := record["faults"].get(fault.id)):
                 continue
@@ -48,8 +56,8 @@ def problems(records: Records) -> list[str]:
                 found.append(f"{stack}: {fault.id} is wrong after patching")
             if is_shown and not is_declared:
                 found.append(f"{stack}: {fault.id} shows on stock outside its range")
-            if is_declared and not is_shown:
-                found.append(f"{stack}: {fault.id} claims this stack, but no probe shows it")
+        if not harmed(records, fault.id):
+            found.append(f"{fault.id} shows on no stack")
     for family in families(records):
         outliers = [stack for stack, gap in distances(records, family, "patched").items() if not gap < SAME_ANSWER]
         found += [f"{stack}: {family} gives another answer after patching" for stack in outliers]

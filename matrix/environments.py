@@ -71,7 +71,9 @@ def plain(name: str, packages: Sequence[str], python: str | None = None) -> Path
 
 def tools() -> Path:
     """An environment with no torch, for the linters and the tests of the engine."""
-    return plain("tools", ("packaging", "wrapt", "pytest", "hypothesis", "ruff==0.17.8", "mypy==2.5.0"))
+    return plain(
+        "tools", ("packaging", "wrapt", "pytest", "hypothesis", "ruff==0.17.8", "mypy==2.5.0", "import-linter")
+    )
 
 
 def site_packages(folder: Path) -> Path:

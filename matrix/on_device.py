@@ -19,15 +19,17 @@ ZERO_3 = {
 
 def train(attention: str, on_gpu: bool, deepspeed: dict[str, Any] | None = None) -> str:
     """Two steps, of which `verify` checks the first. Raises on a failure."""
-    from vlfix.probes._models import Hardware, build
-    from vlfix.probes._training import Watched
+    from vlfix._lab.models import Hardware, build
+    from vlfix._lab.training import RecordingTrainer
 
     Hardware.device = "cuda" if on_gpu else "cpu"
     vlfix.apply(strict=True)
     settings: dict[str, Any] = {"bf16": True, "gradient_checkpointing": True, "max_steps": 2, "learning_rate": 1e-3}
     settings |= {"per_device_train_batch_size": 4}
     settings |= {"deepspeed": deepspeed, "use_cpu": False} if deepspeed else {}
-    trainer = Watched("qwen2_5_vl", model=build("qwen2_5_vl", attention).bfloat16(), scripted=False, **settings)
+    trainer = RecordingTrainer(
+        "qwen2_5_vl", model=build("qwen2_5_vl", attention).bfloat16(), scripted=False, **settings
+    )
     verification = vlfix.verify(trainer)
     trainer.run()
     if unchecked := [

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from vlfix import _registry
-from vlfix._fault import Fault
+from vlfix._engine import registry
+from vlfix._engine.records import Fault
 
 from . import audit, benchmarks, charts, releases, results
 from .audit import BAD, Records
@@ -26,18 +26,30 @@ def _releases(fault: Fault) -> str:
     return " with ".join(f"{package} `{text}`" for package, text in fault.affects.items())
 
 
-def _faults() -> str:
+def _harm(records: Records, fault: Fault) -> str:
+    stacks = audit.harmed(records, fault.id)
+    families = sorted({name for names in stacks.values() for name in names})
+    return f"{len(stacks)} of {len(audit.usable(records))} stacks" + f", with {', '.join(families)}" * bool(families)
+
+
+def _faults(records: Records) -> str:
     parts = [
         "# Faults",
         _NOTICE,
         "`vlfix status` lists those that your stack has. Each heading is an id for `only` and `skip`.",
+        "A fault's kind is `wrong` (the result is wrong, perhaps silently), `crash`, `waste` (right but slow), or "
+        "`guard` (the input cannot be made right, so the run stops with the cause).",
     ]
     parts.append(
-        _table(("Fault", "What it does to a run"), [(f"[{f.id}](#{f.id})", f.effect) for f in _registry.faults()])
+        _table(
+            ("Fault", "Kind", "What it does to a run"),
+            [(f"[{f.id}](#{f.id})", f.kind, f.effect) for f in registry.faults()],
+        )
     )
-    for fault in _registry.faults():
-        source = f"patches/{fault.id.replace('-', '_')}.py"
-        facts = [f"- Releases: {_releases(fault)}", f"- Fix: {fault.remedy} ([source](../{source}))"]
+    for fault in registry.faults():
+        source = registry.modules()[fault.id].removeprefix("vlfix.").replace(".", "/") + ".py"
+        facts = [f"- Met when: {fault.trigger}", f"- Shown on: {_harm(records, fault)}"]
+        facts += [f"- Patched on: {_releases(fault)}", f"- Fix: {fault.remedy} ([source](../{source}))"]
         facts += [f"- Upstream: {', '.join(f'<{url}>' for url in fault.upstream)}"] * bool(fault.upstream)
         parts += [f"## {fault.id}", fault.effect, "\n".join(facts)]
         if fault.errors:
@@ -132,9 +144,9 @@ def pages() -> dict[Path, str]:
     learning = next(result for key, result in benchmarks.load().items() if key.startswith("learning"))
     tables = {topic: _benchmarks(topic) for topic in ("startup", "positions", "steps", "rollouts", "learning")}
     return {
-        docs / "faults.md": _faults(),
+        docs / "faults.md": _faults(records),
         docs / "compatibility.md": _compatibility(records),
-        docs / "heatmap.svg": charts.heat_map(records, [fault.id for fault in _registry.faults()]),
+        docs / "heatmap.svg": charts.heat_map(records, [fault.id for fault in registry.faults()]),
         docs / "reward.svg": charts.rewards(*(row["curve"] for row in learning["rows"])),
         docs / "benchmarks.md": _filled(docs / "benchmarks.md", **tables),
         docs / "verify.md": _filled(docs / "verify.md", alarms=_benchmarks("alarms")),

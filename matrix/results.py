@@ -4,8 +4,8 @@ import json
 import subprocess
 from typing import Any
 
-from vlfix import _registry
-from vlfix._fault import Fault
+from vlfix._engine import registry
+from vlfix._engine.records import Fault
 
 from .environments import ROOT
 from .stacks import Stack
@@ -23,7 +23,7 @@ def current_commit() -> str:
 
 
 def faults_of(stack: Stack) -> list[Fault]:
-    return [fault for fault in _registry.faults() if stack.trl or "trl" not in fault.affects]
+    return [fault for fault in registry.faults() if stack.trl or "trl" not in fault.affects]
 
 
 def load(stack: Stack) -> dict[str, Any]:

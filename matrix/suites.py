@@ -14,23 +14,30 @@ from .stacks import MAIN, Stack
 _FLASH = {"extras": ("einops", "wheel", "psutil", "ninja"), "source_only": ("flash-attn==2.7.4.post1",)}
 _DEEPSPEED_NEEDS = ("hjson", "msgpack", "py-cpuinfo", "pydantic", "nvidia-ml-py")
 _WITH_OWN_FLASH_FAULTS = (Stack("4.53.0"), Stack("4.55.0"))
+_PATHS = {
+    "core": ["tests/engine", "tests/cli", "tests/matrix", "tests/distribution"],
+    "stack": ["tests/seams", "tests/patches", "tests/verify", "tests/lab", "--ignore=tests/patches/test_contract.py"],
+    "contract": ["tests/patches/test_contract.py"],
+    "no_harm": ["tests/no_harm"],
+    **{name: [f"tests/integrations/{name}"] for name in ("deepspeed", "flash", "liger")},
+}
 
 
 @dataclass(frozen=True)
 class Suite:
-    folder: str
+    name: str
     stack: Stack | None = None
     extras: tuple[str, ...] = ()
     source_only: tuple[str, ...] = ()
     faults: tuple[str, ...] = ()
-    """For the probes: those to run. By default, all that the stack has."""
+    """For the contract test: those to take. By default, all that the stack has."""
 
     def python(self) -> Path:
         return environments.build(self.stack, self.extras, self.source_only) if self.stack else environments.tools()
 
 
 def _on(stack: Stack) -> list[Suite]:
-    return [Suite("stack", stack), Suite("probes", stack), Suite("no_harm", stack), Suite("flash", stack, **_FLASH)]
+    return [Suite("stack", stack), Suite("contract", stack), Suite("no_harm", stack), Suite("flash", stack, **_FLASH)]
 
 
 def _with_deepspeed(stack: str, version: str) -> Suite:
@@ -42,7 +49,7 @@ def default(everything: bool) -> list[Suite]:
     """The longest come first, so that the workers finish together."""
     return [
         *(Suite("stack", stack) for stack in MAIN),
-        *(Suite("probes", stack, faults=tuple(faults)) for stack, faults in sample.covering().items()),
+        *(Suite("contract", stack, faults=tuple(faults)) for stack, faults in sample.covering().items()),
         *(Suite("no_harm", stack) for stack in MAIN[: 4 if everything else 2]),
         Suite("core"),
         _with_deepspeed("5.27.1+1.20.0", "0.20.3"),
@@ -54,7 +61,7 @@ def default(everything: bool) -> list[Suite]:
 
 
 def _run_suite(suite: Suite, with_slow: bool) -> bool:
-    command = [str(suite.python()), "-m", "pytest", "-q", f"tests/{suite.folder}"]
+    command = [str(suite.python()), "-m", "pytest", "-q", *_PATHS[suite.name]]
     command += [f"--fault={name}" for name in suite.faults]
     if not with_slow:
         command += ["-m", "not slow"]
@@ -66,7 +73,7 @@ def _run_suite(suite: Suite, with_slow: bool) -> bool:
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
     )
-    print(f"\ntests/{suite.folder} on {suite.stack or 'no torch'}\n{done.stdout.rstrip()}", flush=True)
+    print(f"\n{suite.name} on {suite.stack or 'no torch'}\n{done.stdout.rstrip()}", flush=True)
     return done.returncode == 0
 
 
@@ -76,5 +83,5 @@ def run(stacks: Sequence[Stack], everything: bool = False) -> int:
     with concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as pool:
         failed = [suite for suite, passed in zip(suites, pool.map(run_suite, suites), strict=True) if not passed]
     for suite in failed:
-        print(f"FAILED: tests/{suite.folder} on {suite.stack or 'no torch'}")
+        print(f"FAILED: {suite.name} on {suite.stack or 'no torch'}")
     return int(bool(failed))

@@ -1,4 +1,4 @@
-"""One module for each fault. Modules that start with an underscore hold what several of them share.
+"""One module for each fault, beside its probe. Modules that start with an underscore serve their own folder.
 
-None of them imports torch at the top: `apply()` and `vlfix status` load them all.
+A fault's module imports no torch at the top: `apply()` and `vlfix status` load them all.
 """

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 import vlfix
@@ -20,8 +22,11 @@ else:
     hypothesis.settings.load_profile("seeded")
 
 
+os.environ["OMP_NUM_THREADS"] = "1"  # fastest for tiny models, and safe to fork
+
+
 def pytest_addoption(parser):
-    parser.addoption("--fault", action="append", default=[], help="in tests/probes, run only this fault")
+    parser.addoption("--fault", action="append", default=[], help="in the contract test, take only this fault")
 
 
 @pytest.fixture(autouse=True)

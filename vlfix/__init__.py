@@ -8,18 +8,19 @@ __all__ = ["PatchError", "VerificationError", "VlfixWarning", "apply", "status",
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from ._engine import apply, status, undo
-    from ._messages import PatchError, VlfixWarning
-    from .verification import VerificationError, verify
+    from ._api import apply, undo
+    from ._engine.messages import PatchError, VlfixWarning
+    from ._engine.selection import status
+    from ._verify import VerificationError, verify
 
 _HOME_OF = {
-    "apply": "_engine",
-    "status": "_engine",
-    "undo": "_engine",
-    "verify": "verification",
-    "VerificationError": "verification",
-    "PatchError": "_messages",
-    "VlfixWarning": "_messages",
+    "apply": "_api",
+    "undo": "_api",
+    "status": "_engine.selection",
+    "verify": "_verify",
+    "VerificationError": "_verify",
+    "PatchError": "_engine.messages",
+    "VlfixWarning": "_engine.messages",
 }
 
 

@@ -10,6 +10,11 @@ _SPELLINGS = {
 _told: set[str] = set()
 
 
+class Startup:
+    is_armed = False
+    """Whether the next search for transformers or TRL calls `apply()`."""
+
+
 def complain_once(text: str) -> None:
     """Not a `warnings.warn`: under `-W error` that would stop the interpreter from starting."""
     if text not in _told and sys.stderr is not None:

@@ -10,11 +10,9 @@ _TRIGGERS = ("transformers", "trl")
 class _Sentinel:
     """Finds no module. It stays on `sys.meta_path` afterwards: an import may be walking that list."""
 
-    is_armed = False
-
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
-        if self.is_armed and name in _TRIGGERS:
-            self.is_armed = False
+        if _settings.Startup.is_armed and name in _TRIGGERS:
+            _settings.Startup.is_armed = False
             _apply()
 
 
@@ -22,7 +20,7 @@ _sentinel = _Sentinel()
 
 
 def _apply() -> None:
-    from ._engine import apply
+    from ._api import apply
 
     apply()
 
@@ -33,13 +31,9 @@ def arm() -> None:
     if any(name in sys.modules for name in _TRIGGERS):
         _apply()
         return
-    _sentinel.is_armed = True
+    _settings.Startup.is_armed = True
     if _sentinel not in sys.meta_path:
         sys.meta_path.insert(0, _sentinel)
-
-
-def disarm() -> None:
-    _sentinel.is_armed = False
 
 
 def arm_if_asked() -> None:

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 import vlfix
-from vlfix.probes._families import FIRST_WORD, IMAGE, present
-from vlfix.probes._models import build
-from vlfix.probes._processors import TRAINED
-from vlfix.probes._training import Watched
-from vlfix.verification import Verification
+from vlfix._lab.families import TRAINED, present
+from vlfix._lab.families.parts import FIRST_WORD, IMAGE
+from vlfix._lab.models import build
+from vlfix._lab.training import RecordingTrainer
+from vlfix._verify.verdicts import Verification
 
 from . import smolvlm
 from .measure import Row, row
@@ -33,7 +33,7 @@ def healthy_run(family: str, dtype: str, seed: int) -> tuple[Verification, float
     settings |= {"generation_kwargs": choose([None, {"suppress_tokens": list(range(IMAGE, FIRST_WORD + 40))}])}
     settings |= {"adapters": choose([None, "text", "all"]), "beta": choose([0.0, 0.1]), "seed": seed}
     settings |= {"gradient_checkpointing_kwargs": {"use_reentrant": choose([False, True])}}
-    trainer = Watched(family, model=model, scripted=False, gradient_checkpointing=True, **settings)
+    trainer = RecordingTrainer(family, model=model, scripted=False, gradient_checkpointing=True, **settings)
     verification = vlfix.verify(trainer, on_failure="warn")
     trainer.run()
     return verification, 0 if dropout else settings["temperature"]

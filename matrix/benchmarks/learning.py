@@ -9,10 +9,10 @@ from PIL import Image
 from trl import GRPOTrainer
 
 import vlfix
-from vlfix.probes._families import FIRST_WORD, VOCABULARY
-from vlfix.probes._models import build
-from vlfix.probes._processors import processor
-from vlfix.probes._training import arguments
+from vlfix._lab.families import processor
+from vlfix._lab.families.parts import FIRST_WORD, VOCABULARY
+from vlfix._lab.models import build
+from vlfix._lab.training import arguments
 
 from .measure import Row, row
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from vlfix._doctor import hardware
+from vlfix._lab.doctor import hardware
 
 Row = dict[str, Any]
 Action = Callable[[], Any]

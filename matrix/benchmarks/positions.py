@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 import torch
 
 import vlfix
-from vlfix.probes._families import FIRST_WORD, IMAGE, OPEN
-from vlfix.probes._models import build
+from vlfix._lab.families.parts import FIRST_WORD, IMAGE, OPEN
+from vlfix._lab.models import build
 
 from .measure import Row, ratio, row, seconds
 

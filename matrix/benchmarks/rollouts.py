@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import vlfix
-from vlfix.probes._models import enable_checkpointing
+from vlfix._lab.models import enable_checkpointing
 
 from . import smolvlm
 from .measure import Row, peak_bytes, row

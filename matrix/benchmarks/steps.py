@@ -11,9 +11,9 @@ import transformers
 from trl import GRPOTrainer
 
 import vlfix
-from vlfix.probes._models import build, enable_checkpointing, gradients
-from vlfix.probes._processors import processor
-from vlfix.probes._training import arguments, dataset
+from vlfix._lab.families import processor
+from vlfix._lab.models import build, enable_checkpointing, gradients
+from vlfix._lab.training import arguments, dataset
 
 from . import smolvlm
 from .measure import Action, Row, peak_bytes, ratio, row, seconds
@@ -94,7 +94,6 @@ def frozen_tower() -> Iterator[Row]:
     def prepared() -> Callable[[], float]:
         model, prepare = smolvlm.load()
         enable_checkpointing(model)
-        model.enable_input_require_grads()
         model, inputs = peft.get_peft_model(model, smolvlm.adapters()).train(), smolvlm.prompt(prepare)
         return lambda: seconds(lambda: model(**inputs, labels=inputs["input_ids"], use_cache=False).loss.backward())
 

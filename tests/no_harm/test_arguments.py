@@ -11,8 +11,8 @@ from stacks import needs
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
 from torch.utils.checkpoint import checkpoint
 
-from vlfix.probes._models import build, enable_checkpointing, in_tower, noise
-from vlfix.probes._samples import Picture, padded, sample, samples, two_prompts
+from vlfix._lab.models import build, enable_checkpointing, in_tower, noise
+from vlfix._lab.samples import Picture, padded, sample, samples, two_prompts
 
 IDS = torch.arange(20, 32)[None]
 COUNT = torch.arange(12)

@@ -12,7 +12,7 @@ from architectures import llama, tiny
 from side_by_side import assert_unharmed
 from stacks import needs, slow_before_5
 
-from vlfix.probes._models import build, enable_checkpointing, noise
+from vlfix._lab.models import build, enable_checkpointing, noise
 
 IDS = torch.arange(20, 32)[None]
 MODELS = {"llama": llama, "qwen2_vl": lambda: build("qwen2_vl")}

@@ -14,9 +14,9 @@ from side_by_side import assert_unharmed
 from stacks import needs
 from trl import DPOConfig, DPOTrainer, GRPOTrainer, SFTConfig, SFTTrainer
 
-from vlfix.probes._models import build
-from vlfix.probes._processors import processor
-from vlfix.probes._training import arguments, dataset, lora
+from vlfix._lab.families import processor
+from vlfix._lab.models import build
+from vlfix._lab.training import arguments, dataset, lora
 
 TEXTS = ["Why?", "Tell me more.", "And this?", "Name one thing."]
 WORDS_ONLY = {"generation_kwargs": {"suppress_tokens": list(range(3, 16))}}

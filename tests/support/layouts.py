@@ -3,11 +3,11 @@
 import torch
 from hypothesis import strategies as st
 
-from vlfix.probes._case import gap, relative_gap
-from vlfix.probes._families import present
-from vlfix.probes._models import backward, build, enable_checkpointing, logits
-from vlfix.probes._samples import PER_TOKEN, Clip, Picture, packed, samples
-from vlfix.probes.packing import alone
+from vlfix._lab.case import gap, relative_gap
+from vlfix._lab.families import present
+from vlfix._lab.models import backward, build, enable_checkpointing, logits
+from vlfix._lab.samples import PER_TOKEN, Clip, Picture, packed, samples
+from vlfix.patches.positions.packed_samples_probe import alone
 
 PACKABLE = present("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "glm4v")
 _side = st.integers(1, 3)

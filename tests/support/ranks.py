@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import vlfix
-from vlfix.probes._case import relative_gap
-from vlfix.probes._models import build
-from vlfix.probes._training import Watched, dataset
+from vlfix._lab.case import relative_gap
+from vlfix._lab.models import build
+from vlfix._lab.training import RecordingTrainer, dataset
 
 # Rank 0's rollouts end first. In the last two, a rank has no image in a micro-batch, or none at all.
 IMAGE_COUNTS = {"all": (1, 1, 1, 1), "some": (1, 1, 2, 0), "none": (1, 1, 0, 0)}
@@ -17,7 +17,7 @@ def trainer_for(family, images, ranks=2, **own):
     settings = {"optim": "sgd", "learning_rate": 1.0, "lr_scheduler_type": "constant", "loss_type": "grpo"}
     settings |= {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8 // ranks}
     settings |= {"gradient_checkpointing": ranks > 1, "gradient_checkpointing_kwargs": {"use_reentrant": False}}
-    trainer = Watched(family, dataset(IMAGE_COUNTS[images]), **settings | own)
+    trainer = RecordingTrainer(family, dataset(IMAGE_COUNTS[images]), **settings | own)
     trainer.remove_callback(trainer.recorder)
     return trainer
 

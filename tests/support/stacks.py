@@ -3,7 +3,7 @@
 import pytest
 
 import vlfix
-from vlfix._fault import matches
+from vlfix._engine.releases import matches
 
 VERSIONS = vlfix.status().versions
 

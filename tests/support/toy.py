@@ -10,7 +10,8 @@ def write_package(folder, name, version, **modules):
     (folder / name).mkdir(exist_ok=True)
     (folder / name / "__init__.py").write_text(f'__version__ = "{version}"\n')
     for module, source in modules.items():
-        (folder / name / f"{module}.py").write_text(textwrap.dedent(source))
+        (path := folder / name / f"{module}.py").parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(source))
 
 
 def run(*arguments, path=None, python=sys.executable, cwd=None, **variables):

@@ -1,0 +1,1 @@
+"""Faults of the backward pass under checkpointing."""

@@ -1,0 +1,81 @@
+"""A hook makes the vision tower's input require a gradient, so the backward pass runs through a frozen tower.
+
+The hook is there for adapters inside the tower's layers. It now fires only while one of those layers can learn.
+Otherwise they run outside reentrant checkpointing, which would warn, and would cut off weights that live elsewhere.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+from vlfix._engine.call import Call
+from vlfix._engine.records import DECLINED, Fault, Wrap
+from vlfix._seams.checkpointing import REENTRANT, is_tracked, layers_behind
+from vlfix._seams.input_hooks import NAME, after_hooking, implicit_hooks
+from vlfix._seams.models import Module, submodules
+
+_SPARED = "_vlfix_spared"
+
+
+def _can_learn(layers: Iterable[Module]) -> bool:
+    return any(
+        is_tracked(weight) for layer in layers for part in submodules(layer) for weight in part._parameters.values()
+    )
+
+
+class _WhileTrainable:
+    """A class, so that `deepcopy` gives a copied model a hook on its own layers."""
+
+    is_implicit = True
+
+    def __init__(self, hook: Any, stacks: list[Module], seam: Any) -> None:
+        self.hook, self.stacks, self.seam, self.__name__ = hook, stacks, seam, NAME
+
+    def __call__(self, *arguments: Any) -> Any:
+        is_undone = spare_frozen_towers not in self.seam.steps.around
+        return self.hook(*arguments) if is_undone or _can_learn(self.stacks) else None
+
+
+def _stacks_around(model: Module, embedding: Module) -> list[Module]:
+    """The layer lists of the smallest part of the model that holds both the embedding and some layers."""
+    import torch
+
+    path = next(name for name, module in model.named_modules() if module is embedding).split(".")
+    for depth in range(len(path) - 1, -1, -1):
+        part = model.get_submodule(".".join(path[:depth]))
+        if stacks := [module for module in submodules(part) if isinstance(module, torch.nn.ModuleList)]:
+            return stacks
+    return [model]
+
+
+def spare_frozen_towers(call: Call) -> Any:
+    import torch
+
+    result, model = call.run(), call.instance
+    for module, hooks in implicit_hooks(model).items() if hasattr(model.config, "vision_config") else ():
+        fresh = {key: hook for key, hook in hooks.items() if not isinstance(hook, _WhileTrainable)}
+        if fresh and any(isinstance(part, torch.nn.Conv2d | torch.nn.Conv3d) for part in submodules(module)):
+            stacks = _stacks_around(model, module)
+            module._forward_hooks.update({key: _WhileTrainable(hook, stacks, call.seam) for key, hook in fresh.items()})
+            for layer in (layer for stack in stacks for layer in stack.children()):
+                vars(layer)[_SPARED] = True
+    return result
+
+
+def run_plainly(call: Call) -> Any:
+    if len(call.args) < 3 or any(map(is_tracked, call.args[3:])):
+        return DECLINED
+    layers = list(layers_behind(call.args[1]))
+    if not layers or not all(_SPARED in vars(layer) for layer in layers) or _can_learn(layers):
+        return DECLINED
+    return call.args[1](*call.args[3:])
+
+
+FAULT = Fault(
+    id="frozen-tower",
+    kind="waste",
+    trigger="Training LoRA on the language model alone, with checkpointing on.",
+    effect="A frozen vision tower is dragged through the backward pass, which can more than double a step's time.",
+    remedy="The tower joins the backward pass only while one of its layers is trainable.",
+    affects={"transformers": ">=4.45"},
+    fixes=[*after_hooking(spare_frozen_towers, order=1), Wrap(REENTRANT, replace=run_plainly)],
+)

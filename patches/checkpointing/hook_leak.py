@@ -1,0 +1,29 @@
+"""Switching checkpointing on hooks the embeddings, and switching it off leaves the hooks. TRL does both every step.
+
+The newest hook on each module stays, since it is the one that `disable_input_require_grads` knows.
+"""
+
+from typing import Any
+
+from vlfix._engine.call import Call
+from vlfix._engine.records import Fault
+from vlfix._seams.input_hooks import after_hooking, implicit_hooks
+
+
+def keep_newest(call: Call) -> Any:
+    result = call.run()
+    for module, hooks in implicit_hooks(call.instance).items():
+        for key in list(hooks)[:-1]:
+            del module._forward_hooks[key]
+    return result
+
+
+FAULT = Fault(
+    id="hook-leak",
+    kind="waste",
+    trigger="Training for many steps with checkpointing on.",
+    effect="Every step adds hooks to the model, so each forward is slower than the last.",
+    remedy="An embedding keeps one such hook.",
+    affects={"transformers": ">=5"},
+    fixes=[*after_hooking(keep_newest, order=0)],
+)

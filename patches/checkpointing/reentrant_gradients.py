@@ -1,0 +1,100 @@
+"""Reentrant checkpointing drops a layer's gradients unless one of its positional inputs requires one.
+
+The usual cure hooks the text embeddings alone, so adapters in a vision tower learn nothing. Here a layer with
+trainable weights gets an extra input that requires a gradient. Tensors passed by keyword, such as Mllama's image
+states, become inputs too: otherwise the replay runs backward through the graph that made them, and frees it.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from vlfix._engine.call import Call
+from vlfix._engine.records import Fault, Wrap
+from vlfix._seams.checkpointing import REENTRANT, is_tracked, layers_behind
+from vlfix._seams.models import Tensor
+
+
+@functools.cache
+def _weight_watcher() -> type:
+    import torch
+
+    class WeightWatcher(torch.overrides.TorchFunctionMode):
+        """Notes whether this thread computes anything from a tensor that requires a gradient."""
+
+        saw_one = False
+
+        def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            result = function(*args, **(kwargs or {}))
+            if not self.saw_one and (torch.is_tensor(result) or type(result) in (tuple, list)):
+                self.saw_one = any(map(is_tracked, torch.utils._pytree.tree_leaves((args, kwargs))))
+            return result
+
+    return WeightWatcher
+
+
+def _each_tensor(output: Any, convert: Callable[[Tensor], Tensor]) -> Any:
+    import torch
+
+    if isinstance(output, tuple):
+        return tuple(convert(value) if torch.is_tensor(value) else value for value in output)
+    return convert(output) if torch.is_tensor(output) else output
+
+
+def _with_an_extra_input(call: Call) -> Any:
+    """A method's owner may have trainable weights that the method never uses. The result then is stock's."""
+    import torch
+
+    function, inputs, watcher = call.args[1], call.args[3:], _weight_watcher()()
+
+    def run(*values: Any) -> Any:
+        if torch.is_grad_enabled():  # the replay, which raises if it finds nothing to differentiate
+            output = function(*values[:-1])
+            if any(map(is_tracked, output if isinstance(output, tuple) else (output,))):
+                return output
+            return _each_tensor(output, lambda value: value.detach().requires_grad_(value.is_floating_point()))
+        with watcher:
+            return function(*values[:-1])
+
+    call.args[1] = run
+    call.args.append(torch.zeros((), requires_grad=True, device="cpu"))
+    output = call.run()
+    if watcher.saw_one:
+        return output
+    torch.utils.checkpoint.check_backward_validity(inputs)
+    return _each_tensor(output, torch.Tensor.detach)
+
+
+def connect_to_the_graph(call: Call) -> Any:
+    import torch
+
+    if not torch.is_grad_enabled() or len(call.args) < 3:
+        return call.run()
+    function, count, is_connected = call.args[1], len(call.args) - 3, any(map(is_tracked, call.args[3:]))
+    keywords = function.keywords if isinstance(function, functools.partial) else {}
+    # The replay reaches a leaf by itself.
+    lifted = {
+        name: value for name, value in keywords.items() if is_tracked(value) and not (is_connected and value.is_leaf)
+    }
+    if lifted:
+        call.args[1] = lambda *values: function(*values[:count], **dict(zip(lifted, values[count:], strict=True)))
+        call.args += lifted.values()
+    elif not is_connected and any(w.requires_grad for layer in layers_behind(function) for w in layer.parameters()):
+        return _with_an_extra_input(call)
+    return call.run()
+
+
+FAULT = Fault(
+    id="reentrant-gradients",
+    kind="wrong",
+    trigger="Training adapters in the vision tower, with reentrant checkpointing.",
+    effect="With reentrant checkpointing, vision adapters and towers with frozen embeddings get no gradient.",
+    remedy="Every checkpointed layer with trainable weights joins the backward pass.",
+    affects={"transformers": ">=4.45"},
+    errors=[
+        "None of the inputs have requires_grad=True. Gradients will be None",
+        "Trying to backward through the graph a second time",
+    ],
+    upstream=["https://github.com/huggingface/peft/issues/2880"],
+    fixes=[Wrap(REENTRANT, around=connect_to_the_graph)],
+)

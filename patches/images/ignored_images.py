@@ -1,0 +1,123 @@
+"""Older trainers train on the text alone when they do not know the dataset's image column.
+
+Before 0.20 they know none, and before 0.24 only `image`, which every row must fill. A fork may bring the images
+by its own route, so the check goes by what the model is really given.
+"""
+
+import inspect
+import threading
+from typing import Any
+
+from vlfix._engine.call import Call
+from vlfix._engine.messages import warn
+from vlfix._engine.records import EachClass, Fault
+from vlfix._engine.releases import matches
+from vlfix._engine.stack import version_of
+from vlfix._seams.forward import is_compiling
+from vlfix._seams.models import takes, token_id
+from vlfix._seams.trainers.adapters import AtTrainer, bare_model, sees_images, state_of
+from vlfix._seams.trainers.rows import READ_AHEAD, has_image_column, images_of, opening_rows
+
+_PICTURES = ("pixel_values", "images", "grid_thw")
+_OTHER_WAYS_IN = ("inputs_embeds", "image_hidden_states")
+
+
+class _Evidence(threading.local):
+    seen: set[str] | None = None
+    """What this thread's forwards were given: "text", "placeholder" or "picture"."""
+
+
+_evidence = _Evidence()
+
+
+def note_the_inputs(call: Call) -> None:
+    if is_compiling() or (seen := _evidence.seen) is None:
+        return
+    ids, marker = call.get("input_ids"), token_id(getattr(call.instance, "config", None), "image")
+    if any(call.get(name) is not None for name in (*_PICTURES, *_OTHER_WAYS_IN)):
+        seen.add("picture")
+    elif ids is not None:
+        seen.add("placeholder" if marker is not None and ids.shape[-1] > 1 and (ids == marker).any() else "text")
+
+
+def _complaint() -> str:
+    if matches({"trl": ">=0.20"}, {"trl": version_of("trl")}):
+        return (
+            f"TRL {version_of('trl')} ignores the `images` column, and would train without the images. "
+            "Put one image for each row in a column named `image`, or install TRL 0.24 or later."
+        )
+    return (
+        f"the dataset has images, but the GRPOTrainer of TRL {version_of('trl')} passes only text to the "
+        "model. Install TRL 0.20 or later (with transformers 4.53.2 or later), or a trainer that takes images."
+    )
+
+
+def _rewards_read_them(trainer: Any) -> bool:
+    functions = [function for function in trainer.reward_funcs if callable(function)]
+    return any(has_image_column(inspect.signature(function).parameters) for function in functions)
+
+
+def watch_the_model(call: Call) -> Any:
+    """Until the model has been seen with a picture, or without one that its rows had."""
+    trainer, rows, notes = call.instance, call.get("inputs"), state_of(call.instance).notes
+    if isinstance(rows, list):  # the loss gets tensors, and with vLLM its forward is the only one
+        notes["ignored-images rows"] = any(map(images_of, rows))
+    if "ignored-images settled" in notes or not notes.get("ignored-images rows"):
+        return call.run()
+    seen: set[str] = set()
+    outer, _evidence.seen = _evidence.seen, seen
+    try:
+        result = call.run()
+    except ValueError as error:
+        if not seen and "`images` are expected" in str(error):
+            raise ValueError(f"vlfix: {_complaint()}") from error
+        raise
+    finally:
+        _evidence.seen = outer
+    if seen and "picture" not in seen:
+        if "placeholder" in seen or (sees_images(trainer) and not _rewards_read_them(trainer)):
+            raise ValueError(f"vlfix: {_complaint()}")
+        if not _rewards_read_them(trainer):
+            warn(f"{_complaint()} If the model is not meant to see them, skip ignored-images.")
+    notes |= {"ignored-images settled": True} if seen else {}
+    return result
+
+
+def refuse_empty_cells(call: Call) -> None:
+    trainer, rows = call.instance, call.get("inputs")
+    if not hasattr(bare_model(trainer).config, "vision_config") or "image" not in rows[0]:
+        return
+    ahead = opening_rows(trainer, rows) if state_of(trainer).is_first("ignored-images ahead") else []
+    if any(row.get("image") is None for row in (*rows, *ahead)):
+        raise ValueError(
+            f"vlfix: TRL {version_of('trl')} needs an image in every row of the `image` column, and some rows have "
+            "none. Filter those rows out, or install TRL 0.24 or later."
+        )
+
+
+def _takes_pictures(cls: type) -> bool:
+    return any(takes(cls, "forward", name) for name in _PICTURES)
+
+
+FAULT = Fault(
+    id="ignored-images",
+    kind="guard",
+    trigger="Training on an image column that this TRL does not know.",
+    effect="The trainer ignores an image column that it does not know, and trains on the text alone.",
+    remedy="The run stops before its first step, and names the column and the release that takes it.",
+    affects={"trl": ">=0.14,<0.24"},
+    errors=["`images` are expected as arguments to a `PaliGemmaProcessor` instance"],
+    fixes=[
+        AtTrainer("batches", around=watch_the_model, only_on={"trl": ">=0.15,<0.16"}),
+        AtTrainer("rollout", around=watch_the_model, needs=("inputs",), only_on={"trl": ">=0.16"}),
+        AtTrainer("loss", around=watch_the_model, needs=("inputs",)),
+        EachClass(
+            "forward",
+            where=_takes_pictures,
+            expects={"llava.LlavaForConditionalGeneration": ">=4.45"},
+            check=note_the_inputs,
+        ),
+        AtTrainer("rollout", check=refuse_empty_cells, needs=("inputs",), only_on={"trl": ">=0.20"}),
+        READ_AHEAD,
+    ],
+)

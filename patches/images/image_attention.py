@@ -1,0 +1,57 @@
+"""Gemma3 lets an image's tokens attend to each other in both directions, and early releases include other images.
+
+An image then sees the ones that come after it, and with them the words in between.
+"""
+
+from typing import Any
+
+from vlfix._engine.call import Call
+from vlfix._engine.records import EachClass, Fault, Wrap
+from vlfix._seams.models import Tensor, is_built_in, names_used
+
+
+def _image_numbers(types: Tensor) -> Tensor:
+    is_image = (types == 1).long()
+    return (is_image.diff(dim=1, prepend=is_image[:, :1] * 0) > 0).cumsum(1) * is_image
+
+
+def number_the_images(call: Call) -> None:
+    """This builder joins the tokens whose types are equal."""
+    if (types := call.get("token_type_ids")) is not None:
+        call.set("token_type_ids", _image_numbers(types))
+
+
+def within_one_image(call: Call, stock: Any) -> Any:
+    if stock is None:
+        return None
+    numbers = _image_numbers(call.get("token_type_ids"))
+    return lambda row, head, query, key: stock(row, head, query, key) & (numbers[row, query] == numbers[row, key])
+
+
+def _joins_equal_types(cls: type) -> bool:
+    names = names_used(cls, "_update_causal_mask")
+    return is_built_in(cls) and "token_type_mask" in names and "image_group_ids" not in names
+
+
+FAULT = Fault(
+    id="image-attention",
+    kind="wrong",
+    trigger="Giving Gemma3 several images in one sample.",
+    effect="With several images in a sample, Gemma3's earlier images see the later ones.",
+    remedy="Two-way attention stays inside each image.",
+    affects={"transformers": ">=4.50,<4.52 or >=4.53,<4.54"},
+    fixes=[
+        EachClass(
+            "_update_causal_mask",
+            where=_joins_equal_types,
+            prepare=number_the_images,
+            expects={"gemma3.Gemma3ForConditionalGeneration": "<4.52"},
+        ),
+        Wrap(
+            "transformers.models.gemma3.modeling_gemma3:token_type_ids_mask_function",
+            after=within_one_image,
+            needs=("token_type_ids",),
+            only_on={"transformers": ">=4.53"},
+        ),
+    ],
+)

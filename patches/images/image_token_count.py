@@ -1,0 +1,40 @@
+"""LLaVA compares the first row's image tokens with one image's features, and so rejects most multi-image batches."""
+
+from vlfix._engine.call import Call
+from vlfix._engine.records import Fault, Wrap
+from vlfix._seams.forward import EMBEDDINGS
+from vlfix.patches.images._mergers import scatter_checked
+
+
+def merge_images_first(call: Call) -> None:
+    model, ids, pixels = call.instance, call.get("input_ids"), call.get("pixel_values")
+    if pixels is None or ids is None or call.get("inputs_embeds") is not None:
+        return
+    slots, each = ids == model.config.image_token_index, model.config.image_seq_length
+    if slots[0].sum() == each or slots.sum(1).max() < each:  # stock takes these; the second is an old-style prompt
+        return
+    options = {name: call.get(name) for name in ("vision_feature_layer", "vision_feature_select_strategy")}
+    options = {name: getattr(model.config, name) if value is None else value for name, value in options.items()}
+    features = model.get_image_features(pixels, **options).flatten(0, 1)
+    call.set("inputs_embeds", scatter_checked(model.get_input_embeddings()(ids), slots, features))
+    call.set("input_ids", None)
+    call.set("pixel_values", None)
+
+
+FAULT = Fault(
+    id="image-token-count",
+    kind="crash",
+    trigger="Giving LLaVA a batch whose first row has no image, or several.",
+    effect="LLaVA rejects a batch whose first row does not have exactly one image.",
+    remedy="Image tokens are counted over the whole batch.",
+    affects={"transformers": ">=4.46,<4.46.2"},
+    errors=["Image features and image tokens do not match: tokens: 8, features 4"],
+    fixes=[
+        Wrap(
+            "transformers.models.llava.modeling_llava:LlavaForConditionalGeneration.forward",
+            prepare=merge_images_first,
+            order=EMBEDDINGS + 1,
+            needs=("pixel_values", "inputs_embeds"),
+        )
+    ],
+)

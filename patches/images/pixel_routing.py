@@ -1,0 +1,51 @@
+"""TRL deals a batch's pixels out to rows by guessing their layout from their length.
+
+Older releases assume one entry for each row, which breaks LLaVA and Gemma3 as soon as a row has two images or none.
+Newer ones assume one for each image whenever the totals happen to agree, which hands Idefics3's rows each other's.
+"""
+
+from typing import Any
+
+from vlfix._engine.call import Call
+from vlfix._engine.records import DECLINED, Fault, Wrap
+from vlfix._seams.trainers.pixels import PER_IMAGE, WITH_PIXELS, entries_by_row
+from vlfix._seams.trainers.scoring import BY_OWNER, at_scoring, score_in_chunks
+
+_UTILS = "trl.trainer.utils"
+
+
+def split_by_owner(call: Call) -> Any:
+    batch = call.get("batch")
+    owned = entries_by_row(batch, len(batch["num_images"])) if batch.get("num_images") is not None else None
+    if owned is None:
+        return DECLINED
+    return batch | {name: list(batch[name].split(counts)) for name, counts in owned.items()}
+
+
+def join_the_rest(call: Call, batch: dict[str, Any]) -> dict[str, Any]:
+    import torch
+
+    return batch | {
+        name: torch.cat(batch[name]) for name in (*WITH_PIXELS, *PER_IMAGE) if type(batch.get(name)) is list
+    }
+
+
+def score_by_owner(call: Call) -> Any:
+    return DECLINED if call.get("pixel_values") is None else score_in_chunks(call)
+
+
+FAULT = Fault(
+    id="pixel-routing",
+    kind="wrong",
+    trigger="Training on rows with different numbers of images.",
+    effect="When rows have different numbers of images, the loss gives rows each other's images, or crashes.",
+    remedy="Pixels go to rows by the layout that their tensors have.",
+    affects={"trl": ">=0.24"},
+    requires=["text-only-rows"],
+    errors=["Image features and image tokens do not match"],
+    fixes=[
+        Wrap(f"{_UTILS}:split_pixel_values_by_grid", replace=split_by_owner, needs=("batch",)),
+        Wrap(f"{_UTILS}:unsplit_pixel_values_by_grid", after=join_the_rest),
+        at_scoring(split=score_by_owner, order=BY_OWNER),
+    ],
+)

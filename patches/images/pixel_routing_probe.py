@@ -1,0 +1,12 @@
+"""The probe of pixel-routing."""
+
+from collections.abc import Iterator
+
+from vlfix._lab.case import Case, case
+from vlfix._lab.training import TAKES_IMAGE_LISTS, loss_error
+
+
+def cases() -> Iterator[Case]:
+    if TAKES_IMAGE_LISTS:
+        yield case(loss_error, "llava", (2, 1, 3, 1), 4, name="loss")
+        yield case(loss_error, "idefics3", (2, 0, 2, 0), name="loss")

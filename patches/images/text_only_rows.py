@@ -1,0 +1,105 @@
+"""Rows with no image crash a batch that has some.
+
+TRL hands the processor a `None` for them, and hands the vision tower empty tensors when a whole micro-batch has none.
+"""
+
+import itertools
+from typing import Any
+
+from vlfix._engine.call import Call
+from vlfix._engine.records import DECLINED, Fault
+from vlfix._seams.trainers.adapters import AtTrainer, sees_images, state_of
+from vlfix._seams.trainers.encodings import token_fields, token_rows, with_blank_rows
+from vlfix._seams.trainers.rollout import TEXT_ONLY_ROWS, Rollout, at_processor
+from vlfix._seams.trainers.rows import images_of, in_parts
+from vlfix._seams.trainers.scoring import WITHOUT_TOWER, at_scoring, drop_images, has_no_image, score_in_chunks
+
+_ABSENT = object()
+
+
+def _with(call: Call, **options: Any) -> Any:
+    own = call.copy()
+    own.kwargs |= options
+    return own.run()
+
+
+def _has_text_only_rows(rollout: Rollout) -> bool:
+    return state_of(rollout.trainer).has_image_column and not all(map(images_of, rollout.rows))
+
+
+def in_two_parts(rollout: Rollout, call: Call) -> Any:
+    """Processors reject, misplace or drop a row with no image, each in its own way, so they never get a mix."""
+    images, texts = call.kwargs.get("images"), call.kwargs.get("text")
+    if not _has_text_only_rows(rollout) or not isinstance(images, list) or not isinstance(texts, list):
+        return call.run()
+    flags = [row is not None and row != [] for row in images]
+    images = list(itertools.compress(images, flags))
+    if len(flags) != len(texts):  # some chat templates leave the empty rows out
+        flags = [bool(images_of(row)) for row in rollout.rows]
+    if not images or len(flags) != len(texts) or sum(flags) != len(images) or all(flags):
+        return _with(call, images=images or None)
+    pictured, plain = (
+        [text for text, flag in zip(texts, flags, strict=True) if flag is kind] for kind in (True, False)
+    )
+    output = _with(call, text=pictured, images=images)
+    rows = {True: iter(token_rows(output)), False: iter(token_rows(_with(call, text=plain, images=None)))}
+    pad_id = call.instance.tokenizer.pad_token_id if call.get("padding") else None
+    output.update(token_fields([next(rows[flag]) for flag in flags], pad_id, call.get("return_tensors") == "pt"))
+    output.update(with_blank_rows(output, flags))
+    return output
+
+
+def with_turns_in_parts(rollout: Rollout, call: Call) -> Any:
+    """In a batch with no image TRL leaves the text as strings, which processors' templates misread."""
+    turns = call.get("conversation")
+    if _has_text_only_rows(rollout) and isinstance(turns, list) and turns:
+        call.set("conversation", in_parts(turns) if isinstance(turns[0], dict) else list(map(in_parts, turns)))
+    return call.run()
+
+
+def with_empty_lists(call: Call) -> None:
+    rows, column = call.get("inputs"), "images" if "images" in call.get("inputs")[0] else "image"
+    has_gaps = sees_images(call.instance) and any(row.get(column, ()) is None for row in rows)
+    state_of(call.instance).notes["text-only-rows"] = [row.get("images", _ABSENT) for row in rows] if has_gaps else None
+    if has_gaps:
+        call.set("inputs", [row | {"images": images_of(row)} for row in rows])
+
+
+def with_cells_as_written(call: Call) -> None:
+    cells, rows = state_of(call.instance).notes.pop("text-only-rows", None), call.get("inputs")
+    if cells is not None and len(cells) == len(rows):
+        rows = [row | {"images": cell} for row, cell in zip(rows, cells, strict=True)]
+        call.set("inputs", [{name: cell for name, cell in row.items() if cell is not _ABSENT} for row in rows])
+
+
+def score_apart(call: Call) -> Any:
+    counts = call.get("num_images")
+    return DECLINED if counts is None or all(counts) else score_in_chunks(call)
+
+
+def skip_the_tower(chunk: Call) -> Any:
+    if has_no_image(chunk):
+        drop_images(chunk)
+    return chunk.run()
+
+
+FAULT = Fault(
+    id="text-only-rows",
+    kind="crash",
+    trigger="Training on a dataset in which some rows have no image.",
+    effect="A text-only row among image rows, or a micro-batch with no image, crashes the step.",
+    remedy="Such rows are processed apart from the others, and such micro-batches get no pixels.",
+    affects={"trl": ">=0.24"},
+    errors=[
+        "object of type 'NoneType' has no len()",
+        "only a single or a list of entries is supported but got type=<class 'NoneType'>",
+        "torch.cat(): expected a non-empty list of Tensors",
+    ],
+    fixes=[
+        AtTrainer("rollout", prepare=with_empty_lists, needs=("inputs",)),
+        AtTrainer("rewards", prepare=with_cells_as_written, needs=("inputs",)),
+        *at_processor("__call__", in_two_parts, TEXT_ONLY_ROWS),
+        *at_processor("apply_chat_template", with_turns_in_parts, TEXT_ONLY_ROWS),
+        at_scoring(split=score_apart, around=skip_the_tower, order=WITHOUT_TOWER),
+    ],
+)

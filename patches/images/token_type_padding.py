@@ -1,0 +1,40 @@
+"""TRL pads ids on the left, but takes token types from a processor call that pads on the processor's own side.
+
+The loss then looks for the image in the wrong place. The policy and the reference share the error, so KL reads 0.
+"""
+
+from typing import Any
+
+from vlfix._engine.call import Call
+from vlfix._engine.records import Fault
+from vlfix._seams.trainers.encodings import PER_TOKEN, token_fields, token_rows
+from vlfix._seams.trainers.rollout import PADDING, Rollout, at_processor
+
+
+def pad_left(_: Rollout, call: Call) -> Any:
+    if call.get("padding"):
+        call.kwargs.setdefault("padding_side", "left")
+    try:
+        return call.run()
+    except ValueError as error:
+        if call.get("padding") or call.get("return_tensors") or "inhomogeneous shape" not in str(error):
+            raise
+        # Older processors work out token types on a rectangle, and newer trainers ask them for unpadded rows.
+        call.set("padding", True)
+        output = call.run()
+        if any("token" in name and name not in PER_TOKEN for name in output):  # the trainer would lose it in silence
+            raise
+    output.update(token_fields(token_rows(output), pad_id=None, as_tensors=False))
+    return output
+
+
+FAULT = Fault(
+    id="token-type-padding",
+    kind="wrong",
+    trigger="Training with a processor that pads on the right.",
+    effect="With a processor that pads on the right, the loss misplaces the image, while the logged KL reads 0.",
+    remedy="The trainer's processor calls all pad on the left.",
+    affects={"trl": ">=0.24"},
+    upstream=["https://github.com/huggingface/trl/issues/5785"],
+    fixes=[*at_processor("__call__", pad_left, PADDING)],
+)

@@ -1,0 +1,27 @@
+"""TRL takes token types from a second processor call, which adds a BOS that the chat template has already written.
+
+The types are then one column wider than the ids, and Gemma3 reads them from the left. The extra column is that BOS.
+"""
+
+from vlfix._engine.call import Call
+from vlfix._engine.records import Fault
+from vlfix._seams.trainers.scoring import at_scoring
+
+
+def drop_second_bos(call: Call) -> None:
+    width = call.get("input_ids").shape[1]
+    for name in ("token_type_ids", "mm_token_type_ids"):
+        types = call.get(name)
+        if types is not None and types.shape[1] > width:
+            call.set(name, types[:, -width:])
+
+
+FAULT = Fault(
+    id="token-type-shift",
+    kind="wrong",
+    trigger="Training Gemma3 on images.",
+    effect="The loss sees Gemma3's image one token to the right of where the rollout saw it.",
+    remedy="Token types are lined up with the ids.",
+    affects={"trl": ">=0.24"},
+    fixes=[at_scoring(prepare=drop_second_bos)],
+)

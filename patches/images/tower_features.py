@@ -1,0 +1,71 @@
+"""Mllama's tower hands the language model features from the wrong layers.
+
+Its checkpoints were trained on what goes *into* each of `intermediate_layers_indices`, and releases up to 4.54 agree.
+4.55 uses the last layer's output for all of them, and later releases use what comes *out of* each.
+"""
+
+import threading
+from typing import Any
+
+from vlfix._engine.call import Call
+from vlfix._engine.records import Fault, Wrap
+from vlfix._seams.models import Tensor
+
+_FILE = "transformers.models.mllama.modeling_mllama"
+
+
+def count_from_the_input(call: Call, output: Any) -> Any:
+    if len(output.hidden_states or ()) == len(call.instance.layers):
+        output.hidden_states = (call.get("hidden_states"), *output.hidden_states)
+    return output
+
+
+class _Pass(threading.local):
+    inputs: list[Tensor] | None = None
+
+
+_pass = _Pass()
+
+
+def note_the_input(call: Call) -> None:
+    if _pass.inputs is not None:
+        _pass.inputs.append(call.get("hidden_state"))
+
+
+def take_from_the_layers(call: Call) -> Any:
+    import torch
+
+    tower = call.instance
+    inputs = _pass.inputs = []
+    try:
+        output = call.run()
+    finally:
+        _pass.inputs = None
+    stock, chosen = output[0], torch.stack([inputs[index] for index in tower.intermediate_layers_indices], -1)
+    chosen = chosen.reshape(*stock.shape[:3], -1, chosen.shape[-2] * chosen.shape[-1])[..., : stock.shape[3], :]
+    output.last_hidden_state = torch.cat([stock[..., : -chosen.shape[-1]], chosen], -1)
+    return output
+
+
+FAULT = Fault(
+    id="tower-features",
+    kind="wrong",
+    trigger="Giving Mllama an image.",
+    effect="Mllama's language model gets image features from other tower layers than it was trained on.",
+    remedy="The features come from the layers that its first releases used.",
+    affects={"transformers": ">=4.55"},
+    upstream=["https://github.com/huggingface/transformers/pull/39785"],
+    fixes=[
+        Wrap(
+            f"{_FILE}:MllamaVisionEncoderLayer.forward",
+            check=note_the_input,
+            order=2,
+            needs=("hidden_state",),
+            only_on={"transformers": ">=4.55,<4.56"},
+        ),
+        Wrap(
+            f"{_FILE}:MllamaVisionModel.forward", around=take_from_the_layers, only_on={"transformers": ">=4.55,<4.56"}
+        ),
+        Wrap(f"{_FILE}:MllamaVisionEncoder.forward", after=count_from_the_input, only_on={"transformers": ">=4.56"}),
+    ],
+)

@@ -1,0 +1,1 @@
+"""Faults in where a token or a patch is taken to be."""

@@ -1,0 +1,96 @@
+"""Hands flash attention a pack's lengths, and mends the towers of 4.53.0, which pack their images."""
+
+from typing import Any
+
+from vlfix._engine.call import Call
+from vlfix._engine.records import EachClass, Wrap
+from vlfix._seams.forward import PACK_MASK
+from vlfix._seams.models import names_used, takes
+from vlfix.patches.positions._packs import additive
+
+
+def split_samples(call: Call) -> Any:
+    """Flash attention takes a pack as one row with restarting positions."""
+    mask = call.get("attention_mask")
+    if getattr(mask, "ndim", 0) != 4 or mask.is_floating_point() or mask.element_size() != 8:
+        return call.run()
+    real = mask[:, 0, 0] >= 0
+    query, text = call.get("query_states"), mask[:, 0, 0][real]
+    for name in ("query_states", "key_states", "value_states"):
+        call.set(name, call.get(name)[real][None])
+    call.set("attention_mask", None)
+    call.set("query_length", len(text))
+    call.set("position_ids", text[None])
+    if call.accepts("cu_seq_lens_q"):
+        import torch
+
+        edges = torch.cat([(text == 0).nonzero()[:, 0], text.new_tensor([len(text)])]).int()
+        for side in "qk":
+            call.set(f"cu_seq_lens_{side}", edges)
+            call.set(f"max_length_{side}", int(text.max()) + 1)
+    output = call.run()
+    return output.new_zeros(query.shape).index_put((real,), output.view(-1, *query.shape[2:]))
+
+
+def prepare_tower(call: Call) -> None:
+    """4.53.0's towers lack the attribute that flash attention reads."""
+    if "flash" in call.instance.config._attn_implementation:
+        call.instance.is_causal = False
+
+
+def pass_on_lengths(call: Call) -> None:
+    """4.53.0's GLM-4V tower keeps its image lengths to itself."""
+    if "flash" in call.instance.config._attn_implementation:
+        call.set("cu_seqlens_q", call.get("cu_seqlens"))
+
+
+def split_images(call: Call) -> None:
+    """4.53.0's towers hand flash attention a dense mask, and their image lengths under names that it ignores."""
+    if (edges := call.kwargs.pop("cu_seqlens_q", None)) is None:
+        return
+    import torch
+
+    text = torch.cat([torch.arange(length, device=edges.device) for length in edges.diff().tolist()])
+    call.set("attention_mask", text[None, None, None])
+
+
+def add_the_mask(call: Call) -> None:
+    """4.53.0's GLM-4V tower adds a boolean mask to its scores, so that a batch's images see each other."""
+    mask, query = call.get("attention_mask"), call.get("query")
+    if mask is not None and not mask.is_floating_point():
+        call.set("attention_mask", additive(mask, query.dtype))
+
+
+def _is_tower_attention(cls: type) -> bool:
+    return takes(cls, "forward", "cu_seqlens", "kwargs") and "attention_interface" in names_used(cls, "forward")
+
+
+def _keeps_lengths(cls: type) -> bool:
+    return _is_tower_attention(cls) and "max_seqlen" not in names_used(cls, "forward")
+
+
+_FLASH = "transformers.modeling_flash_attention_utils:_flash_attention_forward"
+_ONLY_4_53_0 = {"transformers": ">=4.53,<4.53.1"}
+FLASH_FIXES = [
+    Wrap(_FLASH, around=split_samples, needs=("query_states", "attention_mask", "query_length", "position_ids")),
+    Wrap(_FLASH, prepare=split_images, only_on=_ONLY_4_53_0),
+    EachClass(
+        "forward",
+        where=_is_tower_attention,
+        expects={"qwen2_vl.VisionAttention": ">=4.53"},
+        prepare=prepare_tower,
+        order=PACK_MASK + 1,
+        only_on=_ONLY_4_53_0,
+    ),
+    EachClass(
+        "forward",
+        where=_keeps_lengths,
+        expects={"glm4v.Glm4vVisionAttention": ">=4.53"},
+        prepare=pass_on_lengths,
+        order=PACK_MASK + 2,
+        only_on=_ONLY_4_53_0,
+    ),
+    Wrap(
+        "transformers.models.glm4v.modeling_glm4v:eager_attention_forward", prepare=add_the_mask, only_on=_ONLY_4_53_0
+    ),
+]

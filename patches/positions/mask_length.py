@@ -1,0 +1,36 @@
+"""`get_rope_index` takes a mask and ids of different lengths, and answers for the mask or fails inside an index.
+
+Slicing one to fit would give positions for some other sequence, so the call is refused.
+"""
+
+from vlfix._engine.call import Call
+from vlfix._engine.messages import warn
+from vlfix._engine.records import EachClass, Fault
+from vlfix._seams.models import is_built_in
+from vlfix._seams.rope_index import POSITION_MODELS
+
+
+def check_lengths(call: Call) -> None:
+    ids, mask = call.get("input_ids"), call.get("attention_mask")
+    # A prompt given as embeddings comes with no ids at all.
+    if ids is not None and getattr(mask, "ndim", 0) == 2 and ids.shape[-1] not in (0, mask.shape[1]):
+        complaint = (
+            f"attention_mask has {mask.shape[1]} tokens a row, but input_ids has {ids.shape[-1]}. "
+            "Positions need one mask entry for each id. Pass the whole sequence, or, to continue one, the KV cache "
+            "that its earlier tokens went into."
+        )
+        if is_built_in(call.seam.owner):
+            raise ValueError(f"vlfix: {complaint}")
+        warn(complaint)  # a third-party method may fit the two together itself
+
+
+FAULT = Fault(
+    id="mask-length",
+    kind="guard",
+    trigger="Passing an attention_mask that is longer or shorter than input_ids.",
+    effect="A mask and ids of different lengths give wrong positions or a bare index error.",
+    remedy="The call is refused, with both lengths.",
+    affects={"transformers": ">=4.45"},
+    errors=["The shape of the mask [14] at index 0 does not match the shape of the indexed tensor [13] at index 0"],
+    fixes=[EachClass("get_rope_index", check=check_lengths, expects=POSITION_MODELS)],
+)

@@ -1,0 +1,118 @@
+"""Models that need to be told which tokens are images go wrong when nobody tells them.
+
+Without `mm_token_type_ids` an M-RoPE model falls back to flat positions, and without `token_type_ids` Gemma3 masks
+its images causally. Older trainers pass neither. Both follow from the ids.
+"""
+
+from typing import Any
+
+from vlfix._engine.call import Call
+from vlfix._engine.records import EachClass, Fault, Wrap
+from vlfix._seams.forward import TOKEN_TYPES
+from vlfix._seams.generate import GENERATE, IMAGE_TYPES
+from vlfix._seams.models import Tensor, is_decoding, takes, token_id
+from vlfix._seams.rope_index import has_grids, kinds_of
+
+
+def _are_ids(value: Tensor) -> bool:
+    return value is not None and value.ndim == 2 and not value.is_floating_point()
+
+
+def add_kinds(call: Call) -> None:
+    ids = call.get("input_ids")
+    if call.get("mm_token_type_ids") is None and ids is not None and ids.shape[1] > 1 and has_grids(call):
+        call.set("mm_token_type_ids", kinds_of(call.instance.config, ids))
+
+
+def add_kinds_to_rollout(call: Call) -> None:
+    options: dict[str, Any] = call.get("model_kwargs")
+    has_media = options.get("image_grid_thw") is not None or options.get("video_grid_thw") is not None
+    ids = next(filter(_are_ids, (call.get("inputs_tensor"), options.get("input_ids"))), None)
+    if options.get("mm_token_type_ids") is None and has_media and ids is not None and ids.shape[1]:
+        call.set("model_kwargs", options | {"mm_token_type_ids": kinds_of(call.instance.config, ids)})
+
+
+def _image_types(call: Call, ids: Tensor) -> Tensor:
+    return (ids == token_id(call.instance.config, "image")).long()
+
+
+def _attends_within_images(call: Call) -> bool:
+    config = getattr(call.instance, "config", None)
+    return hasattr(config, "mm_tokens_per_image") and token_id(config, "image") is not None
+
+
+def add_image_types(call: Call) -> None:
+    ids = call.get("input_ids")
+    if call.get("token_type_ids") is not None or ids is None or not _attends_within_images(call):
+        return
+    if call.get("pixel_values") is not None and not is_decoding(call, ids.shape[1]):
+        call.set("token_type_ids", _image_types(call, ids))
+
+
+def add_image_types_in_training(call: Call) -> None:
+    """These releases refuse a training forward without them, even one with no image."""
+    ids = call.get("input_ids")
+    if (
+        call.get("token_type_ids") is None
+        and ids is not None
+        and call.instance.training
+        and _attends_within_images(call)
+    ):
+        call.set("token_type_ids", _image_types(call, ids))
+
+
+def add_image_types_to_rollout(call: Call) -> None:
+    """generate() may build the mask, or encode the images, before any forward."""
+    ids = next(filter(_are_ids, (call.get("inputs"), call.get("input_ids"))), None)
+    if call.get("token_type_ids") is not None or ids is None or not _attends_within_images(call):
+        return
+    if call.get("pixel_values") is not None and _takes_image_types(type(call.instance)):
+        call.set("token_type_ids", _image_types(call, ids))
+
+
+def _takes_image_types(cls: type) -> bool:
+    return takes(cls, "forward", "pixel_values", "token_type_ids")
+
+
+def _takes_kinds(cls: type) -> bool:
+    return takes(cls, "forward", "mm_token_type_ids", "image_grid_thw")
+
+
+FAULT = Fault(
+    id="missing-token-types",
+    kind="wrong",
+    trigger="Passing images without the token types that the processor made.",
+    effect="Without token types, M-RoPE models use flat positions and Gemma3 masks its images wrongly.",
+    remedy="Missing token types are derived from the ids.",
+    affects={"transformers": ">=4.50"},
+    errors=[
+        "Multimodal data was passed (via `image_grid_thw` or `video_grid_thw`) but `mm_token_type_ids` is missing",
+        "`token_type_ids` is required as a model input when training",
+    ],
+    upstream=["https://github.com/huggingface/trl/issues/5279"],
+    fixes=[
+        EachClass(
+            "forward",
+            where=_takes_kinds,
+            expects={"qwen2_vl.Qwen2VLModel": ">=5.3"},
+            prepare=add_kinds,
+            order=TOKEN_TYPES,
+        ),
+        EachClass("_prepare_position_ids_for_generation", where=_takes_kinds, prepare=add_kinds_to_rollout),
+        EachClass(
+            "forward",
+            where=_takes_image_types,
+            expects={"gemma3.Gemma3ForConditionalGeneration": ">=4.50"},
+            prepare=add_image_types,
+            order=TOKEN_TYPES + 1,
+        ),
+        EachClass(
+            "forward",
+            where=_takes_image_types,
+            prepare=add_image_types_in_training,
+            order=TOKEN_TYPES + 2,
+            only_on={"transformers": ">=5.0,<5.6"},
+        ),
+        Wrap(GENERATE, prepare=add_image_types_to_rollout, order=IMAGE_TYPES),
+    ],
+)

@@ -1,0 +1,152 @@
+"""Casting a model rounds its rotary frequencies, and the error in the angle grows with the position.
+
+`.to()`, DeepSpeed and FSDP all cast buffers, and `zero.Init` creates them rounded, so casting back cannot help.
+Each rotary layer keeps the exact values that its own constructor computed, and goes back to them.
+"""
+
+import contextlib
+import functools
+import inspect
+import re
+import weakref
+from typing import Any
+
+from vlfix._engine.call import Call
+from vlfix._engine.records import EachClass, Fault, Wrap
+from vlfix._seams.models import Module, Tensor, is_built_in, is_model, names_used
+
+_EXACT = "_vlfix_exact_frequencies"
+_layers: "weakref.WeakSet[Module]" = weakref.WeakSet()
+
+
+def _frequencies(layer: Module) -> dict[str, Tensor]:
+    """Those that a checkpoint holds are the checkpoint's to decide, and are cast on loading too."""
+    names = [name for name in layer._buffers if name.endswith("inv_freq") and name in layer._non_persistent_buffers_set]
+    return {name: layer._buffers[name] for name in names if layer._buffers[name] is not None}
+
+
+def _is_rounded(value: Tensor) -> bool:
+    return bool(value.is_floating_point() and value.element_size() < 4)
+
+
+def _remember(layer: Module, frequencies: dict[str, Tensor]) -> None:
+    exact = {name: value for name, value in frequencies.items() if not value.is_meta and not _is_rounded(value)}
+    layer.__dict__.setdefault(_EXACT, {}).update({name: value.to("cpu", copy=True) for name, value in exact.items()})
+
+
+@functools.cache
+def _keep_precision() -> type:
+    import torch
+
+    class KeepPrecision(torch.overrides.TorchFunctionMode):
+        """`zero.Init`'s constructors choose the device, and then cast their result. This thread skips that cast."""
+
+        is_fresh = False
+
+        def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            name = getattr(function, "__name__", "")
+            if self.is_fresh and name == "to" and any(args[-1] is half for half in (torch.float16, torch.bfloat16)):
+                self.is_fresh = False
+                return args[0]
+            self.is_fresh = name in ("arange", "tensor") or (self.is_fresh and name in ("is_floating_point", "__get__"))
+            return function(*args, **(kwargs or {}))
+
+    return KeepPrecision
+
+
+def construct_exactly(call: Call) -> None:
+    import torch
+
+    layer = source = call.instance
+    with contextlib.nullcontext() if inspect.isbuiltin(torch.arange) else _keep_precision()():
+        call.run()
+        if any(value.is_meta for value in _frequencies(layer).values()) and not list(layer.parameters()):
+            call.set("self", source := object.__new__(type(layer)))
+            with torch.device("cpu"):
+                call.run()
+    _remember(layer, _frequencies(source))
+    _layers.add(layer)
+
+
+def move_without_rounding(call: Call) -> Any:
+    layer = call.instance
+    _restore(layer)
+    before = _frequencies(layer)
+    result = call.run()
+    for name, after in _frequencies(layer).items():
+        if before[name].is_meta:
+            if not after.is_meta and name in vars(layer).get(_EXACT, {}):
+                layer._buffers[name] = vars(layer)[_EXACT][name].to(after.device, copy=True)
+        elif _is_rounded(after) and not _is_rounded(before[name]):
+            layer._buffers[name] = before[name].to(after.device)
+    return result
+
+
+def _restore(layer: Module) -> bool:
+    restored = False
+    for name, value in _frequencies(layer).items():
+        if _is_rounded(value) and not value.is_meta:
+            exact = vars(layer).get(_EXACT, {}).get(name)
+            # Values that the user has set since, or dynamic scaling has, are not ours to replace.
+            if exact is not None and exact.to(value.dtype).equal(value.cpu()):
+                value.data, restored = exact.to(value.device, copy=True), True
+    return restored
+
+
+def restore_if_rounded(call: Call) -> None:
+    """FSDP casts buffers in place, without asking the module. It casts them all, also in layers that never run."""
+    for value in call.instance._buffers.values():
+        if value is not None and value.element_size() < 4 and _restore(call.instance):
+            for layer in list(_layers):
+                _restore(layer)
+
+
+def initialise_exactly(call: Call) -> Any:
+    """5.x loads on the meta device, and then fills the buffers anew: rounded under `zero.Init`, or not at all."""
+    layer = call.get("module")
+    is_fresh = not getattr(layer, "_is_hf_initialized", False)
+    result = call.run()
+    for name, exact in vars(layer).get(_EXACT, {}).items() if is_fresh else ():
+        if (value := layer._buffers.get(name)) is not None and not value.is_meta:
+            value.data = exact.to(value.device, copy=True)
+    return result
+
+
+def _is_rotary(cls: type) -> bool:
+    """A rotary layer that can take fp32 frequencies beside half-precision weights, since someone casts its result."""
+    if not re.search("rotary|rope", cls.__name__, re.IGNORECASE) or is_model(cls):
+        return False
+    if not any(name.endswith("inv_freq") for name in names_used(cls, "__init__")):
+        return False
+    names = {name for base in cls.__mro__[:-2] for name in names_used(base, "forward")}
+    is_a_towers = "outer" in names and (is_built_in(cls) or "Vision" in cls.__name__)  # its attention upcasts
+    return is_a_towers or bool(names & {"float", "float32", "to"})
+
+
+_EXPECTED = {"llama.LlamaRotaryEmbedding": ">=4.45", "qwen2_vl.Qwen2VLRotaryEmbedding": ">=4.45"}
+
+
+FAULT = Fault(
+    id="rotary-precision",
+    kind="wrong",
+    trigger="Casting a model to half precision, or training it under DeepSpeed or FSDP in bf16.",
+    effect="A cast to half precision rounds the rotary frequencies, so far positions get wrong angles.",
+    remedy="Rotary frequencies stay exact in fp32, and still follow the model between devices.",
+    affects={"transformers": ">=4.45"},
+    errors=["Input and cos/sin must have the same dtype, got torch.float32 and torch.bfloat16"],
+    upstream=[
+        "https://github.com/huggingface/transformers/pull/36188",
+        "https://github.com/StarsfieldAI/R1-V/issues/105",
+    ],
+    fixes=[
+        EachClass("__init__", where=_is_rotary, expects=_EXPECTED, around=construct_exactly),
+        EachClass("_apply", where=_is_rotary, around=move_without_rounding, inherited=True),
+        EachClass("forward", where=_is_rotary, prepare=restore_if_rounded),
+        Wrap(
+            "transformers.modeling_utils:PreTrainedModel._initialize_weights",
+            around=initialise_exactly,
+            needs=("module",),
+            only_on={"transformers": ">=5"},
+        ),
+    ],
+)

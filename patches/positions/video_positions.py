@@ -1,0 +1,37 @@
+"""`get_rope_index` loses a video's time steps.
+
+Releases round the seconds between frames down to a whole number, give every frame the same time, or let the text
+after a long video start inside it. Inputs without a video keep the stock code.
+"""
+
+from typing import Any
+
+from vlfix._engine.call import Call
+from vlfix._engine.records import DECLINED, EachClass, Fault
+from vlfix._seams.rope_index import has_plain_rope_index, recompute_positions
+
+
+def place_videos(call: Call) -> Any:
+    # Before token types came in, only the models that pace their frames in seconds were wrong.
+    is_at_risk = call.accepts("second_per_grid_ts") or call.accepts("mm_token_type_ids")
+    return recompute_positions(call) if is_at_risk and call.get("video_grid_thw") is not None else DECLINED
+
+
+FAULT = Fault(
+    id="video-positions",
+    kind="wrong",
+    trigger="Giving a Qwen-VL or GLM-4V model a video.",
+    effect="Video frames get wrong M-RoPE positions; at two frames a second or more they all share one time.",
+    remedy="Inputs with a video get their positions from the M-RoPE rule.",
+    affects={"transformers": ">=4.52,<5.27"},
+    upstream=["https://github.com/huggingface/transformers/issues/48669"],
+    fixes=[
+        EachClass(
+            "get_rope_index",
+            where=has_plain_rope_index,
+            expects={"qwen2_5_vl.Qwen2_5_VLModel": ">=4.52"},
+            replace=place_videos,
+            order=1,
+        )
+    ],
+)

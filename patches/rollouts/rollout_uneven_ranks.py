@@ -1,0 +1,72 @@
+"""A rank that finishes its rollout early crashes while it waits for the others.
+
+Under ZeRO-3 and FSDP every rank must keep running forwards until the last one is done. A finished rank goes on
+growing its mask, positions and cache, but not its ids. Here its ids grow too; what it computes is thrown away.
+"""
+
+import threading
+from typing import Any
+
+from vlfix._engine.call import Call
+from vlfix._engine.records import EachClass, Fault, Wrap
+from vlfix._seams.generate import GENERATE, MIXIN, PREPARE_INPUTS, RANK_STATE
+from vlfix._seams.models import cache_of
+
+
+class _Rollout(threading.local):
+    waiting: Any = None
+    """The model, once this rank has finished."""
+    mask_lead: int | None = None
+    """How much longer than the ids the mask was at that moment; a prompt given as embeddings has no ids."""
+
+
+_rollout = _Rollout()
+
+
+def forget_afterwards(call: Call) -> Any:
+    try:
+        return call.run()
+    finally:
+        _rollout.waiting = _rollout.mask_lead = None
+
+
+def note_finish(call: Call) -> None:
+    if call.get("synced_gpus") and call.get("this_peer_finished"):  # stock reads this flag on the host too
+        _rollout.waiting = call.instance
+
+
+def grow_ids(call: Call) -> None:
+    if _rollout.waiting is not call.instance:
+        return
+    import torch
+
+    ids, mask = call.get("input_ids"), call.get("attention_mask")
+    if not torch.is_tensor(ids) or not torch.is_tensor(mask) or mask.ndim != 2:
+        return
+    cache = cache_of(call)
+    cached = cache.get_seq_length() if hasattr(cache, "get_seq_length") else 0
+    if isinstance(cached, int) and cached >= mask.shape[1]:  # 4.45 lets the cache alone grow
+        call.set("attention_mask", torch.nn.functional.pad(mask, (0, cached + 1 - mask.shape[1]), value=1))
+        return
+    lead = mask.shape[1] - ids.shape[1]
+    if _rollout.mask_lead is None:
+        _rollout.mask_lead = lead
+    if lead > _rollout.mask_lead:
+        call.set("input_ids", torch.cat([ids, ids[:, -1:].repeat_interleave(lead - _rollout.mask_lead, 1)], 1))
+
+
+FAULT = Fault(
+    id="rollout-uneven-ranks",
+    kind="crash",
+    trigger="Generating under ZeRO-3 or FSDP, when one rank finishes first.",
+    effect="Under ZeRO-3 or FSDP, a rank whose rollout ends first crashes.",
+    remedy="A finished rank's ids keep pace with its mask.",
+    affects={"transformers": ">=4.45"},
+    errors=["The shape of the mask [588] at index 0 does not match the shape of the indexed tensor [587] at index 0"],
+    upstream=["https://github.com/EvolvingLMMs-Lab/open-r1-multimodal/issues/8"],
+    fixes=[
+        Wrap(GENERATE, around=forget_afterwards, order=RANK_STATE),
+        Wrap(f"{MIXIN}._has_unfinished_sequences", check=note_finish, needs=("this_peer_finished", "synced_gpus")),
+        EachClass(PREPARE_INPUTS, prepare=grow_ids),
+    ],
+)

@@ -1,0 +1,43 @@
+"""generate() cannot tell a setting that the user chose from one left at its default, and takes the checkpoint's.
+
+`temperature=1.0` thus becomes Qwen's near-greedy default, and all rollouts of a group are alike. A keyword outranks
+both, so the trainer's settings are passed that way where the two differ.
+"""
+
+from vlfix._engine.call import Call
+from vlfix._engine.messages import announce
+from vlfix._engine.records import Fault
+from vlfix._seams.generate import SAMPLING, with_settings
+from vlfix._seams.trainers.adapters import state_of
+from vlfix._seams.trainers.rollout import Rollout, at_sampling
+
+_SETTINGS = ("do_sample", "temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+
+
+def prefer_the_trainer(rollout: Rollout, call: Call) -> None:
+    defaults = getattr(call.instance, "generation_config", None)
+    if defaults is None:
+        return
+    if call.get("generation_config").top_k is None:  # to TRL that means no limit; to transformers 5, it means 50
+        with_settings(call, top_k=0)
+    chosen, blank = call.get("generation_config"), type(defaults)()
+    clashes = [
+        name for name in _SETTINGS if getattr(defaults, name) not in (getattr(chosen, name), getattr(blank, name))
+    ]
+    for name in clashes if call.seam.name == "generate" else ():
+        if getattr(chosen, name) == getattr(blank, name):
+            call.kwargs.setdefault(name, getattr(chosen, name))
+    if state_of(rollout.trainer).is_first("sampling-defaults") and (told := [n for n in clashes if n != "do_sample"]):
+        announce(f"rollouts use the trainer's {', '.join(told)}, not the checkpoint's")
+
+
+FAULT = Fault(
+    id="sampling-defaults",
+    kind="wrong",
+    trigger="Leaving temperature at 1.0, with a checkpoint that has sampling defaults of its own.",
+    effect="temperature=1.0 gives way to the checkpoint's near-greedy default, so a group's rollouts are all alike.",
+    remedy="Rollouts use the trainer's sampling settings.",
+    affects={"trl": ">=0.20,<0.26.2"},
+    upstream=["https://github.com/huggingface/trl/issues/5783"],
+    fixes=[*at_sampling(prefer_the_trainer, SAMPLING)],
+)

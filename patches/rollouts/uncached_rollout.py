@@ -1,0 +1,56 @@
+"""With the cache off, the Idefics line hands its images to the first step alone, though every step needs them."""
+
+from typing import Any
+
+from vlfix._engine.call import Call
+from vlfix._engine.records import EachClass, Fault, Wrap
+from vlfix._seams.generate import PREPARE_INPUTS
+from vlfix._seams.models import is_decoding, takes
+
+
+def keep_images(call: Call) -> Any:
+    if call.get("use_cache") is not False:
+        return call.run()
+    if isinstance(call.get("past_key_values"), tuple):  # 4.45's Idefics2 makes a cache all the same
+        call.set("past_key_values", None)
+    inputs = call.run()
+    if inputs.get("pixel_values") is None and inputs.get("image_hidden_states") is None:
+        inputs.update({name: call.get(name) for name in ("pixel_values", "pixel_attention_mask")})
+    return inputs
+
+
+def merge_once(call: Call, inputs: dict[str, Any]) -> dict[str, Any]:
+    """4.45's Idefics2 takes a cached step for an uncached one, and looks for the images' places in it."""
+    if call.get("use_cache") is not False and is_decoding(call, call.get("input_ids").shape[1]):
+        inputs.update(pixel_values=None, pixel_attention_mask=None, image_hidden_states=None)
+    return inputs
+
+
+def _is_idefics(cls: type) -> bool:
+    return takes(cls, "forward", "pixel_values", "pixel_attention_mask", "image_hidden_states")
+
+
+FAULT = Fault(
+    id="uncached-rollout",
+    kind="wrong",
+    trigger="Generating with use_cache=False.",
+    effect="With use_cache=False, Idefics2, Idefics3 and SmolVLM lose the image after the first token, or crash.",
+    remedy="Every uncached step gets the images.",
+    affects={"transformers": ">=4.45,<4.46 or >=5.0,<5.4"},
+    errors=["'tuple' object has no attribute 'get_seq_length'"],
+    fixes=[
+        EachClass(
+            PREPARE_INPUTS,
+            where=_is_idefics,
+            expects={"idefics2.Idefics2ForConditionalGeneration": ">=4.45"},
+            around=keep_images,
+        ),
+        Wrap(
+            "transformers.models.idefics2.modeling_idefics2:Idefics2ForConditionalGeneration"
+            ".prepare_inputs_for_generation",
+            after=merge_once,
+            order=1,
+            only_on={"transformers": ">=4.45,<4.46"},
+        ),
+    ],
+)

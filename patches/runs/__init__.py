@@ -1,0 +1,1 @@
+"""Faults of a whole step, over micro-batches and ranks."""

@@ -1,0 +1,23 @@
+"""The trainer divides the loss by the number of accumulation steps, and then accelerate divides it again.
+
+Other releases tell accelerate that there is one step, since `Trainer` does the accumulating. The logged loss is right.
+"""
+
+from vlfix._engine.call import Call
+from vlfix._engine.records import Fault, Wrap
+
+
+def divide_once(call: Call, result: None) -> None:
+    if not call.instance.is_deepspeed_enabled:  # accelerate leaves DeepSpeed's loss alone
+        call.instance.accelerator.gradient_accumulation_steps = 1
+
+
+FAULT = Fault(
+    id="accumulation-scale",
+    kind="wrong",
+    trigger="Training with gradient_accumulation_steps above 1.",
+    effect="With N accumulation steps the gradient is N times too small, so clipping and SGD steps are off.",
+    remedy="The loss is divided by N once.",
+    affects={"transformers": ">=5.2,<5.5.4", "trl": ">=0.20"},
+    fixes=[Wrap("transformers.trainer:Trainer.create_accelerator_and_postprocess", after=divide_once)],
+)

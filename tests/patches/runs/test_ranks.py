@@ -1,0 +1,104 @@
+"""accelerate starts FSDP only on an accelerator, so those models are wrapped here, as it would wrap them."""
+
+import functools
+
+import pytest
+import torch
+from stacks import has, needs, slow_before_5
+from torch.distributed.fsdp import FullyShardedDataParallel
+
+pytest.importorskip("trl")
+
+import ranks
+from ranks import IMAGE_COUNTS, assert_same_step, flat, trainer_for
+
+import vlfix
+from vlfix._lab.ranks import on_two_ranks
+
+WRAPPINGS = ["ddp", "fsdp1", "fsdp2"] if has(torch=">=2.9") else ["ddp", "fsdp1"]
+IMAGES = list(IMAGE_COUNTS) if has(trl=">=0.24") else ["all"]
+
+
+def wrap(trainer, wrapping):
+    model = trainer.model
+    layers = [layer for stack in model.modules() if isinstance(stack, torch.nn.ModuleList) for layer in stack]
+    if wrapping == "fsdp2":
+        mesh = torch.distributed.device_mesh.init_device_mesh("cpu", (2,))
+        for module in [*layers, model]:
+            torch.distributed.fsdp.fully_shard(module, mesh=mesh)
+        torch.distributed.fsdp.register_fsdp_forward_method(model, "generate")
+    elif wrapping == "fsdp1":
+        policy = functools.partial(torch.distributed.fsdp.wrap.lambda_auto_wrap_policy, lambda_fn=layers.__contains__)
+        options = {"auto_wrap_policy": policy, "use_orig_params": True, "device_id": torch.device("cpu")}
+        trainer.model = trainer.model_wrapped = FullyShardedDataParallel(model, **options)
+        generate = model.generate
+
+        def with_root_weights(*args, **kwargs):
+            with FullyShardedDataParallel.summon_full_params(trainer.model, recurse=False):
+                return generate(*args, **kwargs)
+
+        model.generate = with_root_weights
+    if wrapping != "ddp":
+        trainer.accelerator.prepare_model = lambda model, **_: model
+
+
+def step(make_trainer, wrapping, verifies, rank):
+    trainer = make_trainer()
+    wrap(trainer, wrapping)
+    verification = vlfix.verify(trainer) if verifies else None
+    model = trainer.run().model
+    with FullyShardedDataParallel.summon_full_params(model):
+        weights = flat(p.full_tensor() if wrapping == "fsdp2" else p for p in model.parameters()).tolist()
+    return weights, verification
+
+
+@pytest.mark.parametrize("images", IMAGES)
+@pytest.mark.parametrize("wrapping", WRAPPINGS)
+@pytest.mark.parametrize("family", ["qwen2_5_vl", pytest.param("idefics3", marks=pytest.mark.slow)])
+def test_two_ranks_take_the_step_of_one_process(patched, family, wrapping, images):
+    results = on_two_ranks(functools.partial(step, functools.partial(trainer_for, family, images), wrapping, False))
+    assert_same_step(family, images, [weights for weights, _ in results])
+
+
+@pytest.mark.parametrize(("wrapping", "reentrant"), [*((each, False) for each in WRAPPINGS), (WRAPPINGS[-1], True)])
+@slow_before_5
+def test_verify_changes_nothing_on_two_ranks(patched, wrapping, reentrant):
+    make_trainer = functools.partial(ranks.two_llava_steps, IMAGES[-1], reentrant)
+    runs = [on_two_ranks(functools.partial(step, make_trainer, wrapping, verifies)) for verifies in (False, True)]
+    ranks.assert_verify_changed_nothing(*runs)
+
+
+def planted(wrapping, fault, rank):
+    trainer = trainer_for("llava", "all", scripted=False)
+    if rank == 1 or fault == "detached":  # ranks with different graphs would fall out of step by themselves
+        ranks.plant(trainer, fault)
+    wrap(trainer, wrapping)
+    return ranks.verification_error(trainer)
+
+
+@pytest.mark.parametrize("fault", ranks.PLANTED)
+@pytest.mark.parametrize("wrapping", WRAPPINGS)
+@slow_before_5
+def test_a_failure_is_raised_on_both_ranks(patched, wrapping, fault):
+    first, second = on_two_ranks(functools.partial(planted, wrapping, fault))
+    words = "Gradients are wrong" if (wrapping, fault) == ("ddp", "replay") else ranks.PLANTED[fault][2]
+    assert first == second and words in first
+
+
+def severed_tower(rank):
+    trainer = trainer_for("llava", "all", scripted=False, gradient_checkpointing_kwargs={"use_reentrant": True})
+    trainer.model.model.vision_tower.get_input_embeddings().register_forward_hook(lambda _, __, output: output.detach())
+    for name, weight in trainer.model.model.vision_tower.named_parameters():
+        weight.requires_grad_("layers" in name)
+    trainer.model.enable_input_require_grads = lambda: None
+    wrap(trainer, "fsdp2")
+    verification = vlfix.verify(trainer, on_failure="warn")
+    trainer.run()
+    return verification["gradients"]
+
+
+@needs(torch=">=2.9")
+def test_verify_names_severed_layers_under_sharding():
+    vlfix.apply(skip=["reentrant-gradients"])
+    check = on_two_ranks(severed_tower)[0]
+    assert check.verdict == "failed" and "vision_tower" in check.detail

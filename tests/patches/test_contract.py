@@ -1,0 +1,42 @@
+"""What every fault's fix must do, on a stack that has the fault."""
+
+import random
+
+from stacks import affected
+
+import vlfix
+from vlfix._engine import registry
+from vlfix._lab import doctor
+
+
+def pytest_generate_tests(metafunc):
+    chosen = metafunc.config.getoption("fault") or list(filter(affected, registry.modules()))
+    metafunc.parametrize("fault", [f for f in registry.faults() if f.id in chosen], ids=lambda fault: fault.id)
+
+
+def bad(cases):
+    return ((case, outcome) for case in cases if (outcome := doctor.measure(case)).is_bad)
+
+
+def test_alone_skipped_shuffled_and_undone(fault):
+    with doctor.test_bench():
+        cases = doctor.cases_of(fault)
+        shown = [case for case, _ in bad(cases)]
+        assert shown, "stock passes the probe"
+
+        vlfix.apply(only=[fault.id, *fault.requires], strict=True)
+        assert list(bad(shown)) == [], "it needs another fix, which `requires` does not name"
+
+        vlfix.undo()
+        others = list(filter(affected, registry.modules()))
+        random.Random(fault.id).shuffle(others)
+        for name in others:
+            vlfix.apply(only=[name], strict=True)
+        assert list(bad(cases)) == []
+
+        vlfix.apply(skip=[fault.id])
+        witness, _ = next(bad(shown), (None, None))
+        assert witness, "the probe passes without this fix, so it shows another fault"
+
+        vlfix.undo()
+        assert doctor.measure(witness).is_bad

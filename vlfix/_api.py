@@ -1,0 +1,38 @@
+"""`apply` and `undo`: the engine's work, joined with the variables, start-up and verification."""
+
+from collections.abc import Iterable
+
+from vlfix import _settings
+from vlfix._engine import selection
+from vlfix._engine.report import Report
+
+
+def apply(
+    *,
+    only: Iterable[str] | None = None,
+    skip: Iterable[str] | None = None,
+    strict: bool = False,
+    verify: bool | str = False,
+) -> Report:
+    """Patch the faults that the installed releases have, now or when their module is imported.
+
+    `only` and `skip` take fault ids. Calls add up: a skipped fault stays skipped until `only` names it or
+    `undo()` is called. With `strict`, a fix that cannot be bound raises `PatchError` instead of warning.
+    `verify=True` calls `vlfix.verify` on every GRPOTrainer built from now on; `verify="warn"` makes its failures
+    warnings. VLFIX_SKIP, VLFIX_STRICT and VLFIX_VERIFY add to these arguments, and VLFIX=0 overrules them all.
+    """
+    if verify not in (True, False, "warn"):
+        raise ValueError(f"`verify` takes True, False or 'warn', not {verify!r}")
+    _settings.Startup.is_armed = False
+    strict, verify = strict or bool(_settings.flag("VLFIX_STRICT")), verify or _settings.verification()
+    if not verify:
+        return selection.apply(only, skip, strict)
+    from vlfix._verify import for_every_trainer
+
+    return selection.apply(only, skip, strict, for_every_trainer("warn" if verify == "warn" else "raise"))
+
+
+def undo() -> None:
+    """Restore the originals, and forget what earlier calls asked for."""
+    _settings.Startup.is_armed = False
+    selection.undo()

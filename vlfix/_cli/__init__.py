@@ -1,0 +1,25 @@
+"""The `vlfix` command."""
+
+import argparse
+from collections.abc import Sequence
+
+import vlfix
+from vlfix import _settings
+from vlfix._cli.doctor import run_doctor
+from vlfix._cli.status import show_status
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    _settings.Startup.is_armed = False  # both commands look at the stock libraries first
+    parser = argparse.ArgumentParser(prog="vlfix", description="Correct GRPO training for vision-language models.")
+    parser.add_argument("--version", action="version", version=f"vlfix {vlfix.__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    status = commands.add_parser("status", help="list the faults that the installed releases have")
+    status.set_defaults(run=show_status)
+    doctor = commands.add_parser("doctor", help="measure each fault here, stock and patched")
+    doctor.add_argument("faults", nargs="*", metavar="FAULT", help="fault ids; all by default")
+    doctor.set_defaults(run=run_doctor)
+    for command in (status, doctor):
+        command.add_argument("--json", action="store_true", help="print JSON")
+    options = parser.parse_args(arguments)
+    return int(options.run(options))

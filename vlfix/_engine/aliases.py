@@ -1,0 +1,23 @@
+"""Replaces a module-level function wherever it has been imported by name."""
+
+import sys
+from types import ModuleType
+from typing import Any
+
+# These lie beneath transformers and TRL, so they hold no alias of theirs. They are most of what a sweep would read.
+_FOUNDATIONS = {"torch", "torchvision", "triton", "numpy", "scipy", "sympy", "mpmath", "pandas", "pyarrow", "networkx"}
+
+
+def replace_aliases(old: Any, new: Any) -> None:
+    """`from x import f` and module-level tables keep the function that they saw, so find them by identity."""
+    home = str(getattr(old, "__module__", "")).partition(".")[0]
+    for name, module in sys.modules.copy().items():  # a list of pairs would set off a full garbage collection
+        package = name.partition(".")[0]
+        if (package in _FOUNDATIONS and package != home) or not issubclass(type(module), ModuleType):
+            continue
+        namespaces = [object.__getattribute__(module, "__dict__")]  # never wakes a lazy module
+        if package == home:
+            namespaces += [value for value in list(namespaces[0].values()) if type(value) is dict]
+        for namespace in namespaces:
+            if id(old) in map(id, namespace.values()):
+                namespace.update({key: new for key, value in namespace.copy().items() if value is old})

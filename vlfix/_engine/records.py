@@ -1,0 +1,103 @@
+"""The records that a patch module is written in."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from vlfix._engine.call import Call
+
+Kind = Literal["wrong", "crash", "waste", "guard", "speed-up"]
+PHASES = ("check", "prepare", "split", "around", "replace", "after")
+DECLINED: Any = object()
+"""What `split` or `replace` returns to leave a call to the next in line."""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Fix:
+    """What runs at a target. The phases run in the order in which they stand here, whatever else is bound there."""
+
+    check: Callable[[Call], None] | None = None
+    """Sees the caller's own arguments, and may refuse them."""
+    prepare: Callable[[Call], None] | None = None
+    """Edits the arguments. It is off the stack while the target runs, so torch.compile sees the same frames."""
+    split: Callable[[Call], Any] | None = None
+    """Runs the call in pieces. The first to answer wins, and the later phases see each piece."""
+    around: Callable[[Call], Any] | None = None
+    """Must call `call.run()`."""
+    replace: Callable[[Call], Any] | None = None
+    """Answers in the target's place. The first to answer wins."""
+    after: Callable[[Call, Any], Any] | None = None
+    """Gets the result, and returns it or another."""
+    order: int = 0
+    """Within a phase, lower comes first. Fixes that share a target and a phase must differ in it."""
+    needs: tuple[str, ...] = ()
+    """Parameters that the fix reads. A target without them has moved."""
+    only_on: Mapping[str, str] = field(default_factory=dict)
+    """The releases that have this target, where they are fewer than the fault's."""
+
+    def targets(self) -> "Sequence[Wrap | EachClass]":
+        """What to bind. A seam's own kind of fix may stand for several."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, eq=False)
+class Wrap(Fix):
+    """One function or method, named as `package.module:Class.method`."""
+
+    target: str
+    signature_of: str | None = None
+    """A sibling whose parameters count instead, on releases where the target only passes `*args` on to it."""
+    trainer: str | None = None
+    """The trainer that it serves. If its target has moved, the fault stays patched for the others."""
+
+    @property
+    def module(self) -> str:
+        return self.target.partition(":")[0]
+
+    def targets(self) -> "Sequence[Wrap]":
+        return [self]
+
+
+@dataclass(frozen=True, eq=False)
+class EachClass(Fix):
+    """A method of every model class, and of every layer class in a model's file, that `where` picks.
+
+    It reaches the classes defined later too, wherever they live.
+    """
+
+    method: str
+    where: Callable[[type], bool] = lambda _: True
+    expects: Mapping[str, str] = field(default_factory=dict)
+    """Built-in classes that it must pick, as `family.Class`, each with the transformers releases where it must."""
+    inherited: bool = False
+    """Also wrap it on a class that only inherits the method."""
+    target: str = "transformers.modeling_utils:PreTrainedModel"
+    """The base class."""
+    signature_of = trainer = None
+
+    @property
+    def module(self) -> str:
+        return self.target.partition(":")[0]
+
+    def targets(self) -> "Sequence[EachClass]":
+        return [self]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fault:
+    id: str
+    kind: Kind
+    trigger: str
+    """What a user does to meet it, in their words."""
+    effect: str
+    """What it does to a run, in one sentence."""
+    remedy: str
+    """What the fix does, in one sentence."""
+    affects: Mapping[str, str]
+    """Package to releases. The fixes are bound when every package matches; the matrix says who is harmed."""
+    fixes: Sequence[Fix]
+    requires: Sequence[str] = ()
+    """Faults that its probe meets on the way, and that must be patched for it to pass."""
+    errors: Sequence[str] = ()
+    """Error texts that stock prints, for people to search for."""
+    upstream: Sequence[str] = ()

@@ -1,0 +1,52 @@
+"""What a probe yields, and the measures that probes share."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+Tensor: TypeAlias = Any
+Model: TypeAlias = Any
+Batch: TypeAlias = dict[str, Any]
+
+TOLERANCE = 1e-3
+
+
+class Unavailable(Exception):
+    """The case cannot run on this stack. It counts as not run, never as passed."""
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    measure: Callable[[], Any]
+    """Returns the distance from the reference; 0 is exact."""
+    tolerance: float = TOLERANCE
+    subject: str = ""
+    """Its first argument, which is the family wherever a case has one."""
+
+
+def case(measure: Callable[..., Any], *arguments: Any, name: str = "", tolerance: float = TOLERANCE) -> Case:
+    name = " ".join([name or measure.__name__.strip("_").replace("_", "-"), *map(str, arguments)])
+    return Case(name, functools.partial(measure, *arguments), tolerance, str(arguments[0]))
+
+
+def gap(found: Tensor, right: Tensor) -> float:
+    if found.shape != right.shape:
+        raise ValueError(f"got shape {list(found.shape)}, not {list(right.shape)}")
+    return float((found.detach().double().cpu() - right.detach().double().cpu()).abs().max())
+
+
+def relative_gap(found: Tensor, right: Tensor) -> float:
+    return float((found - right).norm() / right.norm())
+
+
+def refusal(action: Callable[[], Any], *words: str) -> float:
+    """0 when the action raises an error that holds these words, and 1 when it goes through. Other errors escape."""
+    try:
+        action()
+    except (ValueError, RuntimeError) as error:
+        if all(word in str(error) for word in words):
+            return 0
+        raise
+    return 1

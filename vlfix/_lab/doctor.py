@@ -1,0 +1,143 @@
+"""Runs every probe on the installed stack, stock and then patched."""
+
+import contextlib
+import importlib
+import io
+import logging
+import os
+import platform
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from vlfix._engine import registry, selection, stack
+from vlfix._engine.records import Fault
+from vlfix._engine.releases import matches
+from vlfix._lab.case import Case, Unavailable
+
+OK, WRONG, CRASH, NOT_RUN = "ok", "silently wrong", "crash", "not run"
+_SEVERITY = (NOT_RUN, OK, CRASH, WRONG)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    verdict: str
+    distance: float | None = None
+    """From the reference. None after a crash, and when the result was not a number."""
+    detail: str = ""
+
+    @property
+    def is_bad(self) -> bool:
+        return self.verdict in (WRONG, CRASH)
+
+    def __str__(self) -> str:
+        return f"{self.verdict} by {self.distance:.2g}" if self.verdict == WRONG and self.distance else self.verdict
+
+
+def worst(outcomes: Sequence[Outcome]) -> Outcome:
+    return max(outcomes, key=lambda outcome: (_SEVERITY.index(outcome.verdict), outcome.distance or 0))
+
+
+@dataclass(frozen=True)
+class Finding:
+    id: str
+    state: str
+    stock: dict[str, Outcome]
+    patched: dict[str, Outcome]
+    harmed: list[str]
+    """The subjects of the cases that are bad on stock."""
+
+    def as_dict(self) -> dict[str, Any]:
+        sides = {"stock": self.stock, "patched": self.patched}
+        cases = [{"name": name} | {side: asdict(sides[side][name]) for side in sides} for name in self.stock]
+        summary = {side: asdict(worst(list(outcomes.values()))) for side, outcomes in sides.items()}
+        return {"id": self.id, "state": self.state, **summary, "cases": cases}
+
+
+def _brief(error: BaseException) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())}"[:200]
+
+
+def measure(case: Case) -> Outcome:
+    try:
+        distance = float(case.measure())
+    except Unavailable as reason:
+        return Outcome(NOT_RUN, detail=str(reason))
+    except Exception as error:
+        return Outcome(CRASH, detail=_brief(error))
+    return Outcome(OK if distance < case.tolerance else WRONG, distance if distance < float("inf") else None)
+
+
+def cases_of(fault: Fault) -> list[Case]:
+    def unavailable(reason: str) -> list[Case]:
+        def decline() -> None:
+            raise Unavailable(reason)
+
+        return [Case("all", decline)]
+
+    versions = stack.detect()
+    if "trl" in fault.affects and not (matches({"trl": ">=0.20"}, versions) or matches(fault.affects, versions)):
+        return unavailable("needs TRL 0.20 or later")
+    try:
+        cases = list(importlib.import_module(f"{registry.modules()[fault.id]}_probe").cases())
+    except Exception as error:
+        return unavailable(f"its imports failed: {_brief(error)}")
+    return cases or unavailable("this stack has no model or setting that it concerns")
+
+
+def hardware() -> str:
+    import torch
+
+    if torch.cuda.is_available():
+        return str(torch.cuda.get_device_name())
+    lines = Path("/proc/cpuinfo").read_text().splitlines() if Path("/proc/cpuinfo").exists() else []
+    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    return f"CPU ({names[0] if names else platform.machine()})"
+
+
+@contextlib.contextmanager
+def test_bench() -> Iterator[None]:
+    """Quiet libraries, exact arithmetic, and one thread, which is fastest for tiny models and safe to fork."""
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
+        warnings.simplefilter("ignore")
+        logging.disable(logging.ERROR)
+        try:
+            import torch
+
+            torch.set_num_threads(1)
+            torch.backends.cudnn.allow_tf32 = False
+            if not torch.cuda.is_available():  # some TRL releases score with a Triton kernel, whatever the device
+                os.environ.setdefault("TRITON_INTERPRET", "1")
+            from vlfix._lab.models import Hardware
+
+            Hardware.device = "cuda" if torch.cuda.is_available() else "cpu"
+            yield
+        finally:
+            logging.disable(logging.NOTSET)
+
+
+def examine(faults: Sequence[Fault], progress: Callable[[int, int, str], None]) -> list[Finding]:
+    """Call inside `test_bench`. Leaves the fixes applied."""
+    selection.undo()
+    cases = {fault.id: cases_of(fault) for fault in faults}
+    total, done = 2 * sum(map(len, cases.values())), 0
+    outcomes: dict[tuple[str, str], dict[str, Outcome]] = {}
+    for side in ("stock", "patched"):
+        if side == "patched":
+            selection.apply()
+        for fault_id, own in cases.items():
+            for case in own:
+                progress(done, total, f"{side} {fault_id}")
+                outcomes.setdefault((fault_id, side), {})[case.name] = measure(case)
+                done += 1
+    progress(total, total, "done")
+    report = selection.status()
+    findings = []
+    for name, own in cases.items():
+        stock = outcomes[name, "stock"]
+        harmed = sorted({case.subject for case in own if stock[case.name].is_bad})
+        findings.append(Finding(name, report[name].state, stock, outcomes[name, "patched"], harmed))
+    return findings

@@ -1,0 +1,63 @@
+"""Runs a function on two gloo ranks, on the CPU, within a time limit."""
+
+import contextlib
+import datetime
+import os
+import pickle
+import re
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from vlfix._engine import selection
+from vlfix._lab.case import Unavailable
+from vlfix._lab.models import Hardware
+
+
+def _rank_main(rank: int, function: Callable[[int], Any], folder: Path, patched: list[str], patience: float) -> None:
+    for stream in (1, 2):
+        os.dup2(os.open(folder / f"{rank}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND), stream)
+    place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2, "OMP_NUM_THREADS": 1}
+    loopback = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    os.environ.update({name: str(value) for name, value in (place | loopback).items()}, CUDA_VISIBLE_DEVICES="")
+    Hardware.device = "cpu"
+    torch.set_num_threads(1)
+    if patched:
+        selection.apply(only=patched)
+    store = torch.distributed.FileStore(str(folder / "store"), 2)
+    store.set(str(rank), "here")
+    store.wait(["0", "1"])  # a spawned rank may take long to import
+    limit = datetime.timedelta(seconds=patience)
+    torch.distributed.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=limit)
+    (folder / f"{rank}.result").write_bytes(pickle.dumps(function(rank)))
+    with contextlib.suppress(RuntimeError):
+        torch.distributed.barrier()
+    os._exit(0)
+
+
+def on_two_ranks(function: Callable[[int], Any], seconds: float = 180, patience: float = 30) -> list[Any]:
+    """Each rank's result. `patience` is how long one rank waits for the other inside a collective."""
+    if not torch.distributed.is_available() or sys.platform == "win32":
+        raise Unavailable("this torch cannot start gloo ranks")
+    can_fork = sys.platform == "linux" and not torch.cuda.is_available() and torch.get_num_threads() == 1
+    patched = [fault.id for fault in selection.status() if fault.state in ("applied", "pending")]
+    with tempfile.TemporaryDirectory() as name:
+        folder, deadline = Path(name), time.monotonic() + seconds
+        options = {"nprocs": 2, "join": False, "start_method": "fork" if can_fork else "spawn"}
+        ranks = torch.multiprocessing.start_processes(_rank_main, (function, folder, patched, patience), **options)
+        try:
+            while not ranks.join(0.1):
+                if time.monotonic() > deadline:
+                    raise RuntimeError("the ranks fell out of step, and one hung")
+        except torch.multiprocessing.ProcessRaisedException as error:
+            raise RuntimeError(re.split(r"\n  (?:.*\n  )*.*\n", str(error))[-1].strip()) from error  # after the frames
+        finally:
+            for process in ranks.processes:
+                process.kill()
+                process.join()
+        return [pickle.loads((folder / f"{rank}.result").read_bytes()) for rank in (0, 1)]

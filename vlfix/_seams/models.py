@@ -1,0 +1,81 @@
+"""What the patches need to know about a model class or call, on any release."""
+
+import inspect
+from typing import Any, TypeAlias
+
+from vlfix._engine.call import Call
+from vlfix._engine.seam import stock_function
+
+Tensor: TypeAlias = Any
+Module: TypeAlias = Any
+
+
+def takes(cls: type, method: str, *names: str) -> bool:
+    function = getattr(cls, method, None)
+    return callable(function) and set(names) <= set(inspect.signature(function).parameters)
+
+
+def names_used(cls: type, method: str) -> set[str]:
+    """The variables, attributes and strings that the class's own method mentions."""
+    code = getattr(stock_function(vars(cls).get(method)), "__code__", None)
+    if code is None:
+        return set()
+    return {*code.co_names, *code.co_varnames, *(value for value in code.co_consts if isinstance(value, str))}
+
+
+def is_model(cls: type) -> bool:
+    return hasattr(cls, "config_class") and hasattr(cls, "from_pretrained")
+
+
+def is_built_in(cls: type) -> bool:
+    return cls.__module__.startswith("transformers.models.")
+
+
+def submodules(root: Module) -> list[Module]:
+    """`root.modules()` without building the names, which costs most of its time."""
+    found, seen = [root], {id(root)}
+    for module in found:
+        for child in module._modules.values():
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                found.append(child)
+    return found
+
+
+class Overlay:
+    """An object with some attributes replaced, to pass as `self` for one call. Other threads keep the real one."""
+
+    def __init__(self, beneath: Any, **replaced: Any) -> None:
+        self._beneath, self._replaced = beneath, replaced
+
+    def __getattr__(self, name: str) -> Any:
+        return self._replaced[name] if name in self._replaced else getattr(self._beneath, name)
+
+
+def cache_of(call: Call) -> Any:
+    """The KV cache argument, which 5.27 calls `cache`."""
+    cache = call.get("cache")
+    return call.get("past_key_values") if cache is None else cache
+
+
+def is_decode_step(call: Call, length: int) -> bool:
+    """One new token for a cached sequence. Nearly every call is one, so a fix that has no work there asks first."""
+    return length == 1 and cache_of(call) is not None
+
+
+def is_decoding(call: Call, length: int) -> bool:
+    """Whether the call continues a cached sequence. One-token steps are told apart without a device sync."""
+    cache = cache_of(call)
+    if cache is None:
+        return False
+    if length == 1:
+        return True
+    return bool(cache.get_seq_length() > 0 if hasattr(cache, "get_seq_length") else len(cache))
+
+
+def token_id(config: Any, kind: str) -> int | None:
+    """The id of a marker such as `image`, under either of its spellings."""
+    value = getattr(config, f"{kind}_token_id", None)
+    if value is None:
+        value = getattr(config, f"{kind}_token_index", None)
+    return value if isinstance(value, int) else None

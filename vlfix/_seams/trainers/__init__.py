@@ -1,0 +1,1 @@
+"""The seams in a trainer. `adapters` says where each trainer keeps them."""

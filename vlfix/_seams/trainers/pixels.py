@@ -1,0 +1,31 @@
+"""Which slices of a batch's image tensors belong to which row."""
+
+from collections.abc import Mapping
+from typing import Any
+
+WITH_PIXELS = ("pixel_values", "pixel_attention_mask", "spatial_shapes", "image_position_ids")
+PER_IMAGE = ("image_grid_thw", "image_sizes")
+
+
+def is_laid_out_by_row(batch: Mapping[str, Any]) -> bool:
+    """[row, image, channel, ...], padded with blank images. With `image_sizes`, those axes are [image, tile, ...]."""
+    return batch["pixel_values"].ndim >= 5 and batch.get("image_sizes") is None
+
+
+def entries_by_row(batch: Mapping[str, Any], rows: int) -> dict[str, list[int]] | None:
+    """For each image tensor, how many of its leading entries each row owns. None when the layout is unknown."""
+    pixels, grids, images = batch.get("pixel_values"), batch.get("image_grid_thw"), batch.get("num_images")
+    if not hasattr(pixels, "ndim"):
+        return None
+    images = [1] * rows if images is None else list(images)
+    if batch.get("num_tiles") is not None:
+        counts = list(batch["num_tiles"])
+    elif grids is not None:
+        counts = [int(owned.prod(-1).sum()) for owned in grids.split(images)] if len(grids) == sum(images) else []
+    elif is_laid_out_by_row(batch):
+        counts = [1] * rows
+    else:
+        counts = images
+    found = {name: counts for name in WITH_PIXELS} | {name: images for name in PER_IMAGE}
+    found = {name: owned for name, owned in found.items() if batch.get(name) is not None}
+    return found if all(sum(owned) == len(batch[name]) for name, owned in found.items()) else None

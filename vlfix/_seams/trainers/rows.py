@@ -1,0 +1,61 @@
+"""A dataset's rows, as they reach a trainer."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from vlfix._engine.call import Call
+from vlfix._seams.trainers.adapters import AtTrainer, state_of
+
+_ROWS_READ_AHEAD = 256
+
+
+def has_image_column(row: Mapping[str, Any]) -> bool:
+    return "image" in row or "images" in row
+
+
+def images_of(row: Mapping[str, Any]) -> list[Any]:
+    cell = row["images"] if "images" in row else row.get("image")
+    return [] if cell is None else list(cell) if isinstance(cell, list | tuple) else [cell]
+
+
+def in_parts(prompt: Any, images: int = 0) -> Any:
+    """A copy of a conversation whose turns are lists of parts, with the images opening the first user turn."""
+    if isinstance(prompt, str):
+        return prompt
+    turns = []
+    for turn in prompt:
+        if isinstance(turn.get("content"), str):
+            shown, images = (images, 0) if turn["role"] == "user" else (0, images)
+            turn = turn | {"content": [*[{"type": "image"}] * shown, {"type": "text", "text": turn["content"]}]}
+        turns.append(turn)
+    return turns
+
+
+def _summary(rows: Sequence[Mapping[str, Any]]) -> list[Any]:
+    return [(repr(row.get("prompt")), list(row), list(map(id, images_of(row)))) for row in rows]
+
+
+def _note_the_loaded_rows(call: Call) -> None:
+    state, rows = state_of(call.instance), next(reversed(call.by_name().values()))  # its name differs by release
+    if "rows as loaded" not in state.notes and isinstance(rows, list):
+        state.notes["rows as loaded"] = _summary(rows)
+
+
+READ_AHEAD = AtTrainer("batches", check=_note_the_loaded_rows, order=-100, only_on={"trl": ">=0.20"})
+"""What `opening_rows` needs."""
+
+
+def opening_rows(trainer: Any, first_batch: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """The dataset's first rows, so that a bad one does not stop a long run.
+
+    There are none where reading them could run the user's code, or where that code changes them on their way.
+    """
+    dataset = trainer.train_dataset
+    is_stored = type(dataset) is list or (type(dataset).__name__ == "Dataset" and hasattr(dataset, "format"))
+    if not is_stored or getattr(dataset, "format", {}).get("type") == "custom":
+        return []
+    if not getattr(trainer.data_collator, "__module__", "").startswith("trl."):
+        return []
+    if state_of(trainer).notes.get("rows as loaded") != _summary(first_batch):
+        return []
+    return [dataset[index] for index in range(min(len(dataset), _ROWS_READ_AHEAD))]

@@ -1,0 +1,71 @@
+"""The trainer's scoring method, which cuts a batch into chunks and guesses which pixels go with each.
+
+A fix that `split`s does that cutting for it, once. Its `around` then sees each chunk, with that chunk's own images.
+"""
+
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+from vlfix._engine.call import Call
+from vlfix._engine.records import DECLINED, Fix
+from vlfix._seams.trainers.adapters import AtTrainer
+from vlfix._seams.trainers.pixels import PER_IMAGE, WITH_PIXELS, entries_by_row
+
+# `split`: any of them gives the same chunks. `around`, from the outside in.
+BY_OWNER, WITHOUT_TOWER, WITH_BLANK_ROW = range(3)
+
+
+def at_scoring(**fix: Any) -> Fix:
+    return AtTrainer("scoring", needs=("input_ids", "batch_size", "pixel_values", "num_images"), **fix)
+
+
+def _chunk(call: Call, owned: Mapping[str, list[int]], start: int, end: int) -> Call:
+    part, rows = call.copy(), len(call.get("input_ids"))
+    for name, value in call.by_name().items():
+        if name in owned:
+            edges = [0, *itertools.accumulate(owned[name])]
+            part.set(name, value[edges[start] : edges[end]])
+        elif (isinstance(value, list) or getattr(value, "ndim", 0) > 0) and len(value) == rows:
+            part.set(name, value[start:end])
+    part.set("batch_size", end - start)
+    if not has_no_image(part):
+        take_whole(part)
+    return part
+
+
+def score_in_chunks(call: Call) -> Any:
+    import torch
+
+    rows = len(call.get("input_ids"))
+    owned = entries_by_row(call.by_name(), rows)
+    if owned is None and call.get("pixel_values") is not None:
+        return DECLINED
+    size = call.get("batch_size") or rows
+    results = [_chunk(call, owned or {}, start, min(start + size, rows)).run() for start in range(0, rows, size)]
+    if len(results) == 1:
+        return results[0]
+    return tuple(
+        None if parts[0] is None else torch.cat(parts) if parts[0].ndim else torch.stack(parts).mean()
+        for parts in zip(*results, strict=True)
+    )
+
+
+def has_no_image(call: Call) -> bool:
+    counts = call.get("num_images")
+    return call.get("pixel_values") is None or (counts is not None and not any(counts))
+
+
+def drop_images(call: Call) -> None:
+    for name in (*WITH_PIXELS, *PER_IMAGE, "num_tiles"):
+        if call.get(name) is not None:
+            call.set(name, None)
+
+
+def take_whole(chunk: Call) -> None:
+    """Sets the arguments under which each of the scoring method's own slices takes everything."""
+    pixels, rows = chunk.get("pixel_values"), len(chunk.get("input_ids"))
+    if chunk.get("image_grid_thw") is None and chunk.get("num_tiles") is None:
+        if len(pixels) == rows:
+            chunk.set("num_images", [1] * rows)
+        chunk.set("batch_size", max(rows, len(pixels)))

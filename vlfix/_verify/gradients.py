@@ -1,0 +1,126 @@
+"""Compares gradients with and without checkpointing, and finds the weights that get none."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from vlfix._seams.checkpointing import FLAG, FUNCTION, is_flagged, layers_behind
+from vlfix._seams.models import Module, Tensor, submodules
+from vlfix._verify.state import overridden
+
+_SAMPLED_VALUES = 4096
+
+
+def _checkpointers(model: Module) -> Iterator[tuple[Module, str]]:
+    for module in dict.fromkeys(submodules(model)):
+        if "checkpoint_fn" in vars(module):
+            yield module, "checkpoint_fn"
+        elif FUNCTION in vars(module) and is_flagged(module):
+            yield module, FUNCTION
+
+
+def is_checkpointed(model: Module) -> bool:
+    return any(_checkpointers(model))
+
+
+@contextlib.contextmanager
+def without_checkpointing(model: Module, device: Any) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for module, name in list(_checkpointers(model)):
+            stack.enter_context(overridden(module, **{name: lambda layer, /, *args, **kwargs: layer(*args, **kwargs)}))
+        for module in filter(is_flagged, submodules(model)):
+            stack.enter_context(overridden(module, **{FLAG: False}))
+        if device.type != "cpu":  # the activations that checkpointing would have saved may not fit
+            stack.enter_context(torch.autograd.graph.save_on_cpu())
+        yield
+
+
+def sampled_gradients(model: Module, score: Callable[[], Tensor]) -> dict[str, Tensor]:
+    """Evenly spaced values of each gradient. A whole gradient is freed as soon as it is known."""
+    samples: dict[str, Tensor] = {}
+    weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    earlier = {name: weight.grad for name, weight in weights.items()}
+
+    def take(name: str, weight: Tensor) -> None:
+        if weight.grad is not None:
+            values = weight.grad.flatten()[:: weight.numel() // _SAMPLED_VALUES | 1]
+            samples[name] = samples.get(name, 0) + values.to("cpu", torch.float32, copy=True)
+            weight.grad = None
+
+    try:
+        with contextlib.ExitStack() as stack, torch.enable_grad():
+            for name, weight in weights.items():
+                weight.grad = None
+                stack.enter_context(weight.register_post_accumulate_grad_hook(functools.partial(take, name)))
+            if (logps := score()).requires_grad:
+                logps.sum().backward()
+    finally:
+        for name, weight in weights.items():
+            weight.grad = earlier[name]
+    return samples
+
+
+def distance(found: dict[str, Tensor], right: dict[str, Tensor]) -> float:
+    error = sum(float((found.get(name, 0) - right.get(name, 0)).square().sum()) for name in found.keys() | right.keys())
+    return float((error / max(sum(float(values.square().sum()) for values in right.values()), 1e-30)) ** 0.5)
+
+
+def by_owner(model: Module, without: set[str]) -> dict[Module, list[str]]:
+    """The names of the other trainable weights, by the module that holds them."""
+    owners: dict[Module, list[str]] = {}
+    for name, weight in model.named_parameters():
+        if weight.requires_grad and name not in without:
+            owners.setdefault(model.get_submodule(name.rpartition(".")[0]), []).append(name)
+    return owners
+
+
+def affecting_the_logps(owners: dict[Module, list[str]], score: Callable[[], Tensor]) -> dict[Module, list[str]]:
+    """Those that run, if the log-probs depend on any of them. A tower's unused last layer is no fault."""
+    reached: list[Module] = []
+
+    def disturb(module: Module, _: Any, output: Any) -> Any:
+        if not torch.is_tensor(output) or len(owners[module]) < len(list(module.parameters(recurse=False))):
+            return None
+        reached.append(module)
+        return output + torch.arange(output.shape[-1], device=output.device).cos().to(output.dtype)
+
+    with contextlib.ExitStack() as stack, torch.no_grad():
+        plain = score()
+        noise = float((score() - plain).abs().max())  # some GPU kernels do not repeat their bits
+        for module in owners:
+            stack.enter_context(module.register_forward_hook(disturb))
+        matters = not torch.allclose(score(), plain, rtol=0, atol=1e-4 + 4 * noise)
+    return {module: owners[module] for module in reached} if matters else {}
+
+
+def cut_off(model: Module, with_gradient: set[str], score: Callable[[], Tensor]) -> list[str]:
+    """Trainable weights with no gradient, if the log-probs depend on them."""
+    owners = by_owner(model, without=with_gradient)
+    return [name for names in affecting_the_logps(owners, score).values() for name in names] if owners else []
+
+
+def named(weights: Sequence[str]) -> str:
+    more = f" and {len(weights) - 4} more" if len(weights) > 4 else ""
+    return f"No gradient reaches {', '.join(weights[:4])}{more}." if weights else ""
+
+
+@contextlib.contextmanager
+def noting_severed_layers(model: Module, severed: list[str]) -> Iterator[None]:
+    """Watches a real forward for checkpointed layers that drop out of the graph. It needs no backward of its own."""
+    names = {module: name for name, module in model.named_modules()}
+
+    def watched(checkpoint: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        output = checkpoint(function, *args, **kwargs)
+        outputs = output if isinstance(output, tuple) else (output,)
+        if torch.is_grad_enabled() and not any(getattr(value, "requires_grad", False) for value in outputs):
+            for layer in layers_behind(function):
+                severed.extend(name for name, p in layer.named_parameters(names.get(layer, "")) if p.requires_grad)
+        return output
+
+    with contextlib.ExitStack() as stack:
+        for module, name in list(_checkpointers(model)):
+            stack.enter_context(overridden(module, **{name: functools.partial(watched, vars(module)[name])}))
+        yield

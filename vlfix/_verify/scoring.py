@@ -1,0 +1,113 @@
+"""Scores a micro-batch, or one of its rows alone, through the trainer's own method."""
+
+import contextlib
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from vlfix._engine.call import Call, Parameters
+from vlfix._seams.models import Module, Tensor
+from vlfix._seams.trainers.adapters import GRPO
+from vlfix._verify.rows import one_row
+from vlfix._verify.state import overridden
+
+SCORING = GRPO.methods["scoring"]
+_PER_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
+
+
+class _Seen(Exception):
+    pass
+
+
+def _parameters(trainer: Any, base: type) -> Parameters:
+    """The stock method's, since an override may rename them."""
+    return Parameters(
+        types.MethodType(getattr(base, GRPO.scoring_signature or SCORING, None) or getattr(base, SCORING), trainer)
+    )
+
+
+def call_of_the_loss(trainer: Any, base: type, compute_loss: Callable[[], Any], model: Module) -> Call | None:
+    """The call with which the loss asks for its log-probs. The loss is stopped there, before it logs anything."""
+    method, parameters = getattr(trainer, SCORING), _parameters(trainer, base)
+    calls = []
+
+    def stop(*args: Any, **kwargs: Any) -> None:
+        calls.append(Call(method, parameters, args, kwargs))
+        raise _Seen
+
+    with overridden(trainer, **{SCORING: stop}), contextlib.suppress(_Seen), torch.no_grad():
+        compute_loss()
+    for call in calls:
+        call.set("model", model)
+    return calls[0] if calls else None
+
+
+@contextlib.contextmanager
+def noting_results(trainer: Any) -> Iterator[list[Tensor]]:
+    method, results = getattr(trainer, SCORING), []
+
+    def noted(*args: Any, **kwargs: Any) -> Any:
+        result = method(*args, **kwargs)
+        results.append(result[0].detach().float())
+        return result
+
+    with overridden(trainer, **{SCORING: noted}):
+        yield results
+
+
+def call_from_batch(trainer: Any, base: type, batch: dict[str, Any], model: Module) -> Call:
+    """For a loss that works out its log-probs elsewhere, as Liger's does."""
+    parameters = _parameters(trainer, base)
+    ids, mask = (torch.cat([batch[f"prompt_{part}"], batch[f"completion_{part}"]], 1) for part in ("ids", "mask"))
+    own = {name: value for name, value in batch.items() if name in parameters.names}
+    return Call(getattr(trainer, SCORING), parameters, (model, ids, mask, batch["completion_ids"].shape[1]), own)
+
+
+def completion_mask(call: Call) -> Tensor:
+    return call.get("attention_mask")[:, -call.get("logits_to_keep") :].bool()
+
+
+def telling_rows(call: Call) -> list[int]:
+    """Rows with a completion and an image come first, and of those the most padded."""
+    padding = (call.get("attention_mask") == 0).sum(1).tolist()
+    has_completion, images = completion_mask(call).any(1).tolist(), call.get("num_images") or [1] * len(padding)
+    return sorted(range(len(padding)), key=lambda row: (has_completion[row], images[row] > 0, padding[row]))[::-1]
+
+
+def _on_the_placeholders(types: Tensor, is_image: Tensor) -> Tensor:
+    """Alone, a sample has no padding to shift its image marks. Marks of another count mean something else."""
+    return is_image.to(types.dtype) if types.count_nonzero() == is_image.sum() else types
+
+
+def row_alone(call: Call, row: int, image_id: int | None, most_tokens: int | None = None) -> Call | None:
+    """The call for one row without its padding. None when its pixels cannot be told from the other rows'."""
+    if (single := one_row(call, row)) is None:
+        return None
+    mask, kept = single.get("attention_mask")[0], call.get("logits_to_keep")
+    used = mask.nonzero()[:, 0]
+    length = min(max(int(used[-1]) + 1 - (len(mask) - kept), 1), most_tokens or kept)
+    is_image = single.get("input_ids") == (-1 if image_id is None else image_id)
+    for name in _PER_TOKEN:
+        if (value := single.get(name)) is not None:
+            value = value[:, -len(mask) :]
+            value = _on_the_placeholders(value, is_image) if name.endswith("token_type_ids") else value
+            single.set(name, value[:, int(used[0]) : len(mask) - kept + length])
+    if (support := single.get("sampling_mask")) is not None:
+        single.set("sampling_mask", support[:, :length])
+    single.set("logits_to_keep", length)
+    return single
+
+
+def logps_alone(single: Call) -> Tensor:
+    return single.run()[0].float()
+
+
+def with_other_pixels(single: Call) -> Call:
+    """A patterned negative of the picture. Zeros stay, since they may be padding."""
+    other, pixels = single.copy(), single.get("pixel_values")
+    if pixels is not None:
+        pattern = torch.arange(pixels.shape[-1], device=pixels.device).sin().to(pixels.dtype)
+        other.set("pixel_values", torch.where(pixels != 0, pattern - pixels, pixels))
+    return other

@@ -1,0 +1,96 @@
+"""The gradient check under DeepSpeed and FSDP, where an extra backward pass would leak into the step's gradients.
+
+It watches the real pass instead. Checkpointing changes no gradient if every replay gives what the forward gave, and
+every weight that the log-probs depend on is in the loss's graph.
+"""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from accelerate.utils import gather_object
+from torch.utils._pytree import tree_leaves
+
+from vlfix._seams.checkpointing import layers_behind
+from vlfix._seams.models import Module, Tensor, submodules
+from vlfix._verify.gradients import affecting_the_logps, by_owner, is_checkpointed, named
+from vlfix._verify.verdicts import FAILED, NOT_CHECKED, Check, at_most
+
+_SAMPLED_VALUES = 256
+
+
+def _graph_of(loss: Tensor) -> set[Any]:
+    nodes, frontier = set(), [loss.grad_fn]
+    while frontier:
+        if (node := frontier.pop()) is not None and node not in nodes:
+            nodes.add(node)
+            frontier += [parent for parent, _ in node.next_functions]
+    return nodes
+
+
+def _gap(replay: Tensor, originals: list[Tensor]) -> float:
+    """From the nearest of the module's forward calls, since it may have had several."""
+    alike = [values for values in originals if values.shape == replay.shape]
+    return min((float((replay - values).norm() / values.norm().clamp(min=1e-30)) for values in alike), default=1.0)
+
+
+class RecordedPass:
+    def __init__(self, model: Module) -> None:
+        self._model = model
+        self._owners = by_owner(model, without=set())
+        self._nodes: dict[Module, list[Any]] = defaultdict(list)
+        self._forwards: dict[Module, list[Tensor]] = defaultdict(list)
+        self._replays: dict[Module, list[Tensor]] = defaultdict(list)
+        self._cut_off: dict[Module, list[str]] = {}
+
+    @contextlib.contextmanager
+    def _noting(self, samples: dict[Module, list[Tensor]], nodes: dict[Module, list[Any]] | None) -> Iterator[None]:
+        def note(module: Module, _: Any, output: Any) -> None:
+            tensors = [value for value in tree_leaves(output) if torch.is_tensor(value) and value.is_floating_point()]
+            if not tensors:
+                return
+            values = tensors[0].detach().flatten()[:: tensors[0].numel() // _SAMPLED_VALUES | 1]
+            samples[module].append(values.to(torch.float32, copy=True).nan_to_num_(0, 0, 0))
+            if nodes is not None:  # an in-place step on a view takes the view's own node out of the graph
+                nodes[module] += [
+                    each.grad_fn for value in tensors for each in (value, value._base) if each is not None
+                ]
+
+        with contextlib.ExitStack() as stack:
+            for module in dict.fromkeys(submodules(self._model)):
+                if module in self._owners or not module._modules:
+                    stack.enter_context(module.register_forward_hook(note))
+            yield
+
+    def forward(self) -> contextlib.AbstractContextManager[None]:
+        return self._noting(self._forwards, self._nodes)
+
+    def backward(self) -> contextlib.AbstractContextManager[None]:
+        return self._noting(self._replays, None)
+
+    def find_cut_off(self, loss: Tensor, score: Callable[[], Tensor]) -> None:
+        """Call this before the backward pass. After it, a forward would leave FSDP2's root weights gathered."""
+        graph = _graph_of(loss)
+        reached = {module for module, nodes in self._nodes.items() if not graph.isdisjoint(nodes)}
+        for node in graph:  # a reentrant checkpoint is one node, whatever it holds
+            for layer in layers_behind(getattr(node, "run_function", None)):
+                reached.update(submodules(layer))
+        outside = {each: self._owners[each] for each in self._nodes if each in self._owners and each not in reached}
+        self._nodes.clear()
+        if any(gather_object([bool(outside)])):
+            self._cut_off = affecting_the_logps(outside, score)
+
+    def verdict(self, tolerance: float) -> Check:
+        gaps = [_gap(replay, self._forwards[module]) for module, replays in self._replays.items() for replay in replays]
+        figure = max(gaps, default=0.0)
+        if figure > tolerance:
+            return Check("gradients", FAILED, figure, tolerance, "A layer's replay differs from its forward.")
+        if self._cut_off.keys() & self._replays.keys():
+            return Check("gradients", NOT_CHECKED, detail="this kind of checkpointing hides which weights it reaches")
+        if missing := [name for names in self._cut_off.values() for name in names]:
+            return Check("gradients", FAILED, figure, tolerance, named(missing))
+        if not gaps and is_checkpointed(self._model):
+            return Check("gradients", NOT_CHECKED, detail="the step replayed no layer")
+        return at_most("gradients", figure, tolerance, "by its replays" if gaps else "checkpointing is off")

@@ -1,0 +1,78 @@
+"""Keeps the checks' extra passes from leaving a trace, and from differing by chance."""
+
+import contextlib
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import numpy
+import torch
+
+from vlfix._seams.models import Module, submodules
+
+
+@contextlib.contextmanager
+def overridden(owner: Any, **values: Any) -> Iterator[None]:
+    """Sets instance attributes for a while."""
+    before = {name: value for name, value in vars(owner).items() if name in values}
+    vars(owner).update(values)
+    try:
+        yield
+    finally:
+        for name in values.keys() - before.keys():
+            vars(owner).pop(name, None)
+        vars(owner).update(before)
+
+
+@contextlib.contextmanager
+def same_randomness(device: Any) -> Iterator[None]:
+    python_state, numpy_state = random.getstate(), numpy.random.get_state()
+    devices = {"devices": []} if device.type in ("cpu", "mps") else {"devices": [device], "device_type": device.type}
+    try:
+        with torch.random.fork_rng(**devices):
+            yield
+    finally:
+        random.setstate(python_state)
+        numpy.random.set_state(numpy_state)
+
+
+def _is_bookkeeping(value: Any) -> bool:
+    return value is None or type(value) is int or (torch.is_tensor(value) and not value.is_floating_point())
+
+
+@contextlib.contextmanager
+def same_bookkeeping(model: Module) -> Iterator[None]:
+    """A forward may leave things behind, such as `rope_deltas` or dynamically scaled frequencies."""
+    saved = [
+        (module, {k: v for k, v in vars(module).items() if k[0] != "_" and _is_bookkeeping(v)}, dict(module._buffers))
+        for module in submodules(model)
+        if type(module).__module__.partition(".")[0] not in ("torch", "deepspeed")
+    ]
+    try:
+        yield
+    finally:
+        for module, attributes, buffers in saved:
+            module.__dict__.update(attributes)
+            module._buffers.update(buffers)
+
+
+def _dropout_rates(module: Module) -> list[str]:
+    if isinstance(module, torch.nn.modules.dropout._DropoutNd):
+        return ["p"] if module.p else []
+    return [name for name, value in vars(module).items() if "drop" in name and type(value) is float and value > 0]
+
+
+def has_dropout(model: Module) -> bool:
+    return any(module.training and _dropout_rates(module) for module in submodules(model))
+
+
+@contextlib.contextmanager
+def steady(model: Module, with_dropout: bool = False) -> Iterator[None]:
+    """Training mode, so that checkpointing stays on, but with no dropout and no running statistics."""
+    with contextlib.ExitStack() as stack:
+        for module in submodules(model):
+            if isinstance(module, torch.nn.modules.batchnorm._BatchNorm):
+                stack.enter_context(overridden(module, training=False))
+            elif not with_dropout and (rates := _dropout_rates(module)):
+                stack.enter_context(overridden(module, **dict.fromkeys(rates, 0.0)))
+        yield
