@@ -1,26 +1,21 @@
 import os
 
+import hypothesis
 import pytest
 
 import vlfix
 
 pytest.register_assert_rewrite("launchers", "layouts", "ranks", "side_by_side")
 
-try:
-    import hypothesis
-except ImportError:  # `make test-gpu` runs in the user's own environment, and has no property tests
-    pass
-else:
-    hypothesis.settings.register_profile(
-        "seeded",
-        derandomize=True,
-        deadline=None,
-        database=None,
-        phases=[hypothesis.Phase.generate],  # shrinking a failure that builds models takes minutes
-        suppress_health_check=list(hypothesis.HealthCheck),
-    )
-    hypothesis.settings.load_profile("seeded")
-
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    phases=[hypothesis.Phase.generate],  # shrinking a failure that builds models takes minutes
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
 
 os.environ["OMP_NUM_THREADS"] = "1"  # fastest for tiny models, and safe to fork
 

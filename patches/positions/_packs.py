@@ -24,8 +24,8 @@ def starts_from_text(text: Tensor, real: Tensor, has_mask: bool) -> Tensor:
     counts, restarts = follows & (step == 1), real & (real.cumsum(1) > 1) & (text == 0)
     is_regular = (counts | restarts | ~follows).all()
     goes_back = follows & (step < 0)
-    is_pack = (restarts.any() & is_regular) | (restarts & (goes_back | ~follows)).any()
-    is_pack = is_pack if has_mask else is_pack | (goes_back.any() & counts.any())
+    drops = restarts & (goes_back | ~follows) if has_mask else goes_back | (restarts & ~follows)
+    is_pack = (restarts.any() & is_regular) | (drops.any() & counts.any())
     return is_pack & (restarts | goes_back | (follows & ~counts & counts.any()))
 
 

@@ -21,11 +21,22 @@ def forward(model):
     return _logits(model.eval())
 
 
-def backward(model):
-    if model.supports_gradient_checkpointing:
-        model.gradient_checkpointing_enable({"use_reentrant": True})
+def _gradients(model, reentrant):
+    if model.supports_gradient_checkpointing and reentrant is not None:
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    torch.manual_seed(0)
     _logits(model.train()).square().mean().backward()
-    return [weight.grad for weight in model.parameters()]
+    return torch.cat([(weight * 0 if weight.grad is None else weight.grad).flatten() for weight in model.parameters()])
+
+
+def backward(model):
+    return _gradients(model, reentrant=False)
+
+
+def reentrant_backward(model):
+    """Stock gets this wrong for most models with cross-attention, so it also says whether it is right."""
+    right, found = _gradients(copy.deepcopy(model), None), _gradients(model, reentrant=True)
+    return found, bool((found - right).norm() <= 1e-5 * right.norm())
 
 
 def generate(model):
@@ -61,7 +72,7 @@ def cast_with_loaded_frequencies(model):
     return _logits(model, torch.bfloat16)
 
 
-STEPS = (forward, backward, generate, save_and_load, cast, cast_with_loaded_frequencies)
+STEPS = (forward, backward, reentrant_backward, generate, save_and_load, cast, cast_with_loaded_frequencies)
 
 
 def _life_of(kind):
@@ -72,6 +83,10 @@ def _life_of(kind):
     return seen
 
 
+def _is_right(seen):
+    return seen is not None and seen.error is None and seen.value[1]
+
+
 def _compare(kinds):
     """The steps that differ, and the architectures that stock took through every step."""
     stock, patched = stock_and_patched(lambda: {kind: _life_of(kind) for kind in kinds})
@@ -80,8 +95,10 @@ def _compare(kinds):
         exact = stock[kind].pop("cast_with_loaded_frequencies", None)
         if exact and not exact.error and patched[kind].get("cast") and patched[kind]["cast"].value == exact.value:
             del stock[kind]["cast"]
+        if _is_right(patched[kind].get("reentrant_backward")) and not _is_right(stock[kind]["reentrant_backward"]):
+            del stock[kind]["reentrant_backward"]
         harmed += [f"{kind}: {step}" for step, seen in stock[kind].items() if patched[kind].get(step) != seen]
-        complete += [kind] * all(seen.error is None for seen in stock[kind].values())
+        complete += [kind] * all(seen.error is None for step, seen in stock[kind].items() if "reentrant" not in step)
     return harmed, complete
 
 

@@ -47,10 +47,11 @@ def test_stepping_past_a_decorator():
     def program():
         model, modes = llama().eval(), []
         model.register_forward_hook(lambda *_: modes.append(torch.is_grad_enabled()))
-        model.generate.__wrapped__(model, IDS, max_new_tokens=1)
+        for beneath in (model.generate.__wrapped__, inspect.unwrap(model.generate)):
+            beneath(model, IDS, max_new_tokens=1)
         return modes
 
-    assert assert_unharmed(program) == [True]
+    assert assert_unharmed(program)[-1] is True
 
 
 @needs(transformers=">=4.45,<5")

@@ -38,7 +38,7 @@ def is_mended(model, tolerance=1e-3):
 def refuses_lost_placeholders(model):
     """This fix sits on the outside model's top-level forward."""
     batch = padded(two_prompts("idefics3"))
-    batch["input_ids"][0][batch["input_ids"][0] == IMAGE] = FIRST_WORD
+    batch["input_ids"][batch["input_ids"] == IMAGE] = FIRST_WORD
     with pytest.raises(ValueError, match="image tiles"):
         logits(model, batch)
     return True

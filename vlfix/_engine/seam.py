@@ -154,7 +154,9 @@ class Seam:
         # One step down still leaves a decorator behind: `generate.__wrapped__` is how people get gradients.
         beneath = getattr(original, "__wrapped__", original)
         wrapped.__wrapped__ = _UnwrapStop(wrapped, beneath) if self.name == "forward" else beneath
-        wrapped.__signature__, wrapped.__vlfix__ = signature, self
+        if beneath is original:  # `getfullargspec` follows no `__wrapped__`
+            wrapped.__signature__ = signature
+        wrapped.__vlfix__ = self
         return wrapped
 
     def __deepcopy__(self, _: Any) -> "Seam":

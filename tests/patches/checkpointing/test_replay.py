@@ -71,3 +71,15 @@ def test_a_prefix_passed_as_a_cache_is_used_and_learns(patched, reentrant):
 
     for found, right in zip(gradient(True), gradient(False), strict=True):
         assert relative_gap(found, right) < 1e-5
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_cache_that_the_caller_asks_for_carries_gradients_to_its_prefix(patched, reentrant):
+    def gradient(is_wrapped):
+        model, ids = build("llava"), torch.arange(20, 32)[None]
+        if is_wrapped:
+            wrap_decoder_layers(model, reentrant)
+        cache = model(input_ids=ids[:, :8], use_cache=True).past_key_values
+        return backward(model, logits(model, {"input_ids": ids[:, 8:]}, past_key_values=cache, use_cache=True))
+
+    assert relative_gap(gradient(True), gradient(False)) < 1e-5

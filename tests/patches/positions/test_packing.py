@@ -2,6 +2,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from layouts import PACKABLE, check_pack, layouts, pack_options
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import vlfix
 from vlfix._lab.case import gap
@@ -66,3 +67,18 @@ def test_a_padded_batch_is_not_searched_and_keeps_its_bits(family, monkeypatch):
     vlfix.apply(only=["packed-samples"])
     monkeypatch.setattr(_packs, "sample_numbers", None)
     assert logits(build(family), batch).equal(stock)
+
+
+def test_a_long_pack_makes_one_tensor_of_its_length_squared(patched):
+    class Squares(TorchDispatchMode):
+        def __torch_dispatch__(self, function, _, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            if torch.is_tensor(result) and result.shape[-2:] == (length, length):
+                made[result.untyped_storage().data_ptr()] = result  # kept, so that no address comes twice
+            return result
+
+    pack, made = packed(samples("qwen2_vl", [300, Picture(), 3], [400])), {}
+    length = pack["input_ids"].shape[1]
+    with Squares():
+        logits(build("qwen2_vl", "sdpa"), pack)
+    assert len(made) == 1

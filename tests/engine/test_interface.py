@@ -1,0 +1,87 @@
+"""What a program written against 0.1.0 may rely on. Entries are added here, and never changed or removed."""
+
+import dataclasses
+import inspect
+import json
+
+import pytest
+import toy
+
+import vlfix
+from vlfix._lab.doctor import Finding, Outcome
+from vlfix._verify.verdicts import CHECKS, Check, Verification
+
+FAULT_IDS = """accumulation-scale checkpoint-replay checkpointing-settings decode-positions frozen-tower hook-leak
+ignored-images image-attention image-positions image-token-count imageless-rank legacy-merging mask-length merger-dtype
+merger-mismatch missing-token-types packed-samples patch-positions pixel-routing prompt-truncation reentrant-gradients
+rollout-checkpointing rollout-uneven-ranks rotary-precision sampled-markers sampling-defaults sliding-cache
+stale-positions text-only-rows token-type-padding token-type-shift tower-features training-positions uncached-rollout
+video-positions video-token-count"""
+DEFAULTS = {
+    "apply": {"only": None, "skip": None, "strict": False, "verify": False},
+    "status": {},
+    "undo": {},
+    "verify": {"trainer": inspect.Parameter.empty, "on_failure": "raise"},
+}
+
+
+@pytest.fixture
+def stack(tmp_path):
+    for name, version in (("transformers", "4.53.2"), ("trl", "0.20.0")):
+        toy.write_package(tmp_path, name, version)
+    return tmp_path
+
+
+@pytest.mark.parametrize("name", DEFAULTS)
+def test_functions(name):
+    found = {key: each.default for key, each in inspect.signature(getattr(vlfix, name)).parameters.items()}
+    assert name in vlfix.__all__ and found.items() >= DEFAULTS[name].items()
+    assert all(found[added] is not inspect.Parameter.empty for added in found.keys() - DEFAULTS[name].keys())
+
+
+def test_classes():
+    assert issubclass(vlfix.VlfixWarning, UserWarning) and not issubclass(vlfix.PatchError, RuntimeError)
+    check = Check("image", "passed")
+    assert vlfix.VerificationError("text", [check]).checks == [Verification([check])["image"]]
+    assert dataclasses.asdict(check).keys() >= {"name", "verdict", "figure", "tolerance", "detail"}
+    assert CHECKS.keys() >= {"rollout", "alone", "image", "gradients", "reference", "rotary"}
+
+
+def test_fault_ids_and_the_report(monkeypatch):
+    monkeypatch.setenv("VLFIX", "0")
+    report = vlfix.apply(only=FAULT_IDS.split(), skip=FAULT_IDS.split())
+    assert [(report[name].id, report[name].state) for name in FAULT_IDS.split()] == [
+        (name, "skipped") for name in FAULT_IDS.split()
+    ]
+    assert report.versions.keys() >= {"transformers", "trl", "torch", "accelerate", "peft", "deepspeed", "flash_attn"}
+    assert report.as_dict().keys() >= {"versions", "untested", "faults"} and report.untested == ()
+    assert all(fault.reason and fault.id in str(report) for fault in report) and list(report) == list(report.faults)
+
+
+def test_commands(stack):
+    assert toy.run("-m", "vlfix", "--version").stdout == f"vlfix {vlfix.__version__}\n"
+    record = json.loads(toy.run("-m", "vlfix", "status", "--json", path=stack).stdout)
+    assert record.keys() >= {"versions", "untested", "faults"}
+    assert all(fault.keys() >= {"id", "state", "reason", "present", "effect", "remedy"} for fault in record["faults"])
+    assert json.loads(toy.run("-m", "vlfix", "doctor", "hook-leak", "--json").stdout).keys() >= {"ok", "error"}
+
+
+def test_the_json_of_a_doctors_finding():
+    finding = Finding("a", "applied", {"case": Outcome("crash")}, {"case": Outcome("ok", 0.0)}, []).as_dict()
+    assert finding.keys() >= {"id", "state", "stock", "patched", "cases"}
+    assert finding["cases"][0].keys() >= {"name", "stock", "patched"}
+    assert finding["stock"].keys() >= {"verdict", "distance", "detail"}
+
+
+@pytest.mark.parametrize(
+    ("variables", "shown"),
+    [
+        ({"VLFIX": "0"}, "VLFIX=0 is set"),
+        ({"VLFIX_SKIP": "mask-length"}, "named in VLFIX_SKIP"),
+        ({"VLFIX_STRICT": "1"}, "PatchError"),  # the toy packages have none of the targets
+        ({"VLFIX_VERIFY": "maybe"}, "Use 1, 0 or warn"),
+    ],
+)
+def test_variables(stack, variables, shown):
+    done = toy.run("-c", "import vlfix.auto, transformers; print(vlfix.apply())", path=stack, **variables)
+    assert shown in done.stdout + done.stderr
