@@ -10,6 +10,7 @@ from typing import Any
 from vlfix._engine.call import Call
 from vlfix._engine.records import DECLINED, Fault, Wrap
 from vlfix._seams.checkpointing import REENTRANT, is_tracked, layers_behind
+from vlfix._seams.forward import is_compiling
 from vlfix._seams.input_hooks import NAME, after_hooking, implicit_hooks
 from vlfix._seams.models import Module, submodules
 
@@ -31,8 +32,9 @@ class _WhileTrainable:
         self.hook, self.stacks, self.seam, self.__name__ = hook, stacks, seam, NAME
 
     def __call__(self, *arguments: Any) -> Any:
-        is_undone = spare_frozen_towers not in self.seam.steps.around
-        return self.hook(*arguments) if is_undone or _can_learn(self.stacks) else None
+        # torch.compile's partitioner fails on checkpointed attention that the backward pass never reaches.
+        is_as_stock = is_compiling() or spare_frozen_towers not in self.seam.steps.around
+        return self.hook(*arguments) if is_as_stock or _can_learn(self.stacks) else None
 
 
 def _stacks_around(model: Module, embedding: Module) -> list[Module]:

@@ -27,4 +27,4 @@ def _text_only_trainer(family: str) -> float:
 
 def cases() -> Iterator[Case]:
     takes_images = matches({"trl": ">=0.20"}, detect())
-    yield case(_images_column, "qwen2_5_vl") if takes_images else case(_text_only_trainer, "qwen2_vl")
+    yield case(_images_column, "qwen2_5_vl") if takes_images else case(_text_only_trainer, "llava")

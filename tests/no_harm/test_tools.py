@@ -12,7 +12,8 @@ from architectures import llama, tiny
 from side_by_side import assert_unharmed
 from stacks import needs, slow_before_5
 
-from vlfix._lab.models import build, enable_checkpointing, noise
+from vlfix._lab.models import as_if_with_adapters, backward, build, enable_checkpointing, logits, noise, train_only
+from vlfix._lab.samples import two_prompts
 
 IDS = torch.arange(20, 32)[None]
 MODELS = {"llama": llama, "qwen2_vl": lambda: build("qwen2_vl")}
@@ -77,6 +78,17 @@ def test_one_graph(name, tool):
         if tool == "export":
             return torch.export.export(model, (), batch, strict=False).module()(**batch).logits
         return torch.compile(model, fullgraph=True, backend="eager")(**batch).logits
+
+    assert_unharmed(program)
+
+
+@needs(transformers=">=4.53")
+@pytest.mark.slow
+def test_compiling_a_checkpointed_model_whose_tower_is_frozen():
+    def program():
+        model = as_if_with_adapters(train_only(build("llava"), towers=False))
+        enable_checkpointing(model)
+        return backward(model, logits(torch.compile(model, backend="aot_eager"), two_prompts("llava")[0].inputs))
 
     assert_unharmed(program)
 
