@@ -2,7 +2,7 @@ PYTHON ?= python3
 MATRIX = $(PYTHON) -m matrix
 DEMO_PYTHON = $(MATRIX) python 4.53.2+0.20.0
 
-.PHONY: demo test test-all lint test-gpu matrix matrix-add docs bench
+.PHONY: demo test test-all lint test-gpu matrix census matrix-add docs bench
 
 demo:
 	@$(DEMO_PYTHON) -c ""
@@ -29,6 +29,10 @@ test-gpu:
 
 matrix:
 	$(MATRIX) run $(STACKS)
+	$(MATRIX) publish
+
+census:
+	$(MATRIX) census $(STACKS)
 	$(MATRIX) publish
 
 matrix-add:

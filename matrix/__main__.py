@@ -4,7 +4,7 @@ import argparse
 import os
 import sys
 
-from . import benchmarks, environments, releases, suites
+from . import benchmarks, census, environments, releases, suites
 from .stacks import Stack
 
 
@@ -21,6 +21,11 @@ def main() -> int:
     run.add_argument("stacks", nargs="*", help="such as 4.53.2 or 4.53.2+0.20.0; all listed ones by default")
     run.add_argument("--all", action="store_true", help="also those that have one")
     run.add_argument("--jobs", type=int)
+    count = commands.add_parser(
+        "census", help="take a GRPO step on each architecture that has no result from this commit"
+    )
+    count.add_argument("stacks", nargs="*")
+    count.add_argument("--family", action="append", default=[], help="only this one, whatever its result")
     commands.add_parser("add", help="list the releases that the index has gained")
     commands.add_parser("publish", help="write the generated docs from the results")
     test = commands.add_parser("test", help="run the test suites, each in its own environment")
@@ -51,6 +56,10 @@ def main() -> int:
         from .publish import publish
 
         return publish()
+    if options.command == "census":
+        from .results import current_commit
+
+        return census.run([Stack.parse(text) for text in options.stacks], options.family, current_commit())
     from .runner import run as run_stacks
 
     stacks, named = releases.listed(), [Stack.parse(text) for text in options.stacks]

@@ -2,7 +2,8 @@
 
 The usual cure hooks the text embeddings alone, so adapters in a vision tower learn nothing. Here a layer with
 trainable weights gets an extra input that requires a gradient. Tensors passed by keyword, such as Mllama's image
-states, become inputs too: otherwise the replay runs backward through the graph that made them, and frees it.
+states, become inputs too: otherwise the replay runs backward through the graph that made them, and frees it. So do
+those inside a tuple or a dict, and what a layer leaves in a dict for later layers becomes one of its outputs.
 """
 
 import functools
@@ -13,6 +14,7 @@ from vlfix._engine.call import Call
 from vlfix._engine.records import Fault, Wrap
 from vlfix._seams.checkpointing import REENTRANT, is_tracked, layers_behind
 from vlfix._seams.models import Tensor
+from vlfix.patches.checkpointing._containers import needs_carrying, with_containers_flattened
 
 
 @functools.cache
@@ -65,6 +67,10 @@ def _with_an_extra_input(call: Call) -> Any:
     return _each_tensor(output, torch.Tensor.detach)
 
 
+def _trains(function: Any) -> bool:
+    return any(weight.requires_grad for layer in layers_behind(function) for weight in layer.parameters())
+
+
 def connect_to_the_graph(call: Call) -> Any:
     import torch
 
@@ -72,6 +78,10 @@ def connect_to_the_graph(call: Call) -> Any:
         return call.run()
     function, count, is_connected = call.args[1], len(call.args) - 3, any(map(is_tracked, call.args[3:]))
     keywords = function.keywords if isinstance(function, functools.partial) else {}
+    if any(map(needs_carrying, (*call.args[3:], *keywords.values()))):
+        call.args[1:], unpack = with_containers_flattened(function, call.args[2], call.args[3:], keywords)
+        is_connected = any(map(is_tracked, call.args[3:]))
+        return unpack(call.run() if is_connected or not _trains(function) else _with_an_extra_input(call))
     # The replay reaches a leaf by itself.
     lifted = {
         name: value for name, value in keywords.items() if is_tracked(value) and not (is_connected and value.is_leaf)
@@ -79,7 +89,7 @@ def connect_to_the_graph(call: Call) -> Any:
     if lifted:
         call.args[1] = lambda *values: function(*values[:count], **dict(zip(lifted, values[count:], strict=True)))
         call.args += lifted.values()
-    elif not is_connected and any(w.requires_grad for layer in layers_behind(function) for w in layer.parameters()):
+    elif not is_connected and _trains(function):
         return _with_an_extra_input(call)
     return call.run()
 
@@ -87,8 +97,8 @@ def connect_to_the_graph(call: Call) -> Any:
 FAULT = Fault(
     id="reentrant-gradients",
     kind="wrong",
-    trigger="Training adapters in the vision tower, with reentrant checkpointing.",
-    effect="With reentrant checkpointing, vision adapters and towers with frozen embeddings get no gradient.",
+    trigger="Training adapters in the vision tower, or Gemma 4, with reentrant checkpointing.",
+    effect="With reentrant checkpointing, vision adapters and keys that layers share get no gradient.",
     remedy="Every checkpointed layer with trainable weights joins the backward pass.",
     affects={"transformers": ">=4.45"},
     errors=[

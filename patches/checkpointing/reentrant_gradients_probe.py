@@ -6,6 +6,7 @@ from vlfix._lab.case import Case, case, relative_gap
 from vlfix._lab.families import MAIN, present
 from vlfix._lab.models import backward, build, enable_checkpointing, logits, train_only
 from vlfix._lab.samples import padded, two_prompts
+from vlfix._lab.steps.batches import reentrant_error
 
 
 def _reentrant(family: str) -> float:
@@ -21,3 +22,5 @@ def _reentrant(family: str) -> float:
 def cases() -> Iterator[Case]:
     for family in present(*MAIN):
         yield case(_reentrant, family)
+    for family in present("gemma4", "llava_onevision1_5"):
+        yield case(reentrant_error, family, name="containers")

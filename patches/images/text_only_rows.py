@@ -8,8 +8,11 @@ from typing import Any
 
 from vlfix._engine.call import Call
 from vlfix._engine.records import DECLINED, Fault
-from vlfix._seams.trainers.adapters import AtTrainer, sees_images, state_of
+from vlfix._engine.releases import matches
+from vlfix._engine.stack import version_of
+from vlfix._seams.trainers.adapters import AtTrainer, adapter_of, sees_images, state_of
 from vlfix._seams.trainers.encodings import token_fields, token_rows, with_blank_rows
+from vlfix._seams.trainers.own_route import own_route
 from vlfix._seams.trainers.rollout import TEXT_ONLY_ROWS, Rollout, at_processor
 from vlfix._seams.trainers.rows import images_of, in_parts
 from vlfix._seams.trainers.scoring import WITHOUT_TOWER, at_scoring, drop_images, has_no_image, score_in_chunks
@@ -24,7 +27,8 @@ def _with(call: Call, **options: Any) -> Any:
 
 
 def _has_text_only_rows(rollout: Rollout) -> bool:
-    return state_of(rollout.trainer).has_image_column and not all(map(images_of, rollout.rows))
+    state = state_of(rollout.trainer)
+    return (state.has_image_column or "image" in state.kinds) and not all(s.media("image") for s in rollout.samples)
 
 
 def in_two_parts(rollout: Rollout, call: Call) -> Any:
@@ -35,7 +39,7 @@ def in_two_parts(rollout: Rollout, call: Call) -> Any:
     flags = [row is not None and row != [] for row in images]
     images = list(itertools.compress(images, flags))
     if len(flags) != len(texts):  # some chat templates leave the empty rows out
-        flags = [bool(images_of(row)) for row in rollout.rows]
+        flags = [bool(sample.media("image")) for sample in rollout.samples]
     if not images or len(flags) != len(texts) or sum(flags) != len(images) or all(flags):
         return _with(call, images=images or None)
     pictured, plain = (
@@ -50,10 +54,13 @@ def in_two_parts(rollout: Rollout, call: Call) -> Any:
 
 
 def with_turns_in_parts(rollout: Rollout, call: Call) -> Any:
-    """In a batch with no image TRL leaves the text as strings, which processors' templates misread."""
-    turns = call.get("conversation")
-    if _has_text_only_rows(rollout) and isinstance(turns, list) and turns:
-        call.set("conversation", in_parts(turns) if isinstance(turns[0], dict) else list(map(in_parts, turns)))
+    """In a batch with no image TRL leaves the text as strings, which processors misread, or crash on."""
+    turns = call.args[1]
+    would_crash = call.get("tokenize") and matches(
+        {"transformers": "<5.4"}, {"transformers": version_of("transformers")}
+    )
+    if (would_crash or _has_text_only_rows(rollout)) and isinstance(turns, list) and turns:
+        call.args[1] = in_parts(turns) if isinstance(turns[0], dict) else list(map(in_parts, turns))
     return call.run()
 
 
@@ -83,6 +90,18 @@ def skip_the_tower(chunk: Call) -> Any:
     return chunk.run()
 
 
+def skip_the_tower_in_a_whole_batch(call: Call) -> None:
+    """Liger's loss is not told how many images there are."""
+    if call.get("pixel_values") is not None and len(call.get("pixel_values")) == 0:
+        drop_images(call)
+
+
+def cannot_be_scored_apart(rollout: Rollout) -> bool:
+    """Distillation has no scoring method to split, and no count of images there."""
+    has_images = "image" in state_of(rollout.trainer).kinds
+    return has_images and _has_text_only_rows(rollout) and not adapter_of(rollout.trainer).method("scoring")
+
+
 FAULT = Fault(
     id="text-only-rows",
     kind="crash",
@@ -97,9 +116,11 @@ FAULT = Fault(
     ],
     fixes=[
         AtTrainer("rollout", prepare=with_empty_lists, needs=("inputs",)),
-        AtTrainer("rewards", prepare=with_cells_as_written, needs=("inputs",)),
+        AtTrainer("rewards", prepare=with_cells_as_written),
         *at_processor("__call__", in_two_parts, TEXT_ONLY_ROWS),
         *at_processor("apply_chat_template", with_turns_in_parts, TEXT_ONLY_ROWS),
         at_scoring(split=score_apart, around=skip_the_tower, order=WITHOUT_TOWER),
+        AtTrainer("hidden states", prepare=skip_the_tower_in_a_whole_batch),
+        *own_route(cannot_be_scored_apart, order=4),
     ],
 )

@@ -5,6 +5,7 @@ The types are then one column wider than the ids, and Gemma3 reads them from the
 
 from vlfix._engine.call import Call
 from vlfix._engine.records import Fault
+from vlfix._seams.trainers.adapters import AtTrainer
 from vlfix._seams.trainers.scoring import at_scoring
 
 
@@ -23,5 +24,5 @@ FAULT = Fault(
     effect="The loss sees Gemma3's image one token to the right of where the rollout saw it.",
     remedy="Token types are lined up with the ids.",
     affects={"trl": ">=0.24"},
-    fixes=[at_scoring(prepare=drop_second_bos)],
+    fixes=[at_scoring(prepare=drop_second_bos), AtTrainer("hidden states", prepare=drop_second_bos, order=1)],
 )

@@ -24,6 +24,17 @@ def check_lengths(call: Call) -> None:
         warn(complaint)  # a third-party method may fit the two together itself
 
 
+def check_token_types(call: Call) -> None:
+    ids, kinds = call.get("input_ids"), call.get("mm_token_type_ids")
+    if ids is None or kinds is None or call.get("attention_mask") is None:  # stock indexes them with the mask
+        return
+    if kinds.shape[-1] < ids.shape[-1] and is_built_in(call.seam.owner):
+        raise ValueError(
+            f"vlfix: mm_token_type_ids has {kinds.shape[-1]} tokens a row, but input_ids has {ids.shape[-1]}. "
+            "When you append tokens to a prompt, append a 0 to its token types for each."
+        )
+
+
 FAULT = Fault(
     id="mask-length",
     kind="guard",
@@ -32,5 +43,9 @@ FAULT = Fault(
     remedy="The call is refused, with both lengths.",
     affects={"transformers": ">=4.45"},
     errors=["The shape of the mask [14] at index 0 does not match the shape of the indexed tensor [13] at index 0"],
-    fixes=[EachClass("get_rope_index", check=check_lengths, expects=POSITION_MODELS)],
+    upstream=["https://github.com/huggingface/transformers/issues/44805"],
+    fixes=[
+        EachClass("get_rope_index", check=check_lengths, expects=POSITION_MODELS),
+        EachClass("get_rope_index", check=check_token_types, order=1, only_on={"transformers": ">=5.3"}),
+    ],
 )

@@ -10,7 +10,7 @@ from vlfix._engine.call import Call
 from vlfix._engine.records import EachClass, Fault, Wrap
 from vlfix._seams.forward import TOKEN_TYPES
 from vlfix._seams.generate import GENERATE, IMAGE_TYPES
-from vlfix._seams.models import Tensor, is_decoding, takes, token_id
+from vlfix._seams.models import Tensor, is_decoding, names_used, takes, token_id
 from vlfix._seams.rope_index import has_grids, kinds_of
 
 
@@ -70,6 +70,19 @@ def add_image_types_to_rollout(call: Call) -> None:
         call.set("token_type_ids", _image_types(call, ids))
 
 
+def add_text_kinds_in_training(call: Call) -> None:
+    """Molmo2 refuses a training forward without them, though its own decode steps leave them out."""
+    ids, has_media = call.get("input_ids"), any("pixel" in name and v is not None for name, v in call.kwargs.items())
+    if call.get("mm_token_type_ids") is not None or ids is None or not call.instance.training or has_media:
+        return
+    if not call.get("mm_encoder_outputs") or is_decoding(call, ids.shape[1]):
+        call.set("mm_token_type_ids", ids * 0)
+
+
+def _demands_kinds(cls: type) -> bool:
+    return any("`mm_token_type_ids` is required as a model input" in name for name in names_used(cls, "forward"))
+
+
 def _takes_image_types(cls: type) -> bool:
     return takes(cls, "forward", "pixel_values", "token_type_ids")
 
@@ -113,6 +126,7 @@ FAULT = Fault(
             order=TOKEN_TYPES + 2,
             only_on={"transformers": ">=5.0,<5.6"},
         ),
+        EachClass("forward", where=_demands_kinds, prepare=add_text_kinds_in_training, order=TOKEN_TYPES + 3),
         Wrap(GENERATE, prepare=add_image_types_to_rollout, order=IMAGE_TYPES),
     ],
 )

@@ -1,7 +1,7 @@
-"""A rank with no image skips the vision tower, while the other ranks wait for it there.
+"""A rank with no image skips the vision tower, while the other ranks wait for it there. Videos go the same way.
 
 ZeRO-3 and FSDP gather the tower's weights together, and DDP reduces its gradients together, so the job hangs. Such a
-rank now adds one row with a blank picture, and drops that row's results. Its gradient is exactly zero.
+rank now adds one row with a blank picture or video, and drops that row's results. Its gradient is exactly zero.
 """
 
 from typing import Any
@@ -9,86 +9,81 @@ from typing import Any
 from vlfix._engine.call import Call
 from vlfix._engine.records import DECLINED, Fault, Wrap
 from vlfix._seams.generate import BLANK_ROW, GENERATE
-from vlfix._seams.models import Tensor
+from vlfix._seams.trainers import tickets
 from vlfix._seams.trainers.adapters import AtTrainer, sees_images, state_of, uses_fsdp
-from vlfix._seams.trainers.encodings import PER_TOKEN
-from vlfix._seams.trainers.pixels import PER_IMAGE, WITH_PIXELS, is_laid_out_by_row
-from vlfix._seams.trainers.rollout import FOLLOW_ROLLOUTS, rollout_by
-from vlfix._seams.trainers.rows import images_of
-from vlfix._seams.trainers.scoring import (
-    WITH_BLANK_ROW,
-    at_scoring,
-    drop_images,
-    has_no_image,
-    score_in_chunks,
-    take_whole,
-)
+from vlfix._seams.trainers.encoder import encoder_of
+from vlfix._seams.trainers.own_route import with_tickets
+from vlfix._seams.trainers.planning import PLAN
+from vlfix._seams.trainers.rollout import rollout_by
+from vlfix._seams.trainers.samples import Sample, blank
+from vlfix._seams.trainers.scoring import WITH_BLANK_ROW, at_scoring, has_no_image, score_in_chunks
 
 
-def _blank_row(trainer: Any) -> dict[str, Tensor]:
-    notes = state_of(trainer).notes
-    if "imageless-rank" not in notes:
-        from PIL import Image
-
-        processor = trainer.processing_class
-        turn = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "."}]}]
-        text = processor.apply_chat_template(turn, add_generation_prompt=True, tokenize=False)
-        # White, since the Idefics line takes an all-zero picture for padding.
-        row = processor(text=[text], images=[[Image.new("RGB", (64, 64), "white")]], return_tensors="pt")
-        notes["imageless-rank"] = {name: trainer._prepare_input(value) for name, value in row.items()}
-    return dict(notes["imageless-rank"])
+def _shared_kinds(trainer: Any) -> frozenset[str]:
+    if trainer.accelerator.num_processes == 1 or not sees_images(trainer):
+        return frozenset()
+    return state_of(trainer).kinds
 
 
-def _add_blank_row(call: Call, trainer: Any, completion_length: int) -> int:
-    """Returns how many columns of padding the real rows gained on their left."""
+def _blank_row(trainer: Any, kind: str) -> tuple[tickets.Stub, list[int]]:
+    notes, encoder = state_of(trainer).notes, encoder_of(trainer)
+    if (key := f"imageless-rank {kind}") not in notes:
+        sample = encoder.showing(blank(kind))
+        notes[key] = tickets.Stub(encoder, sample), encoder.run([sample])["input_ids"][0].tolist()
+    return notes[key]
+
+
+def _add_blank_rows(call: Call, trainer: Any, completion_length: int) -> tuple[int, int]:
+    """One for each kind of media that only other ranks have. Returns how many, and the columns gained on the left."""
     import torch
 
-    blank, ids = _blank_row(trainer), call.get("input_ids")
-    length = blank["input_ids"].shape[1] + completion_length
-    width = max(ids.shape[1], length)
-    filler = {"input_ids": trainer.processing_class.tokenizer.pad_token_id or 0, "sampling_mask": -1}
-    for name in (*PER_TOKEN, "sampling_mask"):
-        rows = call.get(name)
-        if rows is None and (name not in blank or not (call.accepts(name) or call.parameters.takes_any_keyword)):
-            continue
-        rows = torch.zeros_like(ids) if rows is None else rows[:, -ids.shape[1] :]
-        grown = rows.new_full((len(rows) + 1, width, *rows.shape[2:]), filler.get(name, 0))
-        grown[:-1, width - rows.shape[1] :] = rows
-        if name in blank:
-            grown[-1, width - length : width - completion_length] = blank[name][0]
-            grown[-1, width - completion_length :] = blank[name][0, -1]
+    ids, pixels = call.get("input_ids"), call.get("pixel_values")
+    if tickets.are_tickets(pixels):
+        stubs = tickets.stubs_of(pixels)
+    elif has_no_image(call) and not any("pixel" in name and name != "pixel_values" for name in _given(call)):
+        stubs = [_text_row(trainer)] * len(ids)
+    else:
+        return 0, 0
+    missing = _shared_kinds(trainer).difference(*(stub.sample.kinds for stub in stubs))
+    if not (blanks := [_blank_row(trainer, kind) for kind in sorted(missing)]):
+        return 0, 0
+    rows = [own + own[-1:] * completion_length for _, own in blanks]
+    width = max(ids.shape[1], *map(len, rows))
+    fillers = {"input_ids": trainer.processing_class.tokenizer.pad_token_id or 0, "attention_mask": 0}
+    for name, filler in fillers.items():
+        grown = call.get(name).new_full((len(ids) + len(rows), width), filler)
+        grown[: len(ids), width - ids.shape[1] :] = call.get(name)
+        for place, row in enumerate(rows, len(ids)):
+            grown[place, width - len(row) :] = grown.new_tensor(row) if name == "input_ids" else 1
         call.set(name, grown)
-    for name in {*WITH_PIXELS, *PER_IMAGE} & blank.keys():
-        if call.accepts(name) or call.parameters.takes_any_keyword:
-            others = [torch.zeros_like(blank[name])] * len(ids) if is_laid_out_by_row(blank) else []
-            call.set(name, torch.cat([*others, blank[name]]))
-    return int(width - ids.shape[1])
+    if (support := call.get("sampling_mask")) is not None:
+        call.set("sampling_mask", torch.cat([support, support.new_full((len(rows), *support.shape[1:]), -1)]))
+    with_tickets(call, trainer._prepare_input(tickets.tickets_for(stubs + [stub for stub, _ in blanks])))
+    return len(rows), width - ids.shape[1]
 
 
-def _shares_a_tower(trainer: Any) -> bool:
-    return state_of(trainer).has_image_column and trainer.accelerator.num_processes > 1 and sees_images(trainer)
+def _given(call: Call) -> list[str]:
+    return [name for name, value in call.kwargs.items() if value is not None and name != "pixel_attention_mask"]
+
+
+def _text_row(trainer: Any) -> tickets.Stub:
+    return state_of(trainer).notes.setdefault("imageless-rank text", tickets.Stub(encoder_of(trainer), Sample()))
 
 
 def score_apart(call: Call) -> Any:
     counts = call.get("num_images")
-    return score_in_chunks(call) if _shares_a_tower(call.instance) and not (counts and all(counts)) else DECLINED
+    is_safe = counts and all(counts) and not tickets.are_tickets(call.get("pixel_values"))
+    return score_in_chunks(call) if _shared_kinds(call.instance) and not is_safe else DECLINED
 
 
-def score_with_a_picture(chunk: Call) -> Any:
-    trainer, rows = chunk.instance, len(chunk.get("input_ids"))
-    if not _shares_a_tower(trainer) or not has_no_image(chunk):
+def score_with_every_kind(chunk: Call) -> Any:
+    rows = len(chunk.get("input_ids"))
+    if not _shared_kinds(chunk.instance) or not _add_blank_rows(chunk, chunk.instance, chunk.get("logits_to_keep"))[0]:
         return chunk.run()
-    drop_images(chunk)
-    _add_blank_row(chunk, trainer, chunk.get("logits_to_keep"))
-    chunk.set("num_images", [0] * rows + [1])
-    chunk.set("batch_size", rows + 1)
-    pixels = chunk.get("pixel_values")
-    if chunk.accepts("num_tiles") and (
-        chunk.get("spatial_shapes") is not None or (pixels.ndim == 4 and len(pixels) > 1)
-    ):
-        chunk.set("num_tiles", [0] * rows + [len(pixels)])
-    take_whole(chunk)
-    return tuple(value[:-1] if getattr(value, "ndim", 0) else value for value in chunk.run())
+    if chunk.accepts("batch_size"):
+        chunk.set("batch_size", len(chunk.get("input_ids")))
+    result = chunk.run()
+    return tuple(v[:rows] if getattr(v, "ndim", 0) else v for v in result) if type(result) is tuple else result[:rows]
 
 
 def _rolls_out_sharded(trainer: Any) -> bool:
@@ -102,7 +97,7 @@ def join_the_image_log(call: Call) -> Any:
     """Ranks that have images gather them for the log as their last act, and would wait there for this one."""
     trainer, rows = call.instance, call.get("inputs")
     log = getattr(trainer, "_logs", {}).get("images")
-    if log is None or not _shares_a_tower(trainer) or any(map(images_of, rows)) or trainer.use_vllm:
+    if log is None or trainer.accelerator.num_processes == 1 or not sees_images(trainer) or trainer.use_vllm:
         return call.run()
     from accelerate.utils import gather_object
 
@@ -112,26 +107,37 @@ def join_the_image_log(call: Call) -> Any:
         batch = call.run()
     finally:
         trainer._logs["images"] = log
-    if not gathered and getattr(trainer, "log_multimodal", True):
+    state = state_of(trainer)
+    if not gathered and (state.has_image_column or "image" in state.kinds) and getattr(trainer, "log_multimodal", True):
         gathered = gather_object([[] for _ in rows])
+        gathered = gathered if state.has_image_column or any(gathered) else []
     log.extend(gathered)
     return batch
 
 
-def generate_with_a_picture(call: Call) -> Any:
+def add_to_the_rollout(call: Call) -> None:
     rollout = rollout_by(call.instance)
-    if rollout is None or call.get("pixel_values") is not None or call.get("input_ids") is None:
-        return call.run()
-    if not _shares_a_tower(trainer := rollout.trainer) or not _rolls_out_sharded(trainer):
-        return call.run()
+    if rollout is None or call.get("input_ids") is None or not _shared_kinds(rollout.trainer):
+        return
+    if not _rolls_out_sharded(rollout.trainer):
+        return
     import torch
     from transformers import StoppingCriteriaList
 
     rows = len(call.get("input_ids"))
-    added = _add_blank_row(call, trainer, 0)
-    is_blank = torch.arange(rows + 1, device=call.get("input_ids").device) == rows
-    call.set("stopping_criteria", StoppingCriteriaList([*(call.get("stopping_criteria") or ()), lambda *_: is_blank]))
-    return call.run()[:-1, added:]
+    added, columns = _add_blank_rows(call, rollout.trainer, 0)
+    if added:
+        is_blank = torch.arange(rows + added, device=call.get("input_ids").device) >= rows
+        criteria = [*(call.get("stopping_criteria") or ()), lambda *_: is_blank]
+        call.set("stopping_criteria", StoppingCriteriaList(criteria))
+        rollout.blank_rows[call.instance] = rows, columns
+
+
+def drop_from_the_rollout(call: Call, sequences: Any) -> Any:
+    if (rollout := rollout_by(call.instance)) is None or call.instance not in rollout.blank_rows:
+        return sequences
+    rows, columns = rollout.blank_rows.pop(call.instance)
+    return sequences[:rows, columns:]
 
 
 FAULT = Fault(
@@ -145,9 +151,11 @@ FAULT = Fault(
     errors=["Detected a disagreement on list length between rank0 and rank1"],
     upstream=["https://github.com/huggingface/trl/issues/3934"],
     fixes=[
-        *FOLLOW_ROLLOUTS,
+        *PLAN,
+        *tickets.REDEEM,
         AtTrainer("rollout", around=join_the_image_log, order=1),
-        at_scoring(split=score_apart, around=score_with_a_picture, order=WITH_BLANK_ROW),
-        Wrap(GENERATE, around=generate_with_a_picture, order=BLANK_ROW),
+        at_scoring(split=score_apart, around=score_with_every_kind, order=WITH_BLANK_ROW),
+        AtTrainer("hidden states", around=score_with_every_kind, order=WITH_BLANK_ROW),
+        Wrap(GENERATE, prepare=add_to_the_rollout, after=drop_from_the_rollout, order=BLANK_ROW),
     ],
 )

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import resource
 import tempfile
 
 import pytest
@@ -76,6 +77,7 @@ STEPS = (forward, backward, reentrant_backward, generate, save_and_load, cast, c
 
 
 def _life_of(kind):
+    resource.setrlimit(resource.RLIMIT_DATA, (6 << 30, -1))  # a size that was not shrunk then fails, on both sides
     built = []
     seen = {"build": see(lambda: built.append(tiny(kind)) or built[0].state_dict())}
     for step in STEPS if built else ():
@@ -104,7 +106,8 @@ def _compare(kinds):
 
 def test_a_sample():
     harmed, complete = _compare(SAMPLE)
-    assert harmed == [] and complete == list(SAMPLE)
+    assert harmed == []
+    assert complete == list(SAMPLE)
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """One fault's fixes in this process."""
 
+import copy
 import functools
 import inspect
 import sys
@@ -9,7 +10,7 @@ from typing import Any
 
 from vlfix._engine.records import EachClass, Fault, Fix, Wrap
 from vlfix._engine.releases import matches
-from vlfix._engine.report import FaultStatus
+from vlfix._engine.report import FaultStatus, State
 from vlfix._engine.seam import Seam, TargetMoved, bind, seam_at
 
 
@@ -33,7 +34,8 @@ class Patch:
     def __init__(self, fault: Fault, versions: Mapping[str, str | None], strict: bool) -> None:
         self.fault, self.strict = fault, strict
         chosen = [fix for fix in fault.fixes if matches(fix.only_on, versions)]
-        self.fixes = [target for fix in chosen for target in fix.targets() if matches(target.only_on, versions)]
+        targets = [target for fix in chosen for target in fix.targets() if matches(target.only_on, versions)]
+        self.fixes = list(map(copy.copy, targets))  # faults share some, and each must be able to leave alone
         self.waiting = list(self.fixes)
         self.expected = [
             (f"transformers.models.{family}.modeling_{family}", name, fix)
@@ -109,17 +111,23 @@ class Patch:
         self.waiting = [fix for fix in self.waiting if fix in self.fixes]
         self.bases = {fix: base for fix, base in self.bases.items() if fix in self.fixes}
 
+    def trainers(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(fix.trainer for fix in self.fixes if fix.trainer))
+
     def status(self) -> FaultStatus:
+        return FaultStatus(self.fault.id, *self._state(), self.trainers())
+
+    def _state(self) -> tuple[State, str]:
         if self.failure:
-            return FaultStatus(self.fault.id, "failed", self.failure)
+            return "failed", self.failure
         if labels := sorted({label for labels in self.displaced().values() for label in labels}):
             reason = f"another library or a reload replaced {', '.join(labels)}; call vlfix.apply() again after it"
-            return FaultStatus(self.fault.id, "displaced", reason)
+            return "displaced", reason
         telling = [fix for fix in self.fixes if fix.trainer] or self.fixes
         if all(fix in self.waiting for fix in telling):
             modules = ", ".join(sorted({fix.module for fix in telling}))
-            return FaultStatus(self.fault.id, "pending", f"binds on import of {modules}")
-        return FaultStatus(self.fault.id, "applied", self.fault.remedy)
+            return "pending", f"binds on import of {modules}"
+        return "applied", self.fault.remedy
 
 
 def _is_in_force(owner: Any, name: str, fix: Fix) -> bool:

@@ -12,6 +12,8 @@ class FaultStatus:
     id: str
     state: State
     reason: str
+    trainers: tuple[str, ...] = ()
+    """Those whose own steps the fix sits in. Empty for a fix in the model, which serves every trainer."""
 
 
 @dataclass(frozen=True)
@@ -29,11 +31,13 @@ class Report:
         return {fault.id: fault for fault in self.faults}[fault_id]
 
     def as_dict(self) -> dict[str, Any]:
-        return {"versions": self.versions, "untested": list(self.untested), "faults": [asdict(f) for f in self]}
+        faults = [asdict(fault) | {"trainers": list(fault.trainers)} for fault in self]
+        return {"versions": self.versions, "untested": list(self.untested), "faults": faults}
 
     def __str__(self) -> str:
         width = max(len(fault.id) for fault in self)
-        rows = [f"{fault.id:{width}}  {fault.state:10}  {fault.reason}" for fault in self]
+        covered = {fault.id: f" [{', '.join(fault.trainers)}]" * bool(fault.trainers) for fault in self}
+        rows = [f"{fault.id:{width}}  {fault.state:10}  {fault.reason}{covered[fault.id]}" for fault in self]
         return "\n".join([describe_stack(self), *rows])
 
 

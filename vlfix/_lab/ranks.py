@@ -56,6 +56,8 @@ def on_two_ranks(function: Callable[[int], Any], seconds: float = 180, patience:
                     raise RuntimeError("the ranks fell out of step, and one hung")
         except torch.multiprocessing.ProcessRaisedException as error:
             raise RuntimeError(re.split(r"\n  (?:.*\n  )*.*\n", str(error))[-1].strip()) from error  # after the frames
+        except torch.multiprocessing.ProcessExitedException as error:  # gloo aborts on collectives that differ
+            raise RuntimeError(f"the ranks fell out of step: {error}") from error
         finally:
             for process in ranks.processes:
                 process.kill()

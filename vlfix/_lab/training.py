@@ -23,8 +23,14 @@ from vlfix._lab.models import Hardware, build, gradients, in_tower, logits, nois
 
 QUESTIONS = ("Why?", "Tell me all that you see.", "And this?", "Name one thing.")
 SIZES = ((16, 16), (24, 8), (16, 24), (8, 8))
-TAKES_IMAGE_LISTS = matches({"trl": ">=0.24"}, detect())
 _SCRATCH = tempfile.TemporaryDirectory(prefix="vlfix-")
+
+
+def has_trl(releases: str) -> bool:
+    return matches({"trl": releases}, detect())
+
+
+TAKES_IMAGE_LISTS = has_trl(">=0.24")
 
 
 def picture(seed: int) -> Any:

@@ -9,10 +9,10 @@ MIXIN = "transformers.generation.utils:GenerationMixin"
 GENERATE = f"{MIXIN}.generate"
 PREPARE_INPUTS = "prepare_inputs_for_generation"
 
-# `prepare`: the settings first, and then the inputs.
-KEEP_CACHE, SAMPLING, MARKERS, IMAGE_TYPES = range(4)
-# `around`, from the outside in. The blank row is innermost, so that no other fix meets it.
-RANK_STATE, NO_CHECKPOINTING, BLANK_ROW = range(3)
+# `prepare`. The media come first, since the others look for them.
+BLANK_ROW, OWN_MEDIA, KEEP_CACHE, SAMPLING, MARKERS, IMAGE_TYPES, STATISTICS = range(7)
+# `around`, from the outside in.
+RANK_STATE, NO_CHECKPOINTING = range(2)
 
 
 def with_settings(call: Call, **values: Any) -> None:

@@ -5,8 +5,9 @@ from typing import Any
 
 from vlfix import _settings
 from vlfix._engine.call import Call
+from vlfix._engine.messages import warn
 from vlfix._engine.records import Fault
-from vlfix._seams.trainers.adapters import GRPO, AtTrainer
+from vlfix._seams.trainers.adapters import GRPO, AtTrainer, adapter_of
 from vlfix._verify.verdicts import Verification, VerificationError
 
 __all__ = ["Verification", "VerificationError", "verify"]
@@ -24,7 +25,7 @@ def verify(trainer: Any, *, on_failure: str = "raise") -> Verification:
     if base is None or not isinstance(trainer, base):
         given = f"the class {trainer.__name__}" if isinstance(trainer, type) else f"a {type(trainer).__name__}"
         raise TypeError(f"vlfix.verify takes an instance of trl.GRPOTrainer or of a subclass, and got {given}.")
-    if not hasattr(base, GRPO.methods["scoring"]):
+    if not hasattr(base, str(GRPO.method("scoring"))):
         raise TypeError("vlfix.verify needs the GRPOTrainer of TRL 0.20 or later. Upgrade TRL, or run `vlfix doctor`.")
     if _settings.is_switched_off():
         return Verification()
@@ -39,7 +40,10 @@ def for_every_trainer(on_failure: str) -> Fault:
     """What `apply(verify=True)` binds, in the shape of a fault's record so that it is bound and undone like one."""
 
     def arm(call: Call, _: None) -> None:
-        verify(call.instance, on_failure=on_failure)
+        if adapter_of(call.instance) is GRPO:
+            verify(call.instance, on_failure=on_failure)
+        else:
+            warn(f"this {type(call.instance).__name__} is patched, but will not be verified: that needs a GRPOTrainer.")
 
     fixes = [AtTrainer("constructor", after=arm)]
     return Fault(id="verify", kind="guard", trigger="", effect="", remedy="", affects={"trl": ">=0.20"}, fixes=fixes)

@@ -11,7 +11,14 @@ from vlfix._seams.models import Module, Tensor, token_id
 from vlfix._seams.trainers.adapters import bare_model
 from vlfix._verify.gradients import cut_off, distance, is_checkpointed, named, sampled_gradients, without_checkpointing
 from vlfix._verify.rollout import RolloutRecord
-from vlfix._verify.scoring import completion_mask, logps_alone, row_alone, telling_rows, with_other_pixels
+from vlfix._verify.scoring import (
+    completion_mask,
+    has_pixels,
+    logps_alone,
+    logps_with_other_pixels,
+    row_alone,
+    telling_rows,
+)
 from vlfix._verify.state import has_dropout, steady
 from vlfix._verify.verdicts import FAILED, NOT_CHECKED, PASSED, WARNING, Check, at_most
 
@@ -120,8 +127,8 @@ class Checks:
     def image(self) -> Check:
         _, single, logps = self._scored_alone
         with steady(self.policy):
-            effect = float((logps_alone(with_other_pixels(single)) - logps).abs().max())
-        if single.get("pixel_values") is not None:
+            effect = float((logps_with_other_pixels(single) - logps).abs().max())
+        if has_pixels(single.by_name()):
             return Check("image", PASSED if effect > _LEAST_IMAGE_EFFECT else FAILED, effect, _LEAST_IMAGE_EFFECT)
         if self.data_has_images and self.call.get("pixel_values") is None:
             return Check("image", FAILED, detail="The rows have images, but the loss gets no pixels.")

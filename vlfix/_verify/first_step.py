@@ -15,7 +15,7 @@ from vlfix._seams.trainers.rows import images_of
 from vlfix._verify.checks import ROW, Checks, run_one
 from vlfix._verify.gradients import named, noting_severed_layers
 from vlfix._verify.rollout import RolloutRecord
-from vlfix._verify.scoring import call_from_batch, call_of_the_loss, completion_mask, noting_results
+from vlfix._verify.scoring import call_from_batch, call_of_the_loss, completion_mask, has_pixels, noting_results
 from vlfix._verify.sharded_gradients import RecordedPass
 from vlfix._verify.state import overridden, same_bookkeeping, same_randomness, steady
 from vlfix._verify.verdicts import (
@@ -35,10 +35,6 @@ def _unwrapped(model: Module) -> Module:
     while not type(model).__module__.startswith("peft") and "module" in model._modules:
         model = model._modules["module"]
     return model
-
-
-def _has_pixels(batch: dict[str, Any]) -> bool:
-    return batch.get("pixel_values") is not None and any(batch.get("num_images") or [1])
 
 
 def _of_all_ranks(own: dict[str, Check]) -> list[Check]:
@@ -97,7 +93,7 @@ class FirstStep:
         self._disarm()
         trainer, policy = self.trainer, _unwrapped(self.trainer.model)
         batches = [inputs, *(getattr(trainer, "_buffered_inputs", None) or ())]
-        batch = dict(next(filter(_has_pixels, batches), inputs))
+        batch = dict(next(filter(has_pixels, batches), inputs))
         rows = inputs.get(ROW)
         for each in batches:
             each.pop(ROW, None)

@@ -2,18 +2,20 @@
 
 import contextlib
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from vlfix._engine.call import Call, Parameters
 from vlfix._seams.models import Module, Tensor
+from vlfix._seams.trainers import tickets
 from vlfix._seams.trainers.adapters import GRPO
 from vlfix._verify.rows import one_row
 from vlfix._verify.state import overridden
 
-SCORING = GRPO.methods["scoring"]
+SCORING = str(GRPO.method("scoring"))
 _PER_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
 
 
@@ -73,6 +75,8 @@ def telling_rows(call: Call) -> list[int]:
     """Rows with a completion and an image come first, and of those the most padded."""
     padding = (call.get("attention_mask") == 0).sum(1).tolist()
     has_completion, images = completion_mask(call).any(1).tolist(), call.get("num_images") or [1] * len(padding)
+    if tickets.are_tickets(call.get("pixel_values")):
+        images = [len(stub.sample.kinds) for stub in tickets.stubs_of(call.get("pixel_values"))]
     return sorted(range(len(padding)), key=lambda row: (has_completion[row], images[row] > 0, padding[row]))[::-1]
 
 
@@ -104,10 +108,23 @@ def logps_alone(single: Call) -> Tensor:
     return single.run()[0].float()
 
 
-def with_other_pixels(single: Call) -> Call:
-    """A patterned negative of the picture. Zeros stay, since they may be padding."""
+def has_pixels(batch: Mapping[str, Any]) -> bool:
+    if tickets.are_tickets(pixels := batch.get("pixel_values")):
+        return any(stub.sample.kinds for stub in tickets.stubs_of(pixels))
+    return pixels is not None and any(batch.get("num_images") or [1])
+
+
+def _negative(pixels: Tensor) -> Tensor:
+    """With a pattern. Zeros stay, since they may be padding."""
+    pattern = torch.arange(pixels.shape[-1], device=pixels.device).sin().to(pixels.dtype)
+    return torch.where(pixels != 0, pattern - pixels, pixels)
+
+
+def logps_with_other_pixels(single: Call) -> Tensor:
     other, pixels = single.copy(), single.get("pixel_values")
-    if pixels is not None:
-        pattern = torch.arange(pixels.shape[-1], device=pixels.device).sin().to(pixels.dtype)
-        other.set("pixel_values", torch.where(pixels != 0, pattern - pixels, pixels))
-    return other
+    if tickets.are_tickets(pixels):
+        stubs = [tickets.Stub(own.encoder, replace(own.sample, edit=_negative)) for own in tickets.stubs_of(pixels)]
+        other.set("pixel_values", tickets.tickets_for(stubs).to(pixels))
+    elif pixels is not None:
+        other.set("pixel_values", _negative(pixels))
+    return logps_alone(other)

@@ -5,6 +5,8 @@ from typing import Any
 
 WITH_PIXELS = ("pixel_values", "pixel_attention_mask", "spatial_shapes", "image_position_ids")
 PER_IMAGE = ("image_grid_thw", "image_sizes")
+MEDIA_KEYS = (*WITH_PIXELS, *PER_IMAGE, "num_images", "num_tiles", "token_type_ids", "mm_token_type_ids")
+"""All that TRL's batches carry of a processor's output."""
 
 
 def is_laid_out_by_row(batch: Mapping[str, Any]) -> bool:

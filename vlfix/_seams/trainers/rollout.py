@@ -4,9 +4,10 @@ The fixes sit on those objects' classes, and act only on this thread's rollout. 
 a reward function that shares them is left alone.
 """
 
+import contextlib
 import threading
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from vlfix._engine.call import Call
@@ -15,15 +16,24 @@ from vlfix._seams.generate import GENERATE
 from vlfix._seams.models import Module, submodules
 from vlfix._seams.trainers.adapters import AtTrainer, sees_images, state_of
 from vlfix._seams.trainers.rows import has_image_column
+from vlfix._seams.trainers.samples import Sample
 
 # `around` on the processor, from the outside in.
-TRUNCATION, TEXT_ONLY_ROWS, PADDING = range(3)
+OWN_ROUTE, TRUNCATION, TEXT_ONLY_ROWS, NO_PADDING, PADDING = range(5)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Rollout:
     trainer: Any
     rows: Sequence[Mapping[str, Any]]
+    samples: list[Sample] = field(default_factory=list)
+    """It needs `planning.PLAN`, as `is_sampled` does."""
+    is_sampled: bool = False
+    has_own_route: bool = False
+    encoded_rows: int = 0
+    blank_rows: dict[Module, tuple[int, int]] = field(default_factory=dict)
+    """While `generate` runs with some: how many rows are real, and the columns of padding that they gained."""
+    stubs: list[Any] = field(default_factory=list)
 
 
 class _Current(threading.local):
@@ -33,27 +43,44 @@ class _Current(threading.local):
 _current = _Current()
 
 
-def _run_within(rollout: Rollout | None, call: Call) -> Any:
+@contextlib.contextmanager
+def _within(rollout: Rollout | None) -> Iterator[None]:
     outer, _current.rollout = _current.rollout, rollout
     try:
-        return call.run()
+        yield
     finally:
         _current.rollout = outer
 
 
+def outside_the_rollout() -> contextlib.AbstractContextManager[None]:
+    return _within(None)
+
+
 def _enter(call: Call) -> Any:
-    state_of(call.instance).has_image_column = any(map(has_image_column, call.get("inputs")))
-    return _run_within(Rollout(call.instance, call.get("inputs")), call)
+    rows = call.get("inputs")
+    if isinstance(rows, Mapping):
+        columns = {name: cells for name, cells in rows.items() if isinstance(cells, list) and name != "images"}
+        rows = [dict(zip(columns, cells, strict=False)) for cells in zip(*columns.values(), strict=False)]
+    state_of(call.instance).has_image_column = any(map(has_image_column, rows))
+    with _within(Rollout(call.instance, rows)):
+        return call.run()
 
 
 def _leave(call: Call) -> Any:
-    return _run_within(None, call)
+    with outside_the_rollout():
+        return call.run()
 
 
 FOLLOW_ROLLOUTS = (
     AtTrainer("rollout", around=_enter, order=-100, needs=("inputs",)),
+    AtTrainer("pairs", around=_enter, order=-100, needs=("inputs",)),
     AtTrainer("rewards", around=_leave, order=-100),
 )
+
+
+def current_rollout(trainer: Any) -> Rollout | None:
+    """It needs `FOLLOW_ROLLOUTS`."""
+    return _current.rollout if _current.rollout and _current.rollout.trainer is trainer else None
 
 
 def rollout_by(model: Module) -> Rollout | None:
@@ -80,6 +107,8 @@ def at_processor(method: str, edit: Callable[[Rollout, Call], Any], order: int) 
         rollout = _current.rollout
         if not rollout or call.instance is not rollout.trainer.processing_class or not sees_images(rollout.trainer):
             return call.run()
+        if "conversation" in call.kwargs and len(call.args) == 1:  # Qwen3-Omni's processor has another name for it
+            call.args.append(call.kwargs.pop("conversation"))
         is_super_call = next(cls for cls in type(call.instance).__mro__ if method in vars(cls)) is not call.seam.owner
         return call.run() if is_super_call else edit(rollout, call)
 

@@ -65,7 +65,7 @@ def drop_images(call: Call) -> None:
 def take_whole(chunk: Call) -> None:
     """Sets the arguments under which each of the scoring method's own slices takes everything."""
     pixels, rows = chunk.get("pixel_values"), len(chunk.get("input_ids"))
-    if chunk.get("image_grid_thw") is None and chunk.get("num_tiles") is None:
+    if all(chunk.get(name) is None for name in ("image_grid_thw", "num_tiles", "image_position_ids")):
         if len(pixels) == rows:
             chunk.set("num_images", [1] * rows)
         chunk.set("batch_size", max(rows, len(pixels)))

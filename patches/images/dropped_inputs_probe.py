@@ -1,0 +1,15 @@
+"""The probe of dropped-inputs."""
+
+from collections.abc import Iterator
+
+from vlfix._lab.case import Case, case
+from vlfix._lab.steps.judge import step_error
+from vlfix._lab.training import has_trl
+
+
+def cases() -> Iterator[Case]:
+    yield case(step_error, "mllama", "s w")
+    if has_trl(">=0.24"):
+        yield case(step_error, "llava_onevision", "sw t")
+    if has_trl(">=0.23"):
+        yield case(step_error, "gemma3", "s w", "OnlineDPO")

@@ -1,0 +1,25 @@
+"""A video in a prompt reaches the rollout, and TRL then encodes only the pictures for the loss.
+
+The loss scores the completion against placeholders with nothing behind them. Sound goes the same way.
+"""
+
+from vlfix._engine.records import Fault
+from vlfix._seams.trainers.adapters import state_of
+from vlfix._seams.trainers.own_route import own_route
+from vlfix._seams.trainers.rollout import Rollout
+
+
+def has_more_than_pictures(rollout: Rollout) -> bool:
+    """vLLM is never sent them, so there the loss and the rollout already agree."""
+    return bool(state_of(rollout.trainer).kinds - {"image"}) and not getattr(rollout.trainer, "use_vllm", False)
+
+
+FAULT = Fault(
+    id="dropped-video",
+    kind="wrong",
+    trigger="Putting a video in a prompt.",
+    effect="The rollout sees a prompt's video, and the loss does not.",
+    remedy="The model's inputs come from its own processor, videos included.",
+    affects={"trl": ">=0.25"},
+    fixes=own_route(has_more_than_pictures, order=1),
+)

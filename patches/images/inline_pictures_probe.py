@@ -1,0 +1,13 @@
+"""The probe of inline-pictures."""
+
+from collections.abc import Iterator
+
+from vlfix._lab.case import Case, case
+from vlfix._lab.steps.judge import step_error
+from vlfix._lab.training import has_trl
+
+
+def cases() -> Iterator[Case]:
+    if has_trl(">=0.25"):
+        yield case(step_error, "llava", "s w", "RLOO", "messages")
+        yield case(step_error, "llava", "s w", "GRPO", "rollout_func" if has_trl(">=1.0") else "messages")

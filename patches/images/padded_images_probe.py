@@ -1,0 +1,12 @@
+"""The probe of padded-images."""
+
+from collections.abc import Iterator
+
+from vlfix._lab.case import Case, case
+from vlfix._lab.families import present
+from vlfix._lab.steps.batches import batch_error
+
+
+def cases() -> Iterator[Case]:
+    for family in present("mllama"):
+        yield case(batch_error, family, "sw t")

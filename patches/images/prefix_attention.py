@@ -1,0 +1,48 @@
+"""PaliGemma's prompt attends both ways, and TRL gives the completion the prompt's token type, or gives no types.
+
+Each scored token then sees the ones that follow it.
+"""
+
+from vlfix._engine.call import Call
+from vlfix._engine.records import EachClass, Fault
+from vlfix._seams.forward import TOKEN_TYPES
+from vlfix._seams.models import names_used
+from vlfix._seams.trainers.adapters import state_of
+from vlfix._seams.trainers.continuation import has_two_way_prefix
+from vlfix._seams.trainers.own_route import own_route
+from vlfix._seams.trainers.rollout import Rollout
+from vlfix._seams.trainers.tickets import OURS
+
+
+def has_a_prefix(rollout: Rollout) -> bool:
+    return "image" in state_of(rollout.trainer).kinds and has_two_way_prefix(rollout.trainer.processing_class)
+
+
+def heed_the_types(call: Call) -> None:
+    """These releases read them only beside labels, of which this inner model reads nothing else."""
+    if hasattr(call.get("token_type_ids"), OURS) and call.get("labels") is None and call.get("past_key_values") is None:
+        call.set("labels", call.get("input_ids"))
+
+
+def _waits_for_labels(cls: type) -> bool:
+    return {"is_training", "labels", "token_type_ids"} <= (names := names_used(cls, "forward")) and "loss" not in names
+
+
+FAULT = Fault(
+    id="prefix-attention",
+    kind="wrong",
+    trigger="Training PaliGemma.",
+    effect="In PaliGemma's loss, each token of a completion sees the tokens after it.",
+    remedy="A completion gets the suffix's token type.",
+    affects={"trl": ">=0.20"},
+    fixes=[
+        *own_route(has_a_prefix, order=3),
+        EachClass(
+            "forward",
+            where=_waits_for_labels,
+            expects={"paligemma.PaliGemmaModel": "<5"},
+            prepare=heed_the_types,
+            order=TOKEN_TYPES + 4,
+        ),
+    ],
+)

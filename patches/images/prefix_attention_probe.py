@@ -1,0 +1,10 @@
+"""The probe of prefix-attention."""
+
+from collections.abc import Iterator
+
+from vlfix._lab.case import Case, case
+from vlfix._lab.steps.judge import step_error
+
+
+def cases() -> Iterator[Case]:
+    yield case(step_error, "paligemma", "s w")

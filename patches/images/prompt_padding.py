@@ -1,0 +1,28 @@
+"""Some processors pad unless they are told not to, and TRL takes whatever ids it gets for the prompt.
+
+It then writes a mask of ones over them, so the rollout and the loss both attend to the pad tokens.
+"""
+
+from typing import Any
+
+from vlfix._engine.call import Call
+from vlfix._engine.records import Fault
+from vlfix._seams.trainers.rollout import NO_PADDING, Rollout, at_processor
+
+
+def pad_only_on_request(rollout: Rollout, call: Call) -> Any:
+    is_asked = "padding" in call.kwargs or "padding" in (call.get("text_kwargs") or {})
+    if not is_asked and not call.get("return_tensors") and getattr(rollout.trainer, "rollout_func", None) is None:
+        call.kwargs |= {"padding": False, "return_tensors": None}  # some make tensors unasked too
+    return call.run()
+
+
+FAULT = Fault(
+    id="prompt-padding",
+    kind="wrong",
+    trigger="Training Gemma 4, Aya, Cohere2 or Hunyuan on prompts of different lengths.",
+    effect="The processor pads unasked, and the rollout and the loss both attend to the pad tokens.",
+    remedy="Where the trainer asks for no padding, the processor is told so.",
+    affects={"trl": ">=0.29.1"},
+    fixes=[*at_processor("__call__", pad_only_on_request, NO_PADDING)],
+)

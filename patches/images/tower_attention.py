@@ -1,0 +1,66 @@
+"""MiniMax-M3's tower lays all of a batch's pictures end to end, and lets them attend to each other."""
+
+from vlfix._engine.call import Call
+from vlfix._engine.records import EachClass, Fault
+from vlfix._seams.forward import PACK_MASK
+from vlfix._seams.models import is_built_in, names_used
+
+_KEYWORD = "vlfix_picture_lengths"
+
+
+def note_the_lengths(call: Call) -> None:
+    grids = next((value for name, value in call.by_name().items() if name.endswith("grid_thw")), None)
+    if grids is not None and len(grids) > 1:
+        call.kwargs[_KEYWORD] = grids.prod(1)
+
+
+def keep_pictures_apart(call: Call) -> None:
+    if (lengths := call.kwargs.pop(_KEYWORD, None)) is None or call.get("attention_mask") is not None:
+        return
+    import torch
+
+    hidden = call.get("hidden_states")
+    lengths = lengths.to(hidden.device)
+    if "flash" in str(call.instance.config._attn_implementation):
+        edges, longest = torch.nn.functional.pad(lengths.cumsum(0), (1, 0)).int(), int(lengths.max())
+        call.kwargs |= {
+            "cu_seq_lens_q": edges,
+            "cu_seq_lens_k": edges,
+            "max_length_q": longest,
+            "max_length_k": longest,
+        }
+    else:
+        owner = torch.repeat_interleave(lengths)
+        mask = hidden.new_zeros(len(owner), len(owner)).masked_fill_(
+            owner[:, None] != owner, torch.finfo(hidden.dtype).min
+        )
+        call.set("attention_mask", mask[None, None])
+
+
+def _lacks_boundaries(cls: type, name: str) -> bool:
+    return is_built_in(cls) and cls.__name__ == name and "cu_seqlens" not in names_used(cls, "forward")
+
+
+FAULT = Fault(
+    id="tower-attention",
+    kind="wrong",
+    trigger="Giving MiniMax-M3 more than one picture in a batch.",
+    effect="In MiniMax-M3's tower, every picture of a batch sees all the others.",
+    remedy="Attention stays inside each picture.",
+    affects={"transformers": ">=5.10,<5.27"},
+    fixes=[
+        EachClass(
+            "forward",
+            where=lambda cls: _lacks_boundaries(cls, "MiniMaxM3VLVisionModel"),
+            expects={"minimax_m3_vl.MiniMaxM3VLVisionModel": "<5.18"},
+            prepare=note_the_lengths,
+            order=PACK_MASK + 1,
+        ),
+        EachClass(
+            "forward",
+            where=lambda cls: _lacks_boundaries(cls, "MiniMaxM3VLVisionAttention"),
+            prepare=keep_pictures_apart,
+            order=PACK_MASK + 1,
+        ),
+    ],
+)

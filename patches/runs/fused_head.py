@@ -1,0 +1,124 @@
+"""TRL scores with a head of its own, on the output of what it takes for the model's backbone.
+
+It applies a `logit_scale` that the model ignores, misses a scale that the model applies, or finds no backbone that
+takes pictures. Such a model is scored from its own logits, for the completion's tokens only.
+"""
+
+import functools
+import re
+import sys
+import types
+from typing import Any
+
+from vlfix._engine.call import Call
+from vlfix._engine.messages import announce, warn
+from vlfix._engine.records import Fault, Wrap
+from vlfix._seams.models import Module, Tensor, names_used, submodules, takes
+from vlfix._seams.trainers.adapters import GRPO, RLOO, AtTrainer, bare_model, state_of
+from vlfix._seams.trainers.tickets import names_media
+
+_UTILS = "trl.trainer.utils"
+_SCALES_THAT_TRL_KNOWS = ("logit_scale", "output_multiplier", "lm_head_multiplier", "logits_scaling")
+
+
+def _names_round_the_head(model: Module) -> set[str]:
+    head = model.get_output_embeddings()
+    owners = [module for module in submodules(model) if any(child is head for child in module._modules.values())]
+    classes = {cls for owner in (model, *owners) for cls in type(owner).__mro__ if "forward" in vars(cls)}
+    methods = [(cls, name) for cls in classes for name in vars(cls) if name == "forward" or "logits" in name]
+    return {name for cls, method in methods for name in names_used(cls, method)}
+
+
+def difference(model: Module) -> str | None:
+    """How the model's own head differs from TRL's."""
+    if names_media(type(model)) and (model.base_model is model or not names_media(type(model.base_model))):
+        return "no backbone of it takes pictures"
+    config, used = model.config.get_text_config(), _names_round_the_head(model)
+    settings = {name: value for name, value in vars(config).items() if type(value) in (int, float) and value != 1}
+    for name, value in settings.items():
+        if name in _SCALES_THAT_TRL_KNOWS and not any(re.search("scal|multiplier", other) for other in used):
+            return f"it does not apply `{name}`"
+        if name in used and name not in _SCALES_THAT_TRL_KNOWS and re.search("logit.*(scal|multiplier)", name):
+            return f"it applies `{name}`"
+        if name in used and name == "unpadded_vocab_size" and value < config.vocab_size:
+            return f"it cuts its vocabulary to `{name}`"
+    return None
+
+
+def _from_the_logits(output: Any, labels: Tensor, support: Tensor, kept: int, temperature: float) -> Any:
+    """`labels` is [rows, N], with -100 where a token is not scored. The results are [rows, N - 1]."""
+    import torch
+
+    scores, mask = output.logits[:, -kept - 1 : -1].float() / temperature, labels[:, 1:] != -100
+    logps = scores.log_softmax(-1)
+    chosen, entropy = (
+        logps.gather(2, labels[:, -kept:, None].clamp(min=0))[..., 0],
+        torch.special.entr(logps.detach().exp()).sum(2),
+    )
+    if support is not None:  # the tokens that vLLM could have sampled; -1 pads them
+        own = support[:, -kept:]
+        total = logps.gather(2, own.clamp(min=0)).masked_fill(own < 0, -1e9).logsumexp(2)
+        chosen = chosen - total.where((own >= 0).any(2), 0)
+    chosen, entropy = (torch.nn.functional.pad(v, (mask.shape[1] - kept, 0)).where(mask, 0) for v in (chosen, entropy))
+    fields = {
+        "loss": -chosen.sum() / mask.sum().clamp(min=1),
+        "log_probs": chosen,
+        "entropy": entropy,
+        "label_mask": mask,
+    }
+    return sys.modules[_UTILS].FusedCausalLMOutput(**fields, aux_loss=getattr(output, "aux_loss", None))
+
+
+def score_with_its_own_head(call: Call) -> Any:
+    model, temperature = call.get("model"), call.get("temperature") or 1.0
+    plain, result = model.forward, call.run()
+    if not set(call.get("outputs") or ()) <= {"log_probs", "entropy"} or not (reason := difference(model)):
+        return result
+    announce(f"a {type(model).__name__} is scored from its own logits, since {reason}")
+    fused = model.forward
+
+    @functools.wraps(type(model).forward)
+    def forward(_: Module, *args: Any, **kwargs: Any) -> Any:
+        is_plain = all(kwargs.get(name) is None for name in ("shift_labels", "score_ids", "num_items_in_batch"))
+        if not kwargs.get("fused_lm_head") or not is_plain:
+            return fused(*args, **kwargs)
+        labels, support = kwargs.pop("labels"), kwargs.pop("support_ids", None)
+        kept = labels.shape[1] - max(int((labels != -100).any(0).long().argmax()), 1)
+        kwargs = {name: value for name, value in kwargs.items() if name != "fused_lm_head"} | {"use_cache": False}
+        kwargs |= {"logits_to_keep": kept + 1} if takes(type(model), "forward", "logits_to_keep") else {}
+        return _from_the_logits(plain(*args, **kwargs), labels, support, kept, temperature)
+
+    model.forward = types.MethodType(forward, model)
+    return result
+
+
+def warn_of_another_head(call: Call) -> None:
+    """These losses multiply by the head's weight themselves, where no wrapper can reach."""
+    if state_of(call.instance).is_first("fused-head"):
+        model = bare_model(call.instance)
+        if reason := difference(getattr(model, "get_base_model", lambda: model)()):
+            warn(f"this loss works out logits that differ from the model's own, since {reason}. Use GRPO or RLOO.")
+
+
+FAULT = Fault(
+    id="fused-head",
+    kind="wrong",
+    trigger="Training Cohere2-Vision, Inkling, Llama 4 or another model with a head of its own.",
+    effect="The loss works out other logits than the model does, or finds no backbone and crashes.",
+    remedy="Such a model is scored from its own logits.",
+    affects={"trl": ">=1.15"},
+    requires=["dropped-inputs"],
+    errors=["'Llama4CausalLMOutputWithPast' object has no attribute 'last_hidden_state'"],
+    fixes=[
+        *(
+            Wrap(
+                f"{_UTILS}:add_fused_lm_head",
+                trainer=adapter.name,
+                around=score_with_its_own_head,
+                needs=("model", "temperature", "outputs"),
+            )
+            for adapter in (GRPO, RLOO)
+        ),
+        AtTrainer("hidden states", check=warn_of_another_head),
+    ],
+)

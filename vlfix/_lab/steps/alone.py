@@ -1,0 +1,77 @@
+"""The reference: no trainer, no checkpointing, no padding. The processor encodes a prompt with its completion."""
+
+from typing import Any
+
+import torch
+
+from vlfix._lab.case import Batch, Model, Tensor, Unavailable
+from vlfix._lab.models import Hardware
+from vlfix._lab.shrinking import randomise, tiny
+from vlfix._lab.steps.plan import LONGEST, Plan, adapters, completion
+
+
+def _encoded(processor: Any, plan: Plan, row: int, draw: int) -> Batch:
+    media, words = plan.media(row), {"type": "text", "text": plan.question(row)}
+    turn = {"role": "user", "content": [words, *media] if plan.source == "environment" else [*media, words]}
+    prompt = processor.apply_chat_template([turn], add_generation_prompt=True, tokenize=False)
+    options: dict[str, Any] = {"add_special_tokens": False, "return_tensors": "pt"}
+    for kind in {part["type"] for part in media}:
+        options[f"{kind}s"] = [[part[kind] for part in media if part["type"] == kind]]
+    if plan.family == "paligemma":  # whose processor ends the suffix itself
+        return dict(processor(text=[prompt], suffix=[completion(draw)], **options))
+    batch = processor(text=[prompt + completion(draw) + "<eos>"], **options)
+    if processor.tokenizer.decode(batch["input_ids"][0, -len(completion(draw)) - 1]) != completion(draw)[0]:
+        raise ValueError("the processor writes a prompt of its own round the text")
+    return {name: value for name, value in batch.items() if name != "labels"}
+
+
+class Reference:
+    def __init__(self, plan: Plan) -> None:
+        self.plan, (self.bare, self.processor) = plan, tiny(plan.family)
+        self.model: Model = self.bare.to(Hardware.device)
+        if plan.is_lora:
+            import peft
+
+            self.model = randomise(peft.get_peft_model(self.bare, adapters(self.bare)), only="lora_").eval()
+
+    def logps(self, row: int, draw: int) -> Tensor:
+        batch = _encoded(self.processor, self.plan, row, draw)
+        for name, value in batch.items():
+            if torch.is_tensor(value):
+                batch[name] = (value.float() if value.is_floating_point() else value).to(Hardware.device)
+        for module in self.bare.modules():
+            if getattr(module, "rope_deltas", None) is not None:
+                module.rope_deltas = None
+        # On some releases, layers share keys and values only through the cache.
+        shares = bool(getattr(self.bare.config.get_text_config(), "num_kv_shared_layers", 0))
+        length = len(completion(draw)) + 1
+        logits = self.bare(**batch, use_cache=shares).logits[0, -length - 1 : -1]
+        return logits.log_softmax(-1).gather(1, batch["input_ids"][0, -length:, None])[:, 0]
+
+    def of_the_base(self, row: int, draw: int) -> Tensor:
+        with torch.no_grad(), self.model.disable_adapter():
+            return self.logps(row, draw)
+
+    def gradient(self, logps: dict[int, Tensor], advantages: dict[int, float]) -> dict[str, Tensor]:
+        """Of Dr. GRPO's loss at its first step, which is linear in the log-probs."""
+        self.model.zero_grad()
+        (-torch.stack([advantages[draw] * own.sum() for draw, own in logps.items()]).mean() / LONGEST).backward()
+        return {name: weight.grad for name, weight in self.model.named_parameters() if weight.grad is not None}
+
+
+def checked_reference(plan: Plan) -> Reference:
+    """Raises `Unavailable` where the family cannot take these rows even one at a time."""
+    try:
+        reference = Reference(plan)
+        with torch.no_grad():
+            for row in range(len(plan.rows)):
+                reference.logps(row, 0)
+    except Exception as error:
+        raise Unavailable(f"{type(error).__name__}: {' '.join(str(error).split())}"[:160]) from error
+    return reference
+
+
+def gradient_gap(found: dict[str, Tensor], right: dict[str, Tensor]) -> float:
+    floor = 1e-2 * max(value.norm() for value in right.values())
+    gaps = [(found.get(name, 0) - value).norm() / value.norm().clamp(min=floor) for name, value in right.items()]
+    return float(torch.stack(gaps).max())

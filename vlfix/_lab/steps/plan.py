@@ -1,0 +1,64 @@
+"""What a judged step is made of: its rows, its settings, and the completions that its rollout is steered to."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy
+import torch
+from PIL import Image
+
+from vlfix._lab.case import Model
+
+LONGEST = 5
+_QUESTIONS = ("Hi", "What is it?", "Count", "Say all that you see")
+_SIZES = {"s": (64, 64), "w": (192, 64), "t": (64, 128)}
+
+
+def picture(seed: int, size: tuple[int, int]) -> Any:
+    pixels = numpy.random.RandomState(seed).randint(0, 255, (4, 4, 3), dtype="uint8")
+    return Image.fromarray(pixels).resize(size, Image.BILINEAR)
+
+
+def completion(draw: int) -> str:
+    """Its first letter names the draw, and its length varies. An end-of-sequence token follows it."""
+    return chr(ord("A") + draw) + "xyz"[: 1 + draw % 3]
+
+
+@dataclass(frozen=True)
+class Plan:
+    family: str
+    rows: Sequence[str]
+    """A letter for each of a row's media: a `s`quare, `w`ide or `t`all picture, or a `v`ideo. `-` is none."""
+    trainer: Literal["GRPO", "RLOO", "Distillation", "OnlineDPO"] = "GRPO"
+    source: Literal["column", "messages", "rollout_func", "environment"] = "column"
+    is_lora: bool = False
+    is_reentrant: bool = False
+    has_reference: bool = False
+    has_one_question: bool = False
+    settings: dict[str, Any] = field(default_factory=dict)
+    """More arguments of the trainer's config."""
+
+    def question(self, row: int) -> str:
+        return _QUESTIONS[0 if self.has_one_question else row % len(_QUESTIONS)]
+
+    def media(self, row: int) -> list[dict[str, Any]]:
+        parts = []
+        for place, letter in enumerate(self.rows[row].strip("-")):
+            seed = 100 * row + 10 * place
+            if letter == "v":
+                frames = [numpy.array(picture(seed + frame, _SIZES["s"])) for frame in range(4)]
+                parts.append({"type": "video", "video": numpy.stack(frames)})
+            else:
+                parts.append({"type": "image", "image": picture(seed, _SIZES[letter])})
+        return parts
+
+
+def adapters(model: Model) -> Any:
+    """On linear layers inside the blocks of both the text model and the tower."""
+    import peft
+
+    wanted = re.compile(r"\.\d+\..*(q|v|qkv|fc1|q_b|up|query|query_key_value)(_proj)?(\.linear)?$")
+    names = [name for name, module in model.named_modules() if type(module) is torch.nn.Linear and wanted.search(name)]
+    return peft.LoraConfig(r=4, target_modules=[name for name in names if "audio" not in name])

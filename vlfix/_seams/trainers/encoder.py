@@ -1,0 +1,127 @@
+"""Model inputs for exactly the rows at hand, from the real processor.
+
+It knows no input by name. Which inputs run along the tokens, and which have an entry for each row, it finds by trying
+the processor on blank pictures.
+"""
+
+import contextlib
+import functools
+import inspect
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from vlfix._seams.models import Tensor
+from vlfix._seams.trainers.adapters import state_of
+from vlfix._seams.trainers.rollout import outside_the_rollout
+from vlfix._seams.trainers.samples import Sample, blank, showing
+
+_NOT_PASSED_ON = ("attention_mask", "labels")
+
+
+@dataclass(frozen=True)
+class Encoded:
+    tokens: dict[Sample, dict[str, Tensor]]
+    """Each sample's per-token inputs, [length, ...], without padding."""
+    media: dict[str, Any]
+    """All other inputs, for the samples in their order."""
+
+
+def _groups(samples: Sequence[Sample]) -> list[list[Sample]]:
+    """Processors mishandle a row that lacks what its neighbours have, so unlike rows go apart where they can."""
+    kinds = list(dict.fromkeys(sample.kinds for sample in samples))
+    if any(one & other for one, other in itertools.combinations(kinds, 2)):
+        return [group for has in (True, False) if (group := [s for s in samples if bool(s.kinds) is has])]
+    return [[sample for sample in samples if sample.kinds == own] for own in kinds]
+
+
+class Encoder:
+    def __init__(self, processor: Any) -> None:
+        self.processor = processor
+        self.kept: tuple[list[Sample], Encoded] | None = None
+        """An encoding that the next call is about to ask for again."""
+
+    def run(self, samples: Sequence[Sample], is_padded: bool = True) -> dict[str, Any]:
+        """The processor's own output: padded tensors, or else lists, as the trainer's own call would get them."""
+        options: dict[str, Any] = {**samples[0].options, "return_tensors": "pt" if is_padded else None}
+        prompts = [sample.prompt for sample in samples]
+        with outside_the_rollout() if is_padded else contextlib.nullcontext():
+            if isinstance(prompts[0], str):
+                images = [list(sample.images) for sample in samples] if samples[0].images else None
+                return dict(self.processor(text=prompts, images=images, **options | {"padding": is_padded}))
+            apply = self.processor.apply_chat_template
+            if "padding" not in options and "processor_kwargs" in inspect.signature(apply).parameters:
+                options["processor_kwargs"] = {**(options.get("processor_kwargs") or {}), "padding": is_padded}
+            else:
+                options["padding"] = is_padded
+            return dict(apply(prompts, **options | {"tokenize": True, "return_dict": True}))
+
+    def showing(self, *media: Mapping[str, Any], words: str = ".") -> Sample:
+        if getattr(self.processor, "chat_template", None):
+            return showing(media, words)
+        return Sample(str(getattr(self.processor, "image_token", "")) * len(media) + words, [m["image"] for m in media])
+
+    @functools.cached_property
+    def with_one_picture(self) -> dict[str, Any]:
+        return self.run([self.showing(blank("image"))])
+
+    @functools.cached_property
+    def with_a_wide_picture(self) -> dict[str, Any]:
+        """A processor that tiles does so here."""
+        return self.run([self.showing(blank("image", 1536, 512))])
+
+    @functools.cached_property
+    def with_two_pictures(self) -> dict[str, Any]:
+        """In one row."""
+        return self.run([self.showing(blank("image"), blank("image"))])
+
+    @functools.cached_property
+    def per_token(self) -> frozenset[str]:
+        """The inputs that grow with the text."""
+        short, long = self.with_one_picture, self.run([self.showing(blank("image"), words="One more time .")])
+        shapes = {name: (getattr(short[name], "shape", ()), getattr(long[name], "shape", ())) for name in short}
+        return frozenset(name for name, (one, other) in shapes.items() if one[1:2] != other[1:2])
+
+    def _is_per_token(self, name: str, value: Any, ids: Tensor) -> bool:
+        if getattr(value, "shape", ())[:2] != ids.shape:
+            return False
+        return name == "input_ids" or name.endswith("token_type_ids") or name in self.per_token
+
+    def _with_every_row(self, name: str, value: Any, is_shown: Sequence[bool]) -> Any:
+        """An input that has an entry for each row gets a blank one for each row that lacks this kind of media."""
+        import torch
+
+        if all(is_shown) or not torch.is_tensor(value) or len(value) != sum(is_shown):
+            return value
+        if name not in self.with_one_picture or len(self.with_two_pictures[name]) != 1:
+            return value
+        if len(self.run([self.showing(blank("image"))] * 2)[name]) != 2:  # all rows are packed into one entry
+            return value
+        whole = value.new_zeros(len(is_shown), *value.shape[1:])
+        whole[torch.tensor(is_shown, device=value.device)] = value
+        return whole
+
+    def encode(self, samples: Sequence[Sample], with_text_rows: bool = False) -> Encoded:
+        kept, self.kept = self.kept, None
+        if kept and kept[0] == list(samples):
+            return kept[1]
+        encoded = Encoded({}, {})
+        for group in _groups([sample for sample in samples if sample.kinds or with_text_rows]):
+            output = self.run(group)
+            ids, real = output["input_ids"], output["attention_mask"].bool()
+            output = {name: value for name, value in output.items() if name not in _NOT_PASSED_ON}
+            names = [name for name, value in output.items() if self._is_per_token(name, value, ids)]
+            for row, sample in enumerate(group):
+                encoded.tokens[sample] = {name: output[name][row][real[row]] for name in names}
+            is_shown = [sample in group for sample in samples]
+            for name in [name for name in output if name not in names and group[0].kinds]:
+                encoded.media[name] = self._with_every_row(name, output[name], is_shown)
+        return encoded
+
+
+def encoder_of(trainer: Any) -> Encoder:
+    notes = state_of(trainer).notes
+    if "encoder" not in notes or notes["encoder"].processor is not trainer.processing_class:
+        notes["encoder"] = Encoder(trainer.processing_class)
+    return notes["encoder"]

@@ -1,0 +1,69 @@
+"""One row's prompt, with its pictures and videos, in the form that its processor takes."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from vlfix._seams.models import Tensor
+from vlfix._seams.trainers.rows import in_parts
+
+KINDS = ("image", "video", "audio")
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    prompt: Any = ""
+    """A conversation that holds its media, or a text whose pictures are `images`."""
+    images: Sequence[Any] = ()
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """What else the trainer told the processor."""
+    edit: Callable[[Tensor], Tensor] | None = None
+    """For `verify`, which needs to see the loss move when the pixels do."""
+
+    def media(self, kind: str) -> list[Any]:
+        if isinstance(self.prompt, str):
+            return list(self.images) if kind == "image" else []
+        return [part for part in _parts(self.prompt) if str(part.get("type")).removesuffix("_url") == kind]
+
+    @property
+    def kinds(self) -> frozenset[str]:
+        return frozenset(filter(self.media, KINDS))
+
+
+def _parts(turns: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    lists = [turn["content"] for turn in turns if isinstance(turn.get("content"), list)]
+    return [part for parts in lists for part in parts if isinstance(part, dict)]
+
+
+def _is_empty_slot(part: Any) -> bool:
+    return isinstance(part, dict) and {key: value for key, value in part.items() if value is not None} == {
+        "type": "image"
+    }
+
+
+def sample_of(prompt: Any, images: Sequence[Any], **options: Any) -> Sample:
+    """`images` are a column's. They fill the prompt's empty slots, or else open its first user turn."""
+    if not isinstance(prompt, list):
+        return Sample(prompt or "", images)
+    is_marked = any(part.get("type") == "image" for part in _parts(prompt))
+    turns, left = in_parts(prompt, 0 if is_marked else len(images)), list(images)
+
+    def filled(part: Any) -> Any:
+        return {"type": "image", "image": left.pop(0)} if left and _is_empty_slot(part) else part
+
+    turns = [turn | {"content": list(map(filled, turn["content"]))} if turn.get("content") else turn for turn in turns]
+    return Sample(turns, options={"add_generation_prompt": True} | options)
+
+
+def showing(media: Sequence[Mapping[str, Any]], words: str = ".") -> Sample:
+    return sample_of([{"role": "user", "content": [*media, {"type": "text", "text": words}]}], [])
+
+
+def blank(kind: str, width: int = 64, height: int = 64) -> dict[str, Any]:
+    """A part of a turn. It is white, since the Idefics line takes an all-zero picture for padding."""
+    import numpy
+    from PIL import Image
+
+    picture = Image.new("RGB", (width, height), "white")
+    content = {"image": picture, "video": numpy.stack([picture] * 4), "audio": numpy.zeros(4000, "float32")}
+    return {"type": kind, kind: content[kind]}
