@@ -11,6 +11,7 @@ from vlfix._engine.records import Fault
 
 from . import audit, benchmarks, charts, releases, results
 from .audit import BAD, Records
+from .census import page as census_page
 from .environments import ROOT
 from .stacks import Stack, release
 
@@ -145,6 +146,7 @@ def pages() -> dict[Path, str]:
     tables = {topic: _benchmarks(topic) for topic in ("startup", "positions", "steps", "rollouts", "learning")}
     return {
         docs / "faults.md": _faults(records),
+        docs / "models.md": census_page.page(_table, _NOTICE),
         docs / "compatibility.md": _compatibility(records),
         docs / "heatmap.svg": charts.heat_map(records, [fault.id for fault in registry.faults()]),
         docs / "reward.svg": charts.rewards(*(row["curve"] for row in learning["rows"])),

@@ -8,6 +8,7 @@ from typing import Any
 
 from vlfix._engine.messages import announce
 from vlfix._engine.records import Fault
+from vlfix._seams.models import token_id
 from vlfix._seams.trainers.adapters import adapter_of, bare_model, names_in_the_rollout, state_of
 from vlfix._seams.trainers.encoder import encoder_of
 from vlfix._seams.trainers.own_route import own_route
@@ -29,7 +30,8 @@ def _survives(trainer: Any, output: dict[str, Any], pictures: int) -> bool:
 def _takes_tool_pictures(trainer: Any, output: dict[str, Any]) -> bool:
     """TRL passes them to the image processor as one flat list, and finds their tokens by the markers that it knows."""
     has_types = any(name.endswith("token_type_ids") for name in output)
-    return not is_laid_out_by_row(output) and not (has_types and getattr(trainer, "_image_pad_token_id", 0) is None)
+    knows_the_marker = getattr(trainer, "_image_pad_token_id", None) == token_id(bare_model(trainer).config, "image")
+    return not is_laid_out_by_row(output) and (knows_the_marker or not has_types)
 
 
 def _takes_ragged_rows(trainer: Any) -> bool:

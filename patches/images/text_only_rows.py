@@ -36,6 +36,8 @@ def in_two_parts(rollout: Rollout, call: Call) -> Any:
     images, texts = call.kwargs.get("images"), call.kwargs.get("text")
     if not _has_text_only_rows(rollout) or not isinstance(images, list) or not isinstance(texts, list):
         return call.run()
+    if call.kwargs.get("videos") or call.kwargs.get("audio"):  # they could not be dealt out to the two parts
+        return call.run()
     flags = [row is not None and row != [] for row in images]
     images = list(itertools.compress(images, flags))
     if len(flags) != len(texts):  # some chat templates leave the empty rows out

@@ -54,13 +54,13 @@ FAULT = Fault(
             where=lambda cls: _lacks_boundaries(cls, "MiniMaxM3VLVisionModel"),
             expects={"minimax_m3_vl.MiniMaxM3VLVisionModel": "<5.18"},
             prepare=note_the_lengths,
-            order=PACK_MASK + 1,
+            order=PACK_MASK + 5,
         ),
         EachClass(
             "forward",
             where=lambda cls: _lacks_boundaries(cls, "MiniMaxM3VLVisionAttention"),
             prepare=keep_pictures_apart,
-            order=PACK_MASK + 1,
+            order=PACK_MASK + 5,
         ),
     ],
 )

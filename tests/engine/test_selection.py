@@ -14,7 +14,7 @@ from vlfix._engine import imports, registry
 from vlfix._engine.call import Call
 from vlfix._engine.records import EachClass, Fault, Wrap
 from vlfix._seams.models import names_used
-from vlfix._seams.trainers.adapters import Adapter, AtTrainer
+from vlfix._seams.trainers.adapters import Adapter, AtTrainer, Method
 
 LEAF = """
     def first(value): return value
@@ -252,10 +252,14 @@ def test_a_new_trainer_is_one_adapter_and_fails_alone(stack, tmp_path, monkeypat
     )
     stack(record("one", AtTrainer("scoring", prepare=add_one)), trainers=trainers)
     own = functools.partial(Adapter, module="transformers.trainers", releases=">=1")
-    both = [own(name="First", methods={"scoring": "score"}), own(name="Second", methods={"scoring": method})]
+    both = [
+        own(name=name, methods=[("scoring", Method(own_name))])
+        for name, own_name in (("First", "score"), ("Second", method))
+    ]
     monkeypatch.setattr("vlfix._seams.trainers.adapters.ADAPTERS", both)
     module = importlib.import_module("transformers.trainers")
     assert (vlfix.apply()["one"].state, module.First().score(0), module.Second().score(0)) == (state, 1, result)
+    assert vlfix.status()["one"].trainers == ("First", "Second")[: 1 + result]
 
 
 @pytest.mark.parametrize("installed", ["0.9.0", "0.24.0"])

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from matrix import audit, publish, releases, results, sample
+from matrix import audit, census, publish, releases, results, sample
 from matrix.stacks import Stack, release
 from vlfix._engine import registry, stack
 
@@ -15,6 +15,11 @@ STACK = Stack.parse("4.53.2+0.20.0")
 
 def test_the_results_and_the_ranges_agree():
     assert audit.problems(RECORDS) == []
+
+
+@pytest.mark.parametrize("stack", census.STACKS, ids=str)
+def test_the_census_has_no_silent_error_and_no_harm(stack):
+    assert census.load(stack) and census.problems(stack) == []
 
 
 def test_each_result_names_its_commit():

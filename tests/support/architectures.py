@@ -27,7 +27,7 @@ _DEPTH = r"(num_)?(hidden_|encoder_|decoder_)?layers|n_layers?"
 _OWN = {
     "t5": {"decoder_start_token_id": 0},
     "esm": {"vocab_size": 128, "pad_token_id": 1, "mask_token_id": 4, "position_embedding_type": "rotary"},
-    "wav2vec2-conformer": {"position_embeddings_type": "rotary"},
+    "wav2vec2-conformer": {"position_embeddings_type": "rotary", "vocab_size": 128},
     "wav2vec2-bert": {"position_embeddings_type": "rotary", "vocab_size": 128},
 }
 

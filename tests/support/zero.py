@@ -42,3 +42,8 @@ def config(stage, bf16=False):
 def whole_weights(model):
     with deepspeed.zero.GatheredParameters(list(model.parameters())):
         return torch.cat([weight.detach().flatten().float() for weight in model.parameters()]).tolist()
+
+
+def named_weights(model):
+    with deepspeed.zero.GatheredParameters(list(model.parameters())):
+        return {name: weight.detach().clone() for name, weight in model.named_parameters()}

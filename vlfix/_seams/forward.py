@@ -3,7 +3,7 @@
 from vlfix._seams.models import Tensor
 
 # Each may read what the earlier ones wrote. Embeddings come last, since they take the ids' place.
-MEDIA, CACHE, TOKEN_TYPES, STALE_OFFSETS, POSITIONS, PACK_POSITIONS, PACK_MASK, EMBEDDINGS = range(0, 80, 10)
+MEDIA, CACHE, TOKEN_TYPES, STALE_OFFSETS, POSITIONS, PACK_POSITIONS, PACK_MASK, EMBEDDINGS = (-10, *range(10, 80, 10))
 SHARED_KEYS, LEFT_PADDING = range(80, 100, 10)
 
 

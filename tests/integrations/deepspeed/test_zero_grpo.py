@@ -4,9 +4,11 @@ import pytest
 
 pytest.importorskip("trl")
 
+import mixed_ranks
 import ranks
 import zero
 from ranks import IMAGE_COUNTS, assert_same_step, trainer_for
+from stacks import needs
 
 import vlfix
 from matrix import on_device
@@ -27,6 +29,15 @@ def step(family, images, gathers, rank):
 )
 def test_zero_3_takes_the_step_of_one_process(patched, family, gathers, images):
     assert_same_step(family, images, on_two_ranks(functools.partial(step, family, images, gathers)))
+
+
+@needs(trl=">=1.10")
+@pytest.mark.parametrize("mix", mixed_ranks.MIXES)
+def test_ranks_with_unlike_media(patched, mix):
+    def settings():
+        return {"deepspeed": zero.config(3) | {"train_micro_batch_size_per_gpu": "auto"}, "use_cpu": False}
+
+    assert mixed_ranks.step_error(mix, lambda _: None, zero.named_weights, settings) < 1e-3
 
 
 def test_without_the_fix_an_imageless_rank_leaves_the_other_waiting():

@@ -9,6 +9,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 
 pytest.importorskip("trl")
 
+import mixed_ranks
 import ranks
 from ranks import IMAGE_COUNTS, assert_same_step, flat, trainer_for
 
@@ -66,6 +67,22 @@ def test_verify_changes_nothing_on_two_ranks(patched, wrapping, reentrant):
     make_trainer = functools.partial(ranks.two_llava_steps, IMAGES[-1], reentrant)
     runs = [on_two_ranks(functools.partial(step, make_trainer, wrapping, verifies)) for verifies in (False, True)]
     ranks.assert_verify_changed_nothing(*runs)
+
+
+def whole_weights(model):
+    with FullyShardedDataParallel.summon_full_params(model):
+        whole = lambda weight: weight.full_tensor() if hasattr(weight, "full_tensor") else weight  # noqa: E731
+        return {
+            name.replace("_fsdp_wrapped_module.", ""): whole(w).detach().clone() for name, w in model.named_parameters()
+        }
+
+
+@needs(trl=">=1.10")
+@pytest.mark.parametrize("wrapping", WRAPPINGS)
+@pytest.mark.parametrize("mix", mixed_ranks.MIXES)
+def test_ranks_with_unlike_media(patched, mix, wrapping):
+    settings = lambda: {"ddp_find_unused_parameters": mix == "tiles"}  # noqa: E731  (its tower has unused weights)
+    assert mixed_ranks.step_error(mix, lambda trainer: wrap(trainer, wrapping), whole_weights, settings) < 1e-3
 
 
 def planted(wrapping, fault, rank):

@@ -1,6 +1,7 @@
 """An architecture's real processor class, round a tokenizer that spells bytes. It needs no download."""
 
 import collections
+import copy
 import inspect
 import re
 import sys
@@ -130,4 +131,20 @@ def processor_for(family: str, settings: Settings, hints: Hints) -> Any:
         image, video = (text.join(tokenizer.convert_ids_to_tokens(pair)) for text in (image, video))
     settings |= {key: tokenizer.convert_tokens_to_ids(token) for key, token in hints.ids.items()}
     processor.chat_template = _template(image, video, "<bos>" * hints.adds_bos)
+    return processor
+
+
+def with_tool_calls(processor: Any) -> Any:
+    """A copy that writes and reads a call as JSON in brackets."""
+    processor = copy.deepcopy(processor)
+    calls = "{% for call in m.get('tool_calls', []) %}({{ call['function'] | tojson }}){% endfor %}<eos>"
+    processor.chat_template = processor.chat_template.replace("<eos>", calls)
+    call = {"open": "(", "close": ")", "repeats": True, "content": "json"}
+    call["transform"] = {"type": "function", "function": "{content}"}
+    fields = {"tool_calls": call, "content": {"close": "<eos>", "content": "text"}}
+    processor.tokenizer.response_template = {
+        "defaults": {"role": "assistant"},
+        "start_anchor": "<turn>A:",
+        "fields": fields,
+    }
     return processor

@@ -18,6 +18,7 @@ from vlfix._lab.case import Model, Tensor, Unavailable
 from vlfix._lab.models import Hardware
 from vlfix._lab.shrinking import randomise, tiny
 from vlfix._lab.shrinking.configs import EOS
+from vlfix._lab.shrinking.processors import with_tool_calls
 from vlfix._lab.steps.plan import LONGEST, Plan, adapters, completion
 
 
@@ -73,7 +74,7 @@ def _classes(name: str) -> tuple[Any, Any]:
     raise Unavailable(f"this TRL has no {name}Trainer")
 
 
-def _trainer(plan: Plan, model: Model, processor: Any, folder: str) -> Any:
+def trainer_for(plan: Plan, model: Model, processor: Any, folder: str, **more: Any) -> Any:
     cls, config = _classes(plan.trainer)
     fields = {each.name for each in dataclasses.fields(config)}
     draws = len(plan.rows) * (2 if plan.trainer in ("GRPO", "RLOO") else 1) // int(os.environ.get("WORLD_SIZE", 1))
@@ -99,9 +100,7 @@ def _trainer(plan: Plan, model: Model, processor: Any, folder: str) -> Any:
     def reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
         return [float(ids[0] ** 2 % 7 + ids[0] % 2 / 2) for ids in completion_ids]
 
-    more: dict[str, Any] = (
-        {"teacher_model": tiny(plan.family)[0]} if plan.trainer == "Distillation" else {"reward_funcs": reward}
-    )
+    more |= {"teacher_model": tiny(plan.family)[0]} if plan.trainer == "Distillation" else {"reward_funcs": reward}
     more |= {"rollout_func": _own_rollout} if plan.source == "rollout_func" else {}
     more |= {"environment_factory": Scene} if plan.source == "environment" else {}
     more |= {"peft_config": adapters(model)} if plan.is_lora else {}
@@ -182,8 +181,9 @@ class _Recorder(transformers.TrainerCallback):
 def take_step(plan: Plan, prepare: Callable[[Any], object] = lambda _: None) -> Recorded:
     """`prepare` gets the trainer before it starts."""
     model, processor = tiny(plan.family)
+    processor = with_tool_calls(processor) if plan.source == "environment" else processor
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-        trainer = _trainer(plan, model.to(Hardware.device), processor, folder)
+        trainer = trainer_for(plan, model.to(Hardware.device), processor, folder)
         recorder = _Recorder(plan, trainer, model)
         prepare(trainer)
         try:

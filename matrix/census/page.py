@@ -1,0 +1,91 @@
+"""docs/models.md, from the census's results."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from . import CRASH, NOT_RUN, REFUSED, RIGHT, STACKS, WRONG, load, verdict
+
+Table = Callable[[Sequence[str], Iterable[Sequence[object]]], str]
+_METHOD = """\
+`make census` builds each architecture in transformers' image-text-to-text mapping tiny, with its real processor class.
+It takes a step of a stock `GRPOTrainer` with checkpointing on, in fp32 on a CPU, and compares the log-probs of the
+rollout and of the loss, and each weight's gradient, with one sample at a time and checkpointing off. A gap of 0.001 is
+wrong. Where stock is right, the patched step must have its bits. A family's verdict is that of its worst case:
+
+| Case | Also has |
+| --- | --- |
+| one picture | Rows with the same ids and different pictures |
+| unequal pictures | Left padding, and reentrant checkpointing |
+| several pictures | Left padding, LoRA in the text model and the tower, and a reference model |
+| a text-only row | Left padding, LoRA, and reentrant checkpointing |
+
+A case is not run where the family cannot take its rows even one at a time. TRL 0.20 takes exactly one picture a row, so
+there the last two cases are refused, and are left out of the verdicts."""
+
+
+def _without_known_limits(entry: dict[str, Any], trl: str | None) -> dict[str, Any]:
+    if "cases" not in entry or trl != "0.20.0":
+        return entry
+    cases = entry["cases"].items()
+    return entry | {
+        "cases": {
+            n: case for n, case in cases if case["patched"] != REFUSED or "TRL 0.20" not in case["patched detail"]
+        }
+    }
+
+
+def _cell(entry: dict[str, Any] | None) -> str:
+    if entry is None or "cases" not in entry:
+        return "not built" if entry else ""
+    stock, patched = verdict(entry, "stock"), verdict(entry, "patched")
+    return f"{stock} → {patched if patched == RIGHT else f'**{patched}**'}"
+
+
+def results() -> dict[str, dict[str, dict[str, Any]]]:
+    return {str(s): {name: _without_known_limits(entry, s.trl) for name, entry in load(s).items()} for s in STACKS}
+
+
+def page(table: Table, notice: str) -> str:
+    found = results()
+    totals, remarks, unbuilt = [], [], {}
+    for stack, entries in found.items():
+        built = [entry for entry in entries.values() if "cases" in entry]
+        counts = [Counter(verdict(entry, side) for entry in built) for side in ("stock", "patched")]
+        totals.append(
+            [
+                stack,
+                len(entries),
+                len(built),
+                *(f"{counts[0][v]} → {counts[1][v]}" for v in (RIGHT, REFUSED, CRASH, WRONG)),
+            ]
+        )
+        for family, entry in entries.items():
+            if "not built" in entry:
+                unbuilt.setdefault(family, (family, stack, entry["not built"]))
+            for name, case in entry.get("cases", {}).items():
+                if case["patched"] != RIGHT:
+                    remarks.append((family, stack, name, case["patched"], case["patched detail"]))
+    families = sorted({family for entries in found.values() for family in entries})
+    commits = sorted({entry["commit"] for entries in found.values() for entry in entries.values()})
+    parts = [
+        "# Models",
+        notice,
+        "Which VLMs train correctly with GRPO? Each cell gives stock, and then vlfix. A stack is transformers+TRL.",
+        table(("Stack", "Listed", "Built", "Right", "Refused", "Crash", "Silently wrong"), totals),
+        "## Families",
+        "An empty cell means that the release lacks the family. One that is not built, or not listed here, is untested.",
+        table(("Family", *found), [(name, *(_cell(own.get(name)) for own in found.values())) for name in families]),
+        "## Method",
+        _METHOD,
+        f"Produced by commit {', '.join(commits)}.",
+        "## Cases that are not right with vlfix",
+        table(
+            ("Family", "Stack", "Case", "Verdict", "Cause"), sorted(remarks, key=lambda row: (row[3] == NOT_RUN, row))
+        ),
+        "## Not built",
+        "The mapping also lists encoder-decoder, robot and classifier models, which no online trainer takes. This is the "
+        "first error on the newest stack where each is not built.",
+        table(("Family", "Stack", "Error"), sorted(unbuilt.values())),
+    ]
+    return "\n\n".join(parts) + "\n"

@@ -1,0 +1,90 @@
+"""For each fix of a single family, a call beside the faulty one, which must keep its bits."""
+
+import functools
+
+import pytest
+import torch
+import transformers
+from side_by_side import assert_unharmed
+from stacks import needs
+from torch.utils.checkpoint import checkpoint
+
+from vlfix._lab.families import present
+from vlfix._lab.families.parts import text_settings
+from vlfix._lab.models import build, logits, randomise_weights
+from vlfix._lab.samples import padded, two_prompts
+from vlfix._lab.steps.alone import Reference
+from vlfix._lab.steps.plan import Plan
+
+
+def one_sample(family, row):
+    return Reference(Plan(family, [row])).logps(0, 0)
+
+
+@needs(transformers=">=4.57")
+@pytest.mark.parametrize("family", present("hunyuan_vl", "minimax_m3_vl", "lfm2_vl", "mistral_large4", "paligemma"))
+def test_one_sample_with_one_picture(family):
+    assert_unharmed(one_sample, family, "w")
+
+
+def cross_attention_mask():
+    from transformers.models.mllama.modeling_mllama import _prepare_cross_attention_mask
+
+    reads = torch.tensor([[0, 0], [1, 0], [0, 1]])[None, :, :, None].repeat(2, 1, 1, 2)
+    return _prepare_cross_attention_mask(reads, 3, torch.float32)
+
+
+def test_rows_with_as_many_images():
+    assert_unharmed(cross_attention_mask)
+
+
+def padded_on_the_right():
+    config = transformers.Lfm2Config(**text_settings(layer_types=["conv", "full_attention"]))
+    ids = torch.tensor([[20, 21, 22, 0, 0]])
+    return randomise_weights(transformers.Lfm2ForCausalLM(config))(ids, attention_mask=(ids != 0).long()).logits
+
+
+@needs(transformers=">=4.54")
+def test_padding_on_the_right():
+    assert_unharmed(padded_on_the_right)
+
+
+def cached_gemma3n():
+    sizes = {"head_dim": 8, "hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 112, "laurel_rank": 4}
+    layers = {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "activation_sparsity_pattern": [0.0] * 4}
+    config = transformers.Gemma3nTextConfig(
+        **text_settings(**sizes, **layers, layer_types=["sliding_attention", "full_attention"] * 2)
+    )
+    return (
+        randomise_weights(transformers.Gemma3nForCausalLM(config))
+        .eval()(torch.arange(20, 27)[None], use_cache=True)
+        .logits
+    )
+
+
+@needs(transformers=">=4.53")
+def test_shared_keys_with_a_cache():
+    assert_unharmed(cached_gemma3n)
+
+
+def layer_with_settings():
+    layer, value = torch.nn.Linear(3, 3), torch.ones(3, requires_grad=True)
+
+    def run(hidden, settings):
+        return layer(hidden) * settings["scale"] + settings["shift"]
+
+    checkpoint(
+        functools.partial(run, settings={"scale": 2, "shift": torch.ones(3)}), value, use_reentrant=True
+    ).sum().backward()
+    return value.grad, layer.weight.grad
+
+
+def test_a_dict_that_a_layer_only_reads():
+    assert_unharmed(layer_with_settings)
+
+
+@needs(transformers=">=5.3")
+def test_short_token_types_are_refused_by_name(patched):
+    batch = padded(two_prompts("qwen3_vl"))
+    with pytest.raises(ValueError, match="append a 0 to its token types"):
+        logits(build("qwen3_vl"), batch | {"mm_token_type_ids": batch["mm_token_type_ids"][:, :-2]})
