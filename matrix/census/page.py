@@ -71,7 +71,7 @@ def page(table: Table, notice: str) -> str:
     parts = [
         "# Models",
         notice,
-        "Which VLMs train correctly with GRPO? Each cell gives stock, and then vlfix. A stack is transformers+TRL.",
+        "Which VLMs train correctly with GRPO? Each cell gives stock, then vlfix. A stack is transformers+TRL.",
         table(("Stack", "Listed", "Built", "Right", "Refused", "Crash", "Silently wrong"), totals),
         "## Families",
         "An empty cell means that the release lacks the family. One that is not built, or not listed here, is untested.",

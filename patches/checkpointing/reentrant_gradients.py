@@ -61,7 +61,7 @@ def _with_an_extra_input(call: Call) -> Any:
     call.args[1] = run
     call.args.append(torch.zeros((), requires_grad=True, device="cpu"))
     output = call.run()
-    if watcher.saw_one:
+    if watcher.saw_one and any(map(is_tracked, output if isinstance(output, tuple) else (output,))):
         return output
     torch.utils.checkpoint.check_backward_validity(inputs)
     return _each_tensor(output, torch.Tensor.detach)

@@ -4,7 +4,7 @@ The loss scores the completion against placeholders with nothing behind them. So
 """
 
 from vlfix._engine.records import Fault
-from vlfix._seams.trainers.adapters import state_of
+from vlfix._seams.trainers.adapters import BATCHED, state_of
 from vlfix._seams.trainers.own_route import own_route
 from vlfix._seams.trainers.rollout import Rollout
 
@@ -21,5 +21,6 @@ FAULT = Fault(
     effect="The rollout sees a prompt's video, and the loss does not.",
     remedy="The model's inputs come from its own processor, videos included.",
     affects={"trl": ">=0.25"},
+    trainers=BATCHED,
     fixes=own_route(has_more_than_pictures, order=1),
 )

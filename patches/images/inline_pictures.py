@@ -4,7 +4,7 @@ With a `rollout_func`, and on releases that read only the columns, a picture ins
 """
 
 from vlfix._engine.records import Fault
-from vlfix._seams.trainers.adapters import names_in_the_rollout
+from vlfix._seams.trainers.adapters import BATCHED, names_in_the_rollout
 from vlfix._seams.trainers.own_route import own_route
 from vlfix._seams.trainers.rollout import Rollout
 from vlfix._seams.trainers.rows import images_of
@@ -27,5 +27,6 @@ FAULT = Fault(
     effect="The rollout sees the pictures inside a prompt, and the loss does not.",
     remedy="The model's inputs come from its own processor, for the whole prompt.",
     affects={"trl": ">=0.25"},
+    trainers=BATCHED,
     fixes=own_route(has_pictures_that_trl_misses, order=2),
 )

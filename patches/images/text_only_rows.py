@@ -10,7 +10,7 @@ from vlfix._engine.call import Call
 from vlfix._engine.records import DECLINED, Fault
 from vlfix._engine.releases import matches
 from vlfix._engine.stack import version_of
-from vlfix._seams.trainers.adapters import AtTrainer, adapter_of, sees_images, state_of
+from vlfix._seams.trainers.adapters import BATCHED, AtTrainer, adapter_of, sees_images, state_of
 from vlfix._seams.trainers.encodings import token_fields, token_rows, with_blank_rows
 from vlfix._seams.trainers.own_route import own_route
 from vlfix._seams.trainers.rollout import TEXT_ONLY_ROWS, Rollout, at_processor
@@ -116,6 +116,7 @@ FAULT = Fault(
         "only a single or a list of entries is supported but got type=<class 'NoneType'>",
         "torch.cat(): expected a non-empty list of Tensors",
     ],
+    trainers=BATCHED,
     fixes=[
         AtTrainer("rollout", prepare=with_empty_lists, needs=("inputs",)),
         AtTrainer("rewards", prepare=with_cells_as_written),

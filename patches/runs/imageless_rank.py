@@ -10,7 +10,7 @@ from vlfix._engine.call import Call
 from vlfix._engine.records import DECLINED, Fault, Wrap
 from vlfix._seams.generate import BLANK_ROW, GENERATE
 from vlfix._seams.trainers import tickets
-from vlfix._seams.trainers.adapters import AtTrainer, sees_images, state_of, uses_fsdp
+from vlfix._seams.trainers.adapters import BATCHED, AtTrainer, sees_images, state_of, uses_fsdp
 from vlfix._seams.trainers.encoder import encoder_of
 from vlfix._seams.trainers.own_route import with_tickets
 from vlfix._seams.trainers.planning import PLAN
@@ -150,6 +150,7 @@ FAULT = Fault(
     requires=["text-only-rows"],
     errors=["Detected a disagreement on list length between rank0 and rank1"],
     upstream=["https://github.com/huggingface/trl/issues/3934"],
+    trainers=BATCHED,
     fixes=[
         *PLAN,
         *tickets.REDEEM,

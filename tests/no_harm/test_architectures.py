@@ -116,4 +116,5 @@ def test_every_architecture_that_can_be_shrunk():
     batches = [_compare(kinds[start : start + 25]) for start in range(0, len(kinds), 25)]
     harmed, complete = (functools.reduce(list.__add__, lists) for lists in zip(*batches, strict=True))
     print(f"{len(complete)} of {len(kinds)} architectures took every step: {' '.join(complete)}")
-    assert harmed == [] and len(complete) >= 100
+    assert not harmed, ", ".join(harmed)
+    assert len(complete) >= 100

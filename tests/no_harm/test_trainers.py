@@ -149,3 +149,29 @@ def test_lora_on_the_language_model_alone():
         )
 
     assert_unharmed(program)
+
+
+@needs(trl=">=0.20")
+def test_stop_tokens_that_are_never_sampled():
+    def program():
+        trainer = vision_trainer()
+        trainer.model.generation_config.eos_token_id = [2, 5]
+        return weights_after(trainer)
+
+    assert_unharmed(program)
+
+
+@needs(trl=">=0.20")
+def test_resuming_a_text_model_in_its_first_epoch():
+    def program():
+        parts = {"train_dataset": datasets.Dataset.from_dict({"prompt": TEXTS})}
+        parts["processing_class"] = processor("llava").tokenizer
+        with tempfile.TemporaryDirectory() as folder:
+            own = {"output_dir": folder, "save_strategy": "steps", "save_steps": 1, "learning_rate": 1e-2}
+            own |= {"per_device_train_batch_size": 2, "shuffle_dataset": True}
+            GRPOTrainer(llama(), reward, arguments(**own), **parts).train()
+            resumed = GRPOTrainer(llama(), reward, arguments(max_steps=2, **own), **parts)
+            resumed.train(resume_from_checkpoint=True)
+        return resumed.model.state_dict()
+
+    assert_unharmed(program)

@@ -88,3 +88,15 @@ def test_short_token_types_are_refused_by_name(patched):
     batch = padded(two_prompts("qwen3_vl"))
     with pytest.raises(ValueError, match="append a 0 to its token types"):
         logits(build("qwen3_vl"), batch | {"mm_token_type_ids": batch["mm_token_type_ids"][:, :-2]})
+
+
+def is_tied(outer, **options):
+    saved = build("llava").config.to_dict()
+    saved["text_config"]["tie_word_embeddings"] = True
+    saved.pop("tie_word_embeddings", None)
+    return transformers.LlavaConfig.from_dict(saved | outer, **options).tie_word_embeddings
+
+
+def test_a_head_that_is_untied_on_purpose():
+    assert_unharmed(is_tied, {"tie_word_embeddings": False})
+    assert_unharmed(functools.partial(is_tied, {}, tie_word_embeddings=False))

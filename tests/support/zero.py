@@ -44,6 +44,7 @@ def whole_weights(model):
         return torch.cat([weight.detach().flatten().float() for weight in model.parameters()]).tolist()
 
 
-def named_weights(model):
+def named_weights(trainer):
+    model = trainer.model
     with deepspeed.zero.GatheredParameters(list(model.parameters())):
         return {name: weight.detach().clone() for name, weight in model.named_parameters()}

@@ -35,6 +35,7 @@ class Patch:
         self.fault, self.strict = fault, strict
         chosen = [fix for fix in fault.fixes if matches(fix.only_on, versions)]
         targets = [target for fix in chosen for target in fix.targets() if matches(target.only_on, versions)]
+        targets = [target for target in targets if not fault.trainers or target.trainer in (None, *fault.trainers)]
         self.fixes = list(map(copy.copy, targets))  # faults share some, and each must be able to leave alone
         self.waiting = list(self.fixes)
         self.expected = [

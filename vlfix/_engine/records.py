@@ -98,6 +98,8 @@ class Fault:
     fixes: Sequence[Fix]
     requires: Sequence[str] = ()
     """Faults that its probe meets on the way, and that must be patched for it to pass."""
+    trainers: Sequence[str] = ()
+    """Those that it serves, where they are fewer than have its steps."""
     errors: Sequence[str] = ()
     """Error texts that stock prints, for people to search for."""
     upstream: Sequence[str] = ()

@@ -54,7 +54,7 @@ def script(row: int, draw: int) -> list[int]:
 
 
 @functools.cache
-def _saved(family: str) -> str:
+def saved_model(family: str) -> str:
     """The trainer loads its reference model from the folder that the policy came from."""
     build(family).save_pretrained(folder := f"{_SCRATCH.name}/{family}")
     return folder
@@ -80,8 +80,18 @@ def lora(model: Model, towers: bool) -> Any:
     return peft.LoraConfig(r=2, target_modules=[name for name in names if towers or not in_tower(name)])
 
 
-def _reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
+def reward_of(completion_ids: list[list[int]], **_: Any) -> list[float]:
     return [float(sum(ids) % 5 + ids[0] % 2 / 2) for ids in completion_ids]
+
+
+@contextlib.contextmanager
+def needing_a_kernel() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if "active drivers" in str(error) or type(error).__name__ == "InterpreterError":
+            raise Unavailable("this TRL scores with a Triton kernel, which needs a GPU or numpy<2.4") from error
+        raise
 
 
 class _RecordGradients(transformers.TrainerCallback):
@@ -103,21 +113,23 @@ class RecordingTrainer(GRPOTrainer):
         adapters: str | None = None,
         scripted: bool = True,
         model: Model = None,
-        reward: Any = _reward,
+        reward: Any = reward_of,
+        stops: Sequence[int] = (),
         **settings: Any,
     ) -> None:
         self.family, self.scripted = family, scripted
         self.favourite: int | None = None
         self.rollout_logps: dict[tuple[int, ...], Tensor] = {}
         self.loss_logps: dict[tuple[int, ...], Tensor] = {}
+        self.micro_batches: list[list[tuple[int, ...]]] = []
         self.recorder = _RecordGradients()
         self._scripts: list[list[int]] = []
         self._steps: list[Tensor] = []
         self._is_scoring = False
         model = build(family) if model is None else model
-        model.generation_config.eos_token_id = EOS
+        model.generation_config.eos_token_id = list(stops) or EOS
         if settings.get("beta") and not adapters:
-            model.config._name_or_path = _saved(family)
+            model.config._name_or_path = saved_model(family)
             model.config.architectures = [type(model).__name__]
         model.get_output_embeddings().register_forward_hook(self._steer)
         super().__init__(
@@ -142,15 +154,21 @@ class RecordingTrainer(GRPOTrainer):
             steered[0, -1, self.favourite] = 1e4
         return steered
 
+    def _completion(self, ids: Tensor) -> tuple[int, ...]:
+        """Up to its end, which a mask of truncated completions would hide."""
+        tokens = ids.tolist()[: self.args.max_completion_length]
+        return tuple(tokens[: tokens.index(EOS) + 1] if EOS in tokens else tokens)
+
     def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> Any:
         self._scripts, self._steps = [script(row["row"], index % 2) for index, row in enumerate(inputs)], []
         try:
             batch = super()._generate_and_score_completions(inputs)
         finally:
             self._scripts = []
-        for index, (ids, mask) in enumerate(zip(batch["completion_ids"], batch["completion_mask"], strict=True)):
-            tokens = tuple(ids[mask.bool()].tolist())
-            self.rollout_logps[tokens] = torch.stack([self._steps[s][index, token] for s, token in enumerate(tokens)])
+        for index, tokens in enumerate(map(self._completion, batch["completion_ids"])):
+            self.rollout_logps[tokens] = torch.stack(
+                [step[index, token] for step, token in zip(self._steps, tokens, strict=False)]
+            )
         self.last_batch = batch
         return batch
 
@@ -163,43 +181,46 @@ class RecordingTrainer(GRPOTrainer):
         finally:
             self._is_scoring = False
         kept = result[0].shape[1]
-        for tokens, real, logps in zip(ids[:, -kept:], mask[:, -kept:].bool(), result[0].detach(), strict=True):
-            if torch.is_grad_enabled():
-                self.loss_logps[tuple(tokens[real].tolist())] = logps[real]
+        if torch.is_grad_enabled():
+            self.micro_batches.append(list(map(self._completion, ids[:, -kept:])))
+            for tokens, logps in zip(self.micro_batches[-1], result[0].detach(), strict=True):
+                self.loss_logps[tokens] = logps[: len(tokens)]
         return result
 
     def run(self) -> "RecordingTrainer":
-        try:
-            with contextlib.redirect_stdout(io.StringIO()):
-                self.train()
-        except Exception as error:
-            if "active drivers" in str(error) or type(error).__name__ == "InterpreterError":
-                raise Unavailable("this TRL scores with a Triton kernel, which needs a GPU or numpy<2.4") from error
-            raise
+        with contextlib.redirect_stdout(io.StringIO()), needing_a_kernel():
+            self.train()
         return self
 
     def alone(self) -> Iterator[tuple[tuple[int, ...], Tensor]]:
         """What a fresh model gives each scripted completion, one unpadded sample at a time."""
-        model, prepare = build(self.family).eval(), processor(self.family)
+        model = build(self.family).eval()
         for tokens in self.rollout_logps:
-            row = self.train_dataset[(tokens[0] - FIRST_WORD) // 2]
-            images = [row["image"]] if row.get("image") else row.get("images") or []
-            content = [*[{"type": "image"}] * len(images), {"type": "text", "text": row["prompt"][0]["content"]}]
-            turn = [{"role": "user", "content": content}]
-            text = prepare.apply_chat_template(turn, add_generation_prompt=True, tokenize=False)
-            options = {"add_special_tokens": False, "return_tensors": "pt"}
-            batch = dict(prepare(text=[text], images=[images] if images else None, **options))
-            tail = torch.tensor([tokens])
-            tails = {"input_ids": tail, "attention_mask": 1, "token_type_ids": 0, "mm_token_type_ids": 0}
-            batch |= {n: torch.cat([batch[n], 0 * tail + value], 1) for n, value in tails.items() if n in batch}
-            model.model.rope_deltas = None
             with torch.no_grad():
-                scores = logits(model, batch)[0, -len(tokens) - 1 : -1].log_softmax(-1).cpu()
-            yield tokens, scores.gather(1, tail.T)[:, 0]
+                logps = logps_alone(self, model, tokens)
+            yield tokens, logps
 
     def loss_error(self, with_rollout: bool = False) -> float:
         sources = [self.loss_logps, self.rollout_logps] if with_rollout else [self.loss_logps]
         return max(gap(source[tokens], right) for tokens, right in self.alone() for source in sources)
+
+
+def logps_alone(trainer: RecordingTrainer, model: Model, tokens: tuple[int, ...], temperature: float = 1) -> Tensor:
+    row, prepare = trainer.train_dataset[(tokens[0] - FIRST_WORD) // 2], trainer.processing_class
+    images = [row["image"]] if row.get("image") else row.get("images") or []
+    content = [*[{"type": "image"}] * len(images), {"type": "text", "text": row["prompt"][0]["content"]}]
+    text = prepare.apply_chat_template(
+        [{"role": "user", "content": content}], add_generation_prompt=True, tokenize=False
+    )
+    batch = dict(
+        prepare(text=[text], images=[images] if images else None, add_special_tokens=False, return_tensors="pt")
+    )
+    tail = torch.tensor([tokens])
+    tails = {"input_ids": tail, "attention_mask": 1, "token_type_ids": 0, "mm_token_type_ids": 0}
+    batch |= {name: torch.cat([batch[name], 0 * tail + value], 1) for name, value in tails.items() if name in batch}
+    model.model.rope_deltas = None
+    scores = logits(model, batch)[0, -len(tokens) - 1 : -1] / temperature
+    return scores.log_softmax(-1).cpu().gather(1, tail.T)[:, 0]
 
 
 def loss_error(family: str, counts: Sequence[int | None] = (1, 1, 1, 1), micro_batch: int = 8) -> float:

@@ -10,7 +10,7 @@ GENERATE = f"{MIXIN}.generate"
 PREPARE_INPUTS = "prepare_inputs_for_generation"
 
 # `prepare`. The media come first, since the others look for them.
-BLANK_ROW, OWN_MEDIA, KEEP_CACHE, SAMPLING, MARKERS, IMAGE_TYPES, STATISTICS = range(7)
+BLANK_ROW, OWN_MEDIA, KEEP_CACHE, SAMPLING, MARKERS, IMAGE_TYPES, STATISTICS, STOP_TOKENS = range(8)
 # `around`, from the outside in.
 RANK_STATE, NO_CHECKPOINTING = range(2)
 

@@ -24,11 +24,12 @@ print(sorted(fault.id for fault in vlfix.status() if fault.state in ("displaced"
 vlfix.undo()
 print(type(build("qwen2_5_vl")).forward is liger_kernel.transformers.model.qwen2_5_vl.lce_forward)
 """
+ON_ITS_FORWARD = ["checkpoint-replay", "dropped-inputs", "imageless-rank", "prefix-attention", "text-only-rows"]
 
 
 @pytest.mark.parametrize(
     ("order", "displaced"),
-    [("liger vlfix", []), ("vlfix liger", ["checkpoint-replay"]), ("vlfix liger vlfix", [])],
+    [("liger vlfix", []), ("vlfix liger", ON_ITS_FORWARD), ("vlfix liger vlfix", [])],
 )
 def test_beside_liger(order, displaced):
     done = subprocess.run([sys.executable, "-c", SCRIPT, *order.split()], capture_output=True, text=True, timeout=300)

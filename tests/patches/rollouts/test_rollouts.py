@@ -75,3 +75,13 @@ def test_no_host_read_is_added_to_a_decode_step(family):
     stock = reads(6) - reads(2)
     vlfix.apply()
     assert 0 < reads(6) - reads(2) <= stock
+
+
+@needs(trl=">=0.20,<1.14.2")
+def test_the_users_stop_tokens_win_over_the_checkpoints(patched):
+    from vlfix._lab.training import RecordingTrainer, script
+
+    declared, chosen = script(3, 1)[1:3]
+    trainer = RecordingTrainer("llava", stops=(2, declared), generation_kwargs={"eos_token_id": [2, chosen]}).run()
+    ids, mask = (trainer.last_batch[f"completion_{part}"][-1] for part in ("ids", "mask"))
+    assert ids[mask.bool()].tolist() == script(3, 1)[:3]

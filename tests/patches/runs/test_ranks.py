@@ -69,7 +69,8 @@ def test_verify_changes_nothing_on_two_ranks(patched, wrapping, reentrant):
     ranks.assert_verify_changed_nothing(*runs)
 
 
-def whole_weights(model):
+def whole_weights(trainer):
+    model = trainer.model
     with FullyShardedDataParallel.summon_full_params(model):
         whole = lambda weight: weight.full_tensor() if hasattr(weight, "full_tensor") else weight  # noqa: E731
         return {

@@ -1,5 +1,6 @@
 """The reference: no trainer, no checkpointing, no padding. The processor encodes a prompt with its completion."""
 
+import contextlib
 from typing import Any
 
 import torch
@@ -49,7 +50,7 @@ class Reference:
         return logits.log_softmax(-1).gather(1, batch["input_ids"][0, -length:, None])[:, 0]
 
     def of_the_base(self, row: int, draw: int) -> Tensor:
-        with torch.no_grad(), self.model.disable_adapter():
+        with torch.no_grad(), self.model.disable_adapter() if self.plan.is_lora else contextlib.nullcontext():
             return self.logps(row, draw)
 
     def gradient(self, logps: dict[int, Tensor], advantages: dict[int, float]) -> dict[str, Tensor]:

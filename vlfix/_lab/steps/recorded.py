@@ -20,6 +20,7 @@ from vlfix._lab.shrinking import randomise, tiny
 from vlfix._lab.shrinking.configs import EOS
 from vlfix._lab.shrinking.processors import with_tool_calls
 from vlfix._lab.steps.plan import LONGEST, Plan, adapters, completion
+from vlfix._lab.training import needing_a_kernel
 
 
 @dataclass
@@ -183,13 +184,12 @@ def take_step(plan: Plan, prepare: Callable[[Any], object] = lambda _: None) -> 
     model, processor = tiny(plan.family)
     processor = with_tool_calls(processor) if plan.source == "environment" else processor
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+        if plan.has_reference and not plan.is_lora:  # the trainer loads it from where the policy came from
+            model.save_pretrained(folder)
+            model.config._name_or_path = folder
         trainer = trainer_for(plan, model.to(Hardware.device), processor, folder)
         recorder = _Recorder(plan, trainer, model)
         prepare(trainer)
-        try:
+        with needing_a_kernel():
             trainer.train()
-        except Exception as error:
-            if "active drivers" in str(error) or type(error).__name__ == "InterpreterError":
-                raise Unavailable("this TRL scores with a Triton kernel, which needs a GPU or numpy<2.4") from error
-            raise
     return recorder.seen

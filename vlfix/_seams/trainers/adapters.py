@@ -11,6 +11,7 @@ from vlfix._seams.models import Module, names_used
 
 Step = Literal[
     "constructor",
+    "sampler",
     "batches",
     "rollout",  # from a list of rows to a batch for the loss
     "pairs",  # online DPO's whole step, from a dict of columns
@@ -49,6 +50,7 @@ class Adapter:
 
 _SHARED: list[tuple[Step, Method]] = [
     ("constructor", Method("__init__")),
+    ("sampler", Method("_get_train_sampler", ">=0.20")),
     ("batches", Method("_prepare_inputs")),
     ("rollout", Method(_ROLLOUT)),
     ("planning", Method("_generate", ">=0.24")),
@@ -97,6 +99,8 @@ ONLINE_DPO = Adapter(
 )
 _EARLY_ONLINE_DPO = dataclasses.replace(ONLINE_DPO, module="trl.trainer.online_dpo_trainer", releases=">=0.23,<0.26")
 ADAPTERS = [GRPO, RLOO, DISTILLATION, ONLINE_DPO, _EARLY_ONLINE_DPO]
+BATCHED = (GRPO.name, RLOO.name, DISTILLATION.name)
+"""Those whose rollout ends in a batch for the loss."""
 
 
 def adapter_of(trainer: Any) -> Adapter:

@@ -1,0 +1,72 @@
+"""DAPO's loss, the default, is a mean over the tokens of one optimizer step. TRL divides by another count.
+
+It counts the whole rollout, also where that feeds several steps or a part of one, and the tokens that
+`mask_truncated_completions` has taken out. Liger's loss counts the micro-batch, and then averages those means.
+"""
+
+from typing import Any
+
+from vlfix._engine.call import Call
+from vlfix._engine.records import Fault
+from vlfix._engine.releases import matches
+from vlfix._engine.stack import version_of
+from vlfix._seams.models import Tensor
+from vlfix._seams.trainers.adapters import GRPO, AtTrainer
+
+_COUNT = "num_items_in_batch"
+
+
+def _is_before(release: str) -> bool:
+    return not matches({"trl": f">={release}"}, {"trl": version_of("trl")})
+
+
+def _uses_the_count(trainer: Any) -> bool:
+    return trainer.loss_type in ("dapo", "cispo", "vespo")
+
+
+def _uses_liger(trainer: Any) -> bool:
+    return bool(getattr(trainer, "use_liger_loss", False) or getattr(trainer, "use_liger_kernel", False))
+
+
+def _tokens_of_all_ranks(trainer: Any, batch: dict[str, Any]) -> Tensor:
+    return trainer.accelerator.gather((batch["completion_mask"] * batch.get("tool_mask", 1)).sum()).sum().clamp(min=1)
+
+
+def count_what_is_trained_on(call: Call, batch: dict[str, Any]) -> dict[str, Any]:
+    if _uses_the_count(call.instance) and call.instance.mask_truncated_completions and _COUNT in batch:
+        batch[_COUNT] = _tokens_of_all_ranks(call.instance, batch)
+    return batch
+
+
+def _share_of_one_step(trainer: Any) -> float:
+    return float(trainer.current_gradient_accumulation_steps / trainer.args.steps_per_generation)
+
+
+def count_one_step(call: Call) -> Any:
+    trainer, batch = call.instance, call.get("inputs")
+    if not trainer.model.training or not _uses_the_count(trainer) or _COUNT not in batch:
+        return call.run()
+    share, steps = _share_of_one_step(trainer), trainer.current_gradient_accumulation_steps
+    if _uses_liger(trainer):
+        if _is_before("1.11") and (steps, share) != (1, 1):
+            return call.run() * (_tokens_of_all_ranks(trainer, batch) * steps / (batch[_COUNT] * share))
+    elif _is_before("1.9.1") and share != 1:
+        call.set("inputs", batch | {_COUNT: batch[_COUNT] * share})
+    return call.run()
+
+
+FAULT = Fault(
+    id="loss-denominator",
+    kind="wrong",
+    trigger="Using the default loss with steps_per_generation, mask_truncated_completions or Liger.",
+    effect="The loss is divided by the wrong number of tokens, so the gradient has the wrong size.",
+    remedy="It is divided by the tokens that one optimizer step trains on.",
+    affects={"trl": ">=0.22,<1.11"},
+    requires=["accumulation-scale"],
+    trainers=[GRPO.name],
+    upstream=["https://github.com/huggingface/trl/issues/6024"],
+    fixes=[
+        AtTrainer("rollout", after=count_what_is_trained_on, order=3),
+        AtTrainer("loss", around=count_one_step, order=1, needs=("inputs",)),
+    ],
+)

@@ -1,0 +1,58 @@
+"""TRL's sampler draws each epoch's order from a generator that no checkpoint holds.
+
+A run that resumes in a later epoch gets the first epoch's order again, so it repeats some rows and misses others.
+"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from vlfix._engine.call import Call
+from vlfix._engine.messages import warn
+from vlfix._engine.records import Fault, Wrap
+from vlfix._seams.trainers.adapters import BATCHED, AtTrainer, state_of
+from vlfix._seams.training import TRAINER
+
+
+def note_the_epoch(call: Call) -> None:
+    trainer, folder = call.instance, call.get("resume_from_checkpoint")
+    if not hasattr(trainer, "_buffered_inputs"):
+        return
+    path = Path(folder or "") / "trainer_state.json"
+    saved = json.loads(path.read_bytes()) if folder and path.exists() and not trainer.args.ignore_data_skip else {}
+    state_of(trainer).notes["resume-order"] = int((saved.get("epoch") or 0) + 1e-9)
+    accumulated = trainer.args.gradient_accumulation_steps
+    period = (getattr(trainer.args, "steps_per_generation", None) or accumulated) * getattr(
+        trainer, "num_iterations", 1
+    )
+    if saved.get("global_step", 0) * accumulated % period:
+        warn(
+            "this checkpoint was saved between two steps that share a rollout, which it does not hold. The run goes on "
+            "with a new one. To resume exactly, make save_steps times gradient_accumulation_steps a multiple of "
+            f"{period}."
+        )
+
+
+def draw_the_past_epochs(call: Call, sampler: Any) -> Any:
+    import torch
+
+    if getattr(sampler, "shuffle", False) and not hasattr(sampler, "set_epoch"):
+        for _ in range(state_of(call.instance).notes.get("resume-order", 0)):
+            torch.randperm(sampler.num_samples, generator=sampler.generator)
+    return sampler
+
+
+FAULT = Fault(
+    id="resume-order",
+    kind="wrong",
+    trigger="Resuming after the first epoch.",
+    effect="A resumed run shuffles its rows as the first epoch did, so it repeats some and misses others.",
+    remedy="The sampler draws the earlier epochs' orders first.",
+    affects={"trl": ">=0.20"},
+    requires=["resume-weights"],
+    trainers=BATCHED,
+    fixes=[
+        Wrap(f"{TRAINER}._inner_training_loop", check=note_the_epoch, needs=("resume_from_checkpoint",)),
+        AtTrainer("sampler", after=draw_the_past_epochs),
+    ],
+)

@@ -1,0 +1,113 @@
+"""`save_pretrained` writes a model's keys under their old names, and the trainer loads them back under no mapping.
+
+It logs every key as missing, and trains on from the weights that it started with. An adapter is lost in another way:
+beside a folder such as TRL's `ref`, some releases load only that folder. Checkpoints are only ever read.
+"""
+
+import copy
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from vlfix._engine.call import Call
+from vlfix._engine.messages import announce
+from vlfix._engine.records import DECLINED, Fault, Wrap
+from vlfix._seams.models import Module, is_model
+from vlfix._seams.training import TRAINER
+
+
+def _saved_keys(folder: Path) -> set[str] | None:
+    import safetensors
+    import torch
+
+    if (path := folder / "model.safetensors").exists():
+        with safetensors.safe_open(path, "pt") as file:
+            return set(file.keys())
+    if (path := folder / "pytorch_model.bin").exists():
+        return set(torch.load(path, map_location="meta", weights_only=True))
+    indexes = [folder / f"{name}.index.json" for name in ("model.safetensors", "pytorch_model.bin")]
+    return next((set(json.loads(path.read_bytes())["weight_map"]) for path in indexes if path.exists()), None)
+
+
+def _left_unloaded(model: Module, loaded: Iterable[str]) -> list[str]:
+    """A tied weight needs only one of its names."""
+    weights = model.state_dict(keep_vars=True)
+    excused = {*loaded, *(getattr(model, "_keys_to_ignore_on_save", None) or ())}
+    reached = {id(weight) for name, weight in weights.items() if name in excused}
+    return [name for name, weight in weights.items() if id(weight) not in reached]
+
+
+def _refuse(folder: Path, names: list[str]) -> None:
+    if names:
+        raise ValueError(
+            f"vlfix: {folder} would leave {len(names)} trained weights unloaded: {', '.join(names[:8])}"
+            f"{', ...' * (len(names) > 8)}. Give the trainer the model that this checkpoint was saved from. If they "
+            "are meant to start afresh, skip resume-weights."
+        )
+
+
+def _folder(call: Call) -> Path:
+    return Path(call.get("resume_from_checkpoint") or call.instance.state.best_model_checkpoint)
+
+
+def _is_sharded(trainer: Any) -> bool:
+    """DeepSpeed and FSDP keep checkpoints of their own, under the model's own names."""
+    return bool(trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled)
+
+
+def load_under_the_right_names(call: Call) -> Any:
+    model, folder = call.instance.model, _folder(call)
+    if _is_sharded(call.instance) or not is_model(type(model)) or getattr(model, "_hf_peft_config_loaded", False):
+        return DECLINED
+    if (saved := _saved_keys(folder)) is None or not (unloaded := _left_unloaded(model, saved)):
+        return DECLINED
+    trained = {name for name, weight in model.named_parameters(remove_duplicate=False) if weight.requires_grad}
+    if saved <= model.state_dict().keys():  # nothing is renamed, and some are not there
+        _refuse(folder, [name for name in unloaded if name in trained])
+        return DECLINED
+    import torch
+
+    widest = max(
+        (weight.dtype for weight in model.parameters() if weight.is_floating_point()), key=lambda d: d.itemsize
+    )
+    with torch.random.fork_rng([]):
+        twin, report = type(model).from_pretrained(
+            folder, config=copy.deepcopy(model.config), torch_dtype=widest, output_loading_info=True
+        )
+    weights = {name: value for name, value in twin.state_dict().items() if name not in report["missing_keys"]}
+    _refuse(folder, [name for name in _left_unloaded(model, weights) if name in trained])
+    model.load_state_dict(weights, strict=False)
+    announce(f"loaded {len(unloaded)} weights that the checkpoint holds under other names")
+    return None
+
+
+def load_the_main_adapter(call: Call, result: Any) -> Any:
+    model, folder = call.instance.model, _folder(call)
+    if _is_sharded(call.instance) or not hasattr(model, "get_base_model") or "default" not in model.peft_config:
+        return result
+    if not (folder / "adapter_config.json").exists():
+        return result
+    import peft
+
+    report = peft.set_peft_model_state_dict(model, peft.load_peft_weights(str(folder), device="cpu"), "default")
+    trained = {name for name, weight in model.named_parameters() if weight.requires_grad and ".default" in name}
+    _refuse(folder, [name for name in report.missing_keys if name in trained])
+    return result
+
+
+FAULT = Fault(
+    id="resume-weights",
+    kind="wrong",
+    trigger="Resuming from a checkpoint, or loading the best model at the end.",
+    effect="The trained weights are not loaded, and the run goes on from those that it started with.",
+    remedy="They are loaded under the model's own names, or the run stops and names them.",
+    affects={"trl": ">=0.20"},
+    requires=["stale-positions"],
+    errors=["There were missing keys in the checkpoint model loaded"],
+    upstream=["https://github.com/huggingface/transformers/issues/43701"],
+    fixes=[
+        Wrap(f"{TRAINER}.{method}", replace=load_under_the_right_names, after=load_the_main_adapter)
+        for method in ("_load_from_checkpoint", "_load_best_model")
+    ],
+)

@@ -1,0 +1,54 @@
+"""The grid of docs/recipes.md: two ranks, checkpointing at its defaults, a reference model, and a rank with no image."""
+
+import itertools
+import re
+
+import pytest
+
+pytest.importorskip("trl")
+
+import fsdp
+import mixed_ranks
+import zero
+from stacks import needs
+from torch.distributed.fsdp import FullyShardedDataParallel
+
+SAMPLE = {("DDP", True, False), ("ZeRO-3", True, False), ("FSDP1", False, True), ("FSDP2", True, True)}
+GRID = itertools.product(("DDP", "ZeRO-2", "ZeRO-3", "FSDP1", "FSDP2"), (False, True), (False, True))
+
+
+def arguments(recipe, in_bf16):
+    own = {"bf16": in_bf16, "gradient_checkpointing_kwargs": None, "use_cpu": recipe == "DDP"}
+    if recipe.startswith("ZeRO"):
+        return own | {"deepspeed": zero.config(int(recipe[-1]), in_bf16) | {"train_micro_batch_size_per_gpu": "auto"}}
+    return own | (fsdp.arguments(int(recipe[-1])) if recipe.startswith("FSDP") else {})
+
+
+def whole_weights(trainer):
+    if trainer.is_deepspeed_enabled:
+        return zero.named_weights(trainer)
+    with FullyShardedDataParallel.summon_full_params(trainer.model_wrapped):
+        weights = {re.sub(r"_\w+_wrapped_module\.", "", name): w for name, w in trainer.model.named_parameters()}
+        return {name: getattr(w, "full_tensor", w.detach)().clone() for name, w in weights.items()}
+
+
+@needs(trl=">=0.24")
+@pytest.mark.parametrize(
+    ("recipe", "is_lora", "in_bf16"),
+    [pytest.param(*cell, marks=() if cell in SAMPLE else pytest.mark.slow) for cell in GRID],
+)
+def test_the_step_is_that_of_one_sample_at_a_time(patched, recipe, is_lora, in_bf16):
+    options = {"is_lora": is_lora, "has_reference": True, "per_weight": not in_bf16}
+    error = mixed_ranks.step_error(
+        "pictures", lambda _: None, whole_weights, lambda: arguments(recipe, in_bf16), **options
+    )
+    print(f"GAP {recipe} {is_lora} {in_bf16} {error:.1g}")
+    assert error < (0.05 if in_bf16 else 1e-3)
+
+
+@needs(trl=">=0.24")
+def test_zero_3_with_adapters_when_told_not_to_be_reentrant(patched):
+    def settings():
+        return arguments("ZeRO-3", False) | {"gradient_checkpointing_kwargs": {"use_reentrant": False}}
+
+    assert mixed_ranks.step_error("pictures", lambda _: None, whole_weights, settings, is_lora=True) < 1e-3

@@ -1,0 +1,28 @@
+"""Liger's GRPO loss, run eagerly, against the ordinary loss."""
+
+import functools
+
+import pytest
+import torch
+
+from vlfix._lab.case import relative_gap
+from vlfix._lab.ranks import on_two_ranks
+from vlfix._lab.training import RecordingTrainer, dataset
+
+
+def gradient_gap(family, counts, loss_type, ranks, _rank=0):
+    settings = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8 // ranks, "loss_type": loss_type}
+    with torch.compiler.set_stance("force_eager"):
+        runs = [
+            RecordingTrainer(family, dataset(counts), use_liger_loss=is_on, **settings).run() for is_on in (True, False)
+        ]
+    return relative_gap(*(run.recorder.steps[0] for run in runs))
+
+
+@pytest.mark.parametrize(("family", "loss_type"), [("qwen2_5_vl", "dapo"), ("idefics3", "grpo"), ("gemma3", "grpo")])
+def test_text_only_micro_batches(patched, family, loss_type):
+    assert gradient_gap(family, (1, 0, 2, 0), loss_type, 1) < 1e-4
+
+
+def test_a_rank_with_no_image(patched):
+    assert max(on_two_ranks(functools.partial(gradient_gap, "qwen2_5_vl", (1, 1, 0, 0), "dapo", 2))) < 1e-4

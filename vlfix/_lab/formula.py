@@ -1,0 +1,65 @@
+"""GRPO's loss, written from its formulas, for a `RecordingTrainer` whose learning rate is 0."""
+
+import copy
+from typing import Any
+
+import torch
+
+from vlfix._lab.case import Model, Tensor, relative_gap
+from vlfix._lab.families.parts import EOS, FIRST_WORD
+from vlfix._lab.models import build, gradients, noise
+from vlfix._lab.training import RecordingTrainer, logps_alone, reward_of
+
+Tokens = tuple[int, ...]
+
+
+def _advantage(tokens: Tokens, group: list[Tokens], args: Any) -> float:
+    rewards = torch.tensor(reward_of([list(other) for other in group]))
+    spread = float(rewards.std()) + 1e-4 if args.scale_rewards in (True, "group") else 1
+    return float(rewards[group.index(tokens)] - rewards.mean()) / spread
+
+
+def _token_losses(trainer: RecordingTrainer, policy: Model, base: Model, tokens: Tokens) -> Tensor:
+    """The policy has not moved since its rollout, so every ratio is 1 and nothing is clipped."""
+    args = trainer.args
+    logps = logps_alone(trainer, policy, tokens, args.temperature)
+    group = [other for other in trainer.rollout_logps if (other[0] - FIRST_WORD) // 2 == (tokens[0] - FIRST_WORD) // 2]
+    losses = -_advantage(tokens, group, args) * (logps - logps.detach()).exp()
+    if args.beta:
+        lead = logps_alone(trainer, base, tokens, args.temperature).detach() - logps
+        losses = losses + args.beta * (lead.exp() - lead - 1)
+    return losses[: len(losses) * _counts(tokens, args)]
+
+
+def _counts(tokens: Tokens, args: Any) -> bool:
+    return tokens[-1] == EOS or not args.mask_truncated_completions
+
+
+def first_step(trainer: RecordingTrainer, policy: Model, base: Model) -> Tensor:
+    """The loss of one process's first optimizer step."""
+    args, batches = trainer.args, trainer.micro_batches[: trainer.args.gradient_accumulation_steps]
+    losses = [[_token_losses(trainer, policy, base, tokens) for tokens in batch] for batch in batches]
+    rows = [row for batch in losses for row in batch]
+    if args.loss_type in ("grpo", "sapo"):
+        return torch.stack([row.sum() / max(len(row), 1) for row in rows]).mean()
+    if args.loss_type == "dr_grpo":
+        return torch.cat(rows).sum() / (len(rows) * args.max_completion_length)
+    if args.loss_type == "luspo":
+        return torch.cat(rows).sum() / len(rows)
+    if args.loss_type == "bnpo":  # by its definition, a mean over each micro-batch
+        return torch.stack([torch.cat(batch).sum() / max(len(torch.cat(batch)), 1) for batch in losses]).mean()
+    # The others count a rollout's tokens, and give each step its share of them.
+    count = sum(len(tokens) * _counts(tokens, args) for tokens in trainer.rollout_logps)
+    return torch.cat(rows).sum() / max(count * args.gradient_accumulation_steps / args.steps_per_generation, 1)
+
+
+def gradient_error(family: str, **settings: Any) -> float:
+    """With a reference model, the policy is first moved away from it."""
+    trainer, base = RecordingTrainer(family, **settings), build(family).eval()
+    policy = copy.deepcopy(base)
+    for model in (policy, trainer.model) if trainer.args.beta else ():
+        head = model.get_output_embeddings().weight
+        head.data += 0.05 * noise(*head.shape, seed="moved").to(head)
+    found = trainer.run().recorder.steps[0]
+    first_step(trainer, policy, base).backward()
+    return relative_gap(found, gradients(policy)) if gradients(policy).any() else float(found.norm())
