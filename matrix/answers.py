@@ -11,13 +11,17 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
+from vlfix._engine.releases import matches
+from vlfix._engine.stack import detect
 from vlfix._lab import families
+from vlfix._lab.case import Model, Unavailable
 from vlfix._lab.families import M_ROPE
 from vlfix._lab.models import build, logits
 from vlfix._lab.samples import Clip, Layout, Picture, padded, samples
 
 FOLDER = Path(__file__).parent / "checkpoints"
 SCORED_TOKENS = 3
+STEPPED = ("llava", "qwen2_5_vl")
 
 
 def save(family: str) -> None:
@@ -36,8 +40,18 @@ def save(family: str) -> None:
     save_file(batch, FOLDER / family / "input.safetensors")
 
 
+def _saved(family: str) -> Model:
+    return families.part(family, "ForConditionalGeneration").from_pretrained(FOLDER / family)
+
+
+def _step(family: str) -> list[float]:
+    from .whole_step import step_answer
+
+    return step_answer(family, _saved(family), _saved(family))
+
+
 def answer(family: str) -> list[float]:
-    model = families.part(family, "ForConditionalGeneration").from_pretrained(FOLDER / family)
+    model = _saved(family)
     batch = load_file(FOLDER / family / "input.safetensors")
     if "mm_token_type_ids" not in inspect.signature(model.forward).parameters:
         batch.pop("mm_token_type_ids", None)
@@ -48,13 +62,18 @@ def answer(family: str) -> list[float]:
 
 
 def answers() -> dict[str, list[float] | str]:
-    """For each family that this release has, its log-probs or its error."""
+    """For each family that this release has, its log-probs or its error. With TRL, also a whole step's figures."""
     found: dict[str, list[float] | str] = {}
-    for family in families.present(*sorted(path.name for path in FOLDER.iterdir())):
+    tasks = [(family, answer, family) for family in families.present(*sorted(path.name for path in FOLDER.iterdir()))]
+    if matches({"trl": ">=0.20"}, detect()):
+        tasks += [(f"{family}, a GRPO step", _step, family) for family in STEPPED]
+    for name, task, family in tasks:
         try:
-            found[family] = answer(family)
+            found[name] = task(family)
+        except Unavailable:
+            continue
         except Exception as error:
-            found[family] = f"{type(error).__name__}: {' '.join(str(error).split())}"[:120]
+            found[name] = f"{type(error).__name__}: {' '.join(str(error).split())}"[:120]
     return found
 
 

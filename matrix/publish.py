@@ -119,7 +119,7 @@ def _compatibility(records: Records) -> str:
         ),
         "## One model, one answer",
         f"Releases on which a family's fixed checkpoint crashes, or gives log-probs {audit.SAME_ANSWER} or more from "
-        "the median of all patched releases.",
+        "the median of all patched releases. A GRPO step is compared by its loss and its gradient.",
         _table(("Family", "Stock", "Patched"), answers),
     ]
     return "\n\n".join(parts) + "\n"
@@ -143,7 +143,8 @@ def _filled(path: Path, **blocks: str) -> str:
 def pages() -> dict[Path, str]:
     records, docs = {stack: results.load(stack) for stack in releases.listed()}, ROOT / "docs"
     learning = next(result for key, result in benchmarks.load().items() if key.startswith("learning"))
-    tables = {topic: _benchmarks(topic) for topic in ("startup", "positions", "steps", "rollouts", "learning")}
+    topics = ("startup", "positions", "steps", "rollouts", "learning", "resuming")
+    tables = {topic: _benchmarks(topic) for topic in topics}
     return {
         docs / "faults.md": _faults(records),
         docs / "models.md": census_page.page(_table, _NOTICE),

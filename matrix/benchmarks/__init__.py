@@ -18,6 +18,8 @@ _PLAN = (
     ("steps:tiny_overhead", "4.53.2+0.20.0"),
     ("steps:tiny_overhead", "5.27.1+1.20.0"),
     ("steps:real_overhead", "4.53.2+0.20.0"),
+    ("steps:own_route", "5.27.1+1.20.0"),
+    ("resuming:real_model", "5.27.1+1.20.0"),
     ("steps:checkpointing", "4.57.6+0.24.0"),
     ("steps:frozen_tower", "4.57.6+0.24.0"),
     ("steps:verifying", "4.57.6+0.24.0"),

@@ -48,7 +48,8 @@ def results() -> dict[str, dict[str, dict[str, Any]]]:
 
 def page(table: Table, notice: str) -> str:
     found = results()
-    totals, remarks, unbuilt = [], [], {}
+    totals, remarks = [], []
+    unbuilt: dict[str, tuple[str, str, str]] = {}
     for stack, entries in found.items():
         built = [entry for entry in entries.values() if "cases" in entry]
         counts = [Counter(verdict(entry, side) for entry in built) for side in ("stock", "patched")]
@@ -74,7 +75,7 @@ def page(table: Table, notice: str) -> str:
         "Which VLMs train correctly with GRPO? Each cell gives stock, then vlfix. A stack is transformers+TRL.",
         table(("Stack", "Listed", "Built", "Right", "Refused", "Crash", "Silently wrong"), totals),
         "## Families",
-        "An empty cell means that the release lacks the family. One that is not built, or not listed here, is untested.",
+        "An empty cell means that the release lacks the family. One that is not built, or not listed, is untested.",
         table(("Family", *found), [(name, *(_cell(own.get(name)) for own in found.values())) for name in families]),
         "## Method",
         _METHOD,
@@ -84,8 +85,8 @@ def page(table: Table, notice: str) -> str:
             ("Family", "Stack", "Case", "Verdict", "Cause"), sorted(remarks, key=lambda row: (row[3] == NOT_RUN, row))
         ),
         "## Not built",
-        "The mapping also lists encoder-decoder, robot and classifier models, which no online trainer takes. This is the "
-        "first error on the newest stack where each is not built.",
+        "The mapping also lists encoder-decoder, robot and classifier models, which no online trainer takes. This is "
+        "the first error on the newest stack where each is not built.",
         table(("Family", "Stack", "Error"), sorted(unbuilt.values())),
     ]
     return "\n\n".join(parts) + "\n"

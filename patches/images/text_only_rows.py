@@ -13,6 +13,7 @@ from vlfix._engine.stack import version_of
 from vlfix._seams.trainers.adapters import BATCHED, AtTrainer, adapter_of, sees_images, state_of
 from vlfix._seams.trainers.encodings import token_fields, token_rows, with_blank_rows
 from vlfix._seams.trainers.own_route import own_route
+from vlfix._seams.trainers.pixels import is_laid_out_by_row
 from vlfix._seams.trainers.rollout import TEXT_ONLY_ROWS, Rollout, at_processor
 from vlfix._seams.trainers.rows import images_of, in_parts
 from vlfix._seams.trainers.scoring import WITHOUT_TOWER, at_scoring, drop_images, has_no_image, score_in_chunks
@@ -94,7 +95,9 @@ def skip_the_tower(chunk: Call) -> Any:
 
 def skip_the_tower_in_a_whole_batch(call: Call) -> None:
     """Liger's loss is not told how many images there are."""
-    if call.get("pixel_values") is not None and len(call.get("pixel_values")) == 0:
+    if (pixels := call.get("pixel_values")) is None:
+        return
+    if len(pixels) == 0 or (is_laid_out_by_row(call.by_name()) and not pixels.any()):
         drop_images(call)
 
 

@@ -6,6 +6,9 @@ import sys
 import pytest
 from stacks import VERSIONS, slow_before_5
 
+from matrix import audit, results
+from matrix.stacks import Stack
+
 
 def doctor(*arguments, **variables):
     command = [sys.executable, "-m", "vlfix", "doctor", *arguments]
@@ -13,13 +16,15 @@ def doctor(*arguments, **variables):
 
 
 @pytest.mark.slow
-def test_stock_shows_exactly_the_declared_faults_and_patched_shows_none():
+def test_stock_shows_exactly_the_faults_that_the_matrix_saw_and_patched_shows_none():
     done = doctor("--json", VLFIX="1")
     record = json.loads(done.stdout)
     faults = record["faults"]
     assert [fault for fault in faults if fault["patched"]["verdict"] not in ("ok", "not run")] == []
     shown = {fault["id"] for fault in faults if fault["stock"]["verdict"] in ("crash", "silently wrong")}
-    assert shown == {fault["id"] for fault in faults if fault["state"] in ("applied", "pending")}
+    assert shown <= {fault["id"] for fault in faults if fault["state"] in ("applied", "pending")}
+    cells = results.load(Stack(VERSIONS["transformers"], VERSIONS["trl"]))["faults"]
+    assert shown == {name for name, cell in cells.items() if cell["stock"]["verdict"] in audit.BAD}
     assert (done.returncode, record["ok"], record["versions"]) == (0, True, VERSIONS)
 
 

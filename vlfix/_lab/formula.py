@@ -38,7 +38,8 @@ def _counts(tokens: Tokens, args: Any) -> bool:
 def first_step(trainer: RecordingTrainer, policy: Model, base: Model) -> Tensor:
     """The loss of one process's first optimizer step."""
     args, batches = trainer.args, trainer.micro_batches[: trainer.args.gradient_accumulation_steps]
-    losses = [[_token_losses(trainer, policy, base, tokens) for tokens in batch] for batch in batches]
+    whole = {tokens[0]: tokens for tokens in trainer.rollout_logps}  # newer TRL cuts off masked columns
+    losses = [[_token_losses(trainer, policy, base, whole[tokens[0]]) for tokens in batch] for batch in batches]
     rows = [row for batch in losses for row in batch]
     if args.loss_type in ("grpo", "sapo"):
         return torch.stack([row.sum() / max(len(row), 1) for row in rows]).mean()
@@ -53,13 +54,22 @@ def first_step(trainer: RecordingTrainer, policy: Model, base: Model) -> Tensor:
     return torch.cat(rows).sum() / max(count * args.gradient_accumulation_steps / args.steps_per_generation, 1)
 
 
-def gradient_error(family: str, **settings: Any) -> float:
-    """With a reference model, the policy is first moved away from it."""
-    trainer, base = RecordingTrainer(family, **settings), build(family).eval()
-    policy = copy.deepcopy(base)
+def step_beside_formula(trainer: RecordingTrainer, base: Model) -> tuple[Tensor, Model]:
+    """Runs the trainer, and returns the formula's loss with a model that holds its gradient.
+
+    `base` has the trainer's weights. With a reference model, the policy is first moved away from it.
+    """
+    policy = copy.deepcopy(base.eval())
     for model in (policy, trainer.model) if trainer.args.beta else ():
         head = model.get_output_embeddings().weight
         head.data += 0.05 * noise(*head.shape, seed="moved").to(head)
-    found = trainer.run().recorder.steps[0]
-    first_step(trainer, policy, base).backward()
-    return relative_gap(found, gradients(policy)) if gradients(policy).any() else float(found.norm())
+    loss = first_step(trainer.run(), policy, base)
+    loss.backward()
+    return loss.detach(), policy
+
+
+def gradient_error(family: str, **settings: Any) -> float:
+    trainer = RecordingTrainer(family, **settings)
+    right = gradients(step_beside_formula(trainer, build(family))[1])
+    found = trainer.recorder.steps[0]
+    return relative_gap(found, right) if right.any() else float(found.norm())

@@ -129,7 +129,7 @@ class RecordingTrainer(GRPOTrainer):
         model = build(family) if model is None else model
         model.generation_config.eos_token_id = list(stops) or EOS
         if settings.get("beta") and not adapters:
-            model.config._name_or_path = saved_model(family)
+            model.config._name_or_path = model.config._name_or_path or saved_model(family)
             model.config.architectures = [type(model).__name__]
         model.get_output_embeddings().register_forward_hook(self._steer)
         super().__init__(

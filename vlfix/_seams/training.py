@@ -20,10 +20,11 @@ def checkpointed_layers(model: Module, reentrant: bool) -> list[Module]:
 
 def set_reentrant(layers: list[Module], reentrant: bool) -> None:
     for layer in layers:
-        vars(layer)[FUNCTION] = functools.partial(vars(layer)[FUNCTION], use_reentrant=reentrant)
+        setattr(layer, FUNCTION, functools.partial(getattr(layer, FUNCTION), use_reentrant=reentrant))
 
 
 def chosen_mode(trainer: Any) -> bool | None:
     """`use_reentrant`, if the trainer's arguments give it."""
     names = ("activation_checkpointing_kwargs", "gradient_checkpointing_kwargs")
-    return next(filter(None, map(vars(trainer.args).get, names)), {}).get("use_reentrant")
+    options: dict[str, bool] = next(filter(None, map(vars(trainer.args).get, names)), {})
+    return options.get("use_reentrant")

@@ -1,4 +1,4 @@
-"""The grid of docs/recipes.md: two ranks, checkpointing at its defaults, a reference model, and a rank with no image."""
+"""The grid of docs/recipes.md: two ranks, one with no image; default checkpointing; a reference model."""
 
 import itertools
 import re

@@ -2,6 +2,7 @@ import functools
 
 import pytest
 import torch
+from stacks import needs
 
 import vlfix
 from vlfix._lab.case import gap

@@ -10,12 +10,12 @@ from safetensors.torch import load_file, save_file
 from stacks import needs, slow_before_5
 
 pytest.importorskip("trl")
-pytestmark = needs(trl=">=0.20")
 
 import vlfix
 from vlfix._lab.ranks import on_two_ranks
 from vlfix._lab.resuming import resume_error, trainer_in, weights
 
+pytestmark = needs(trl=">=0.20")
 RUN = {"max_steps": 3, "save_steps": 1, "shuffle_dataset": True, "gradient_checkpointing": True}
 
 
