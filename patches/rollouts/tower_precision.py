@@ -1,34 +1,46 @@
-"""`generate` encodes the pictures before its first forward, outside the autocast that accelerate puts round that.
+"""Part of a rollout runs outside the autocast that accelerate puts round the model's `forward`.
 
-Under FSDP1 the tower's blocks then compute in half precision, and the layers round them in fp32.
+Newer releases encode the pictures before the first forward, and under adapters `generate` calls the inner model, which
+accelerate never wrapped. FSDP1's blocks then compute in half precision, and the layers round them in fp32.
 """
 
 from typing import Any
 
 from vlfix._engine.call import Call
-from vlfix._engine.records import EachClass, Fault
-from vlfix._seams.models import submodules
+from vlfix._engine.records import EachClass, Fault, Wrap
+from vlfix._seams.generate import AUTOCAST, GENERATE
+from vlfix._seams.models import Module, submodules
 from vlfix._seams.trainers.rollout import FOLLOW_ROLLOUTS, rollout_by
 
 
-def _is_fsdp_1_block(module: Any) -> bool:
-    return type(module).__name__ == "FullyShardedDataParallel" and module.mixed_precision.param_dtype is not None
+def _has_two_dtypes(model: Module) -> bool:
+    blocks = [part for part in submodules(model) if type(part).__name__ == "FullyShardedDataParallel"]
+    inside = {block.mixed_precision.param_dtype for block in blocks} - {None}
+    return bool(inside) and model.get_input_embeddings().weight.dtype not in inside
 
 
 def under_autocast(call: Call) -> Any:
-    if (rollout := rollout_by(call.instance)) is None or not any(map(_is_fsdp_1_block, submodules(call.instance))):
+    if (rollout := rollout_by(call.instance)) is None or not _has_two_dtypes(call.instance):
         return call.run()
     with rollout.trainer.accelerator.autocast():
         return call.run()
+
+
+def beneath_adapters(call: Call) -> Any:
+    return call.run() if "_original_forward" in vars(call.instance) else under_autocast(call)
 
 
 FAULT = Fault(
     id="tower-precision",
     kind="crash",
     trigger="Training fp32 weights under FSDP1, with bf16=True.",
-    effect="The rollout crashes in the vision tower, on tensors of two dtypes.",
-    remedy="The rollout encodes its pictures under the trainer's autocast.",
-    affects={"transformers": ">=5.18", "trl": ">=0.20"},
+    effect="The rollout crashes in the vision tower, or with LoRA in any block, on tensors of two dtypes.",
+    remedy="That part of the rollout runs under the trainer's autocast.",
+    affects={"trl": ">=0.20"},
     errors=["mat1 and mat2 must have the same dtype, but got Float and BFloat16"],
-    fixes=[*FOLLOW_ROLLOUTS, EachClass("_prepare_multimodal_encoder_kwargs_for_generation", around=under_autocast)],
+    fixes=[
+        *FOLLOW_ROLLOUTS,
+        EachClass("_prepare_multimodal_encoder_kwargs_for_generation", around=under_autocast),
+        Wrap(GENERATE, around=beneath_adapters, order=AUTOCAST),
+    ],
 )

@@ -12,23 +12,26 @@ from vlfix._lab.ranks import on_two_ranks
 from vlfix._lab.training import RecordingTrainer
 
 
-def _rollout_error(family: str, _rank: int) -> float:
+def _rollout_error(family: str, adapters: str | None, _rank: int) -> float:
     """The tower's blocks are wrapped as accelerate would wrap them, which it does only on an accelerator."""
-    trainer = RecordingTrainer(family, bf16=True, use_cpu=True, per_device_train_batch_size=4)
-    blocks, options = trainer.model.model.visual.blocks, {"use_orig_params": True, "device_id": torch.device("cpu")}
+    trainer = RecordingTrainer(family, adapters=adapters, bf16=True, use_cpu=True, per_device_train_batch_size=4)
+    blocks = next(part for name, part in trainer.model.named_modules() if name.endswith("visual.blocks"))
+    options = {"use_orig_params": True, "device_id": torch.device("cpu")}
     for index, block in enumerate(blocks):
         blocks[index] = FullyShardedDataParallel(
             block, mixed_precision=MixedPrecision(torch.bfloat16, cast_root_forward_inputs=False), **options
         )
+    trainer.model._original_forward = trainer.model.forward
     trainer.model.forward = torch.autocast("cpu", torch.bfloat16)(trainer.model.forward)
     trainer._generate_and_score_completions([trainer.train_dataset[row] for row in (0, 0, 1, 1)])
     return max(gap(trainer.rollout_logps[tokens], right) for tokens, right in trainer.alone())
 
 
-def _mixed_precision(family: str) -> float:
-    return float(max(on_two_ranks(functools.partial(_rollout_error, family), patience=5)))
+def _mixed_precision(family: str, adapters: str | None = None) -> float:
+    return float(max(on_two_ranks(functools.partial(_rollout_error, family, adapters), patience=5)))
 
 
 def cases() -> Iterator[Case]:
+    yield case(_mixed_precision, "qwen2_5_vl", "text", tolerance=0.2)  # bf16's own noise
     if hasattr(GenerationMixin, "_prepare_multimodal_encoder_kwargs_for_generation"):
-        yield case(_mixed_precision, "qwen2_5_vl", tolerance=0.2)  # bf16's own noise
+        yield case(_mixed_precision, "qwen2_5_vl", tolerance=0.2)

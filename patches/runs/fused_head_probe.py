@@ -3,11 +3,16 @@
 from collections.abc import Iterator
 
 from vlfix._lab.case import Case, case
-from vlfix._lab.steps.judge import step_error
+from vlfix._lab.steps.judge import judge
+from vlfix._lab.steps.plan import Plan
 from vlfix._lab.training import has_trl
+
+
+def _step(family: str) -> float:
+    return judge(Plan(family, ["s", "s"], settings={"router_aux_loss_coef": 0.0})).worst
 
 
 def cases() -> Iterator[Case]:
     if has_trl(">=1.15"):
-        yield case(step_error, "cohere2_vision", "s s")
-        yield case(step_error, "llama4", "s s")
+        yield case(_step, "cohere2_vision")
+        yield case(_step, "llama4")

@@ -100,3 +100,15 @@ def is_tied(outer, **options):
 def test_a_head_that_is_untied_on_purpose():
     assert_unharmed(is_tied, {"tie_word_embeddings": False})
     assert_unharmed(functools.partial(is_tied, {}, tie_word_embeddings=False))
+
+
+def step_with_experts():
+    from vlfix._lab.steps.recorded import take_step
+
+    seen = take_step(Plan("qwen3_5_moe", ["s", "s"], settings={"router_aux_loss_coef": 0.5}))
+    return seen.gradient
+
+
+@needs(trl=">=1.7", transformers=">=5.4")
+def test_a_model_with_a_balancing_loss_keeps_it():
+    assert_unharmed(step_with_experts)

@@ -42,7 +42,6 @@ def test_the_step_is_that_of_one_sample_at_a_time(patched, recipe, is_lora, in_b
     error = mixed_ranks.step_error(
         "pictures", lambda _: None, whole_weights, lambda: arguments(recipe, in_bf16), **options
     )
-    print(f"GAP {recipe} {is_lora} {in_bf16} {error:.1g}")
     assert error < (0.05 if in_bf16 else 1e-3)
 
 

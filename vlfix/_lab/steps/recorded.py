@@ -84,7 +84,9 @@ def trainer_for(plan: Plan, model: Model, processor: Any, folder: str, **more: A
     settings |= {"use_cpu": Hardware.device == "cpu", "disable_tqdm": True, "remove_unused_columns": False}
     settings |= {"max_steps": 1, "learning_rate": 0.0, "max_grad_norm": 0.0, "temperature": 1.0, "top_k": 0}
     settings |= {"per_device_train_batch_size": size, "gradient_accumulation_steps": draws // size}
-    settings |= {"num_generations": 2, "shuffle_dataset": False, "router_aux_loss_coef": 0.0}
+    settings |= {"num_generations": 2, "shuffle_dataset": False}
+    # The experts' balancing loss is worked out, and kept out of the gradient.
+    settings |= {"router_aux_loss_coef": 1e-20 * hasattr(model.config.get_text_config(), "output_router_logits")}
     settings |= {"max_completion_length": LONGEST, "max_new_tokens": LONGEST, "max_prompt_length": None}
     settings |= {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": plan.is_reentrant}}
     # The reference model's log-probs are judged, and kept out of the gradient.
@@ -186,7 +188,10 @@ def take_step(plan: Plan, prepare: Callable[[Any], object] = lambda _: None) -> 
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         if plan.has_reference and not plan.is_lora:  # the trainer loads it from where the policy came from
             model.save_pretrained(folder)
-            model.config._name_or_path = folder
+            folders = [folder]
+            if torch.distributed.is_initialized():  # newer releases save on the first rank only
+                torch.distributed.broadcast_object_list(folders)
+            model.config._name_or_path = folders[0]
         trainer = trainer_for(plan, model.to(Hardware.device), processor, folder)
         recorder = _Recorder(plan, trainer, model)
         prepare(trainer)

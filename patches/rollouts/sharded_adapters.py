@@ -1,0 +1,26 @@
+"""FSDP2 gathers the outermost weights when the outermost model is called. Under adapters, `generate` never calls it."""
+
+from vlfix._engine.call import Call
+from vlfix._engine.records import Fault
+from vlfix._seams.trainers.adapters import AtTrainer
+
+
+def gather_for_generate(call: Call) -> None:
+    model = call.instance.model
+    is_sharded = any(cls.__name__ == "FSDPModule" for cls in type(model).__mro__)
+    if is_sharded and hasattr(model, "peft_config") and "generate" not in vars(model):
+        from torch.distributed.fsdp import register_fsdp_forward_method
+
+        register_fsdp_forward_method(model, "generate")
+
+
+FAULT = Fault(
+    id="sharded-adapters",
+    kind="crash",
+    trigger="Training with LoRA under FSDP2.",
+    effect="The first rollout crashes on embeddings that are still sharded.",
+    remedy="FSDP2 gathers those weights for generate, as it does for forward.",
+    affects={"transformers": "<5", "trl": ">=0.20"},
+    errors=["aten.embedding.default: got mixed torch.Tensor and DTensor"],
+    fixes=[AtTrainer(step, check=gather_for_generate, order=7) for step in ("rollout", "pairs")],
+)

@@ -1,0 +1,29 @@
+"""The probe of sharded-adapters."""
+
+import functools
+from collections.abc import Iterator
+
+from torch.distributed import device_mesh, fsdp
+
+from vlfix._engine.releases import matches
+from vlfix._engine.stack import detect
+from vlfix._lab.case import Case, case, gap
+from vlfix._lab.ranks import on_two_ranks
+from vlfix._lab.training import RecordingTrainer
+
+
+def _rollout_error(family: str, _rank: int) -> float:
+    """The model is sharded here, since accelerate does that only on an accelerator."""
+    trainer = RecordingTrainer(family, adapters="text", use_cpu=True, per_device_train_batch_size=4)
+    fsdp.fully_shard(trainer.model, mesh=device_mesh.init_device_mesh("cpu", (2,)))
+    trainer._generate_and_score_completions([trainer.train_dataset[row] for row in (0, 0, 1, 1)])
+    return max(gap(trainer.rollout_logps[tokens], right) for tokens, right in trainer.alone())
+
+
+def _rollout(family: str) -> float:
+    return float(max(on_two_ranks(functools.partial(_rollout_error, family), patience=5)))
+
+
+def cases() -> Iterator[Case]:
+    if matches({"transformers": "<5", "torch": ">=2.9"}, detect()):  # FSDP2 runs on a CPU from there
+        yield case(_rollout, "llava")

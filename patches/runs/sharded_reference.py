@@ -1,0 +1,29 @@
+"""TRL wraps the reference model in FSDP1, with settings that are meant for FSDP2."""
+
+from typing import Any
+
+from vlfix._engine.call import Call
+from vlfix._engine.records import DECLINED, Fault, Wrap
+
+
+def shard_like_the_policy(call: Call) -> Any:
+    model, accelerator = call.get("model"), call.get("accelerator")
+    if getattr(accelerator.state.fsdp_plugin, "fsdp_version", 1) != 2:
+        return DECLINED
+    if any(cls.__name__ in ("FullyShardedDataParallel", "FSDPModule") for cls in type(model).__mro__):
+        return DECLINED
+    from accelerate.utils import fsdp2_prepare_model
+
+    return fsdp2_prepare_model(accelerator, model.requires_grad_(False)).eval()  # it upcasts weights that train
+
+
+FAULT = Fault(
+    id="sharded-reference",
+    kind="crash",
+    trigger="A full fine-tune under FSDP2, with a beta above 0.",
+    effect="The trainer crashes while it prepares the reference model.",
+    remedy="The reference model is sharded as the policy is.",
+    affects={"trl": ">=0.20,<0.29"},
+    errors=["'MixedPrecisionPolicy' object has no attribute '_module_classes_to_ignore'"],
+    fixes=[Wrap("trl.models.utils:prepare_fsdp", replace=shard_like_the_policy, needs=("model", "accelerator"))],
+)
