@@ -34,9 +34,9 @@ def _real_tokens(mask: Tensor, length: int) -> Tensor:
 
 
 def blank_the_pads(call: Call) -> None:
-    name, mask = call.parameters.names[1], call.get("attention_mask")
-    hidden = call.get(name)
-    if not hasattr(mask, "ndim") or hidden.shape[1] == 1 or holds_no_values(hidden):
+    name = "hidden_states" if "hidden_states" in call.kwargs else call.parameters.names[1]
+    hidden, mask = call.get(name), call.get("attention_mask")
+    if not hasattr(mask, "ndim") or hidden is None or hidden.shape[1] == 1 or holds_no_values(hidden):
         return
     if (mask.ndim != 2 or len(mask) == 1) and (real := _real_tokens(mask, hidden.shape[1])) is not None:
         call.set(name, hidden * (real.cumsum(1) > 0)[..., None].to(hidden.dtype))
@@ -57,7 +57,7 @@ def _has_such_a_layer(cls: type) -> bool:
 
 def _masks_its_own_pads(cls: type) -> bool:
     is_named = any("apply_mask_to_padding_states" in names_used(cls, path) for path in _PATHS)
-    return is_named and not is_model(cls) and takes(cls, "forward", "attention_mask")
+    return is_named and not is_model(cls) and "attention_mask" in names_used(cls, "forward")
 
 
 FAULT = Fault(

@@ -119,11 +119,14 @@ def _is_rotary(cls: type) -> bool:
     if not any(name.endswith("inv_freq") for name in names_used(cls, "__init__")):
         return False
     names = {name for base in cls.__mro__[:-2] for name in names_used(base, "forward")}
-    is_a_towers = "outer" in names and (is_built_in(cls) or "Vision" in cls.__name__)  # its attention upcasts
+    # A tower's gives bare angles, which its attention upcasts.
+    is_a_towers = "outer" in names and is_built_in(cls)
+    is_a_towers |= "Vision" in cls.__name__ and ("outer" in names or "cos" not in names)
     return is_a_towers or bool(names & {"float", "float32", "to"})
 
 
 _EXPECTED = {"llama.LlamaRotaryEmbedding": ">=4.45", "qwen2_vl.Qwen2VLRotaryEmbedding": ">=4.45"}
+_EXPECTED |= {"qwen2_vl.VisionRotaryEmbedding": "<5.17"}
 
 
 FAULT = Fault(

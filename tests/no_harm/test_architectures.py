@@ -7,8 +7,9 @@ import tempfile
 
 import pytest
 import torch
+import transformers
 from architectures import class_names, inputs_for, tiny
-from side_by_side import see, stock_and_patched
+from side_by_side import in_a_fork, see, stock_and_patched
 
 SAMPLE = ("llama", "gpt2", "mixtral", "gemma2", "t5", "bert", "esm", "vit", "whisper", "wav2vec2-conformer")
 
@@ -25,7 +26,7 @@ def forward(model):
 def _gradients(model, reentrant):
     if model.supports_gradient_checkpointing and reentrant is not None:
         model.gradient_checkpointing_enable({"use_reentrant": reentrant})
-    torch.manual_seed(0)
+    transformers.set_seed(0)  # audio models mask their input with numpy
     _logits(model.train()).square().mean().backward()
     return torch.cat([(weight * 0 if weight.grad is None else weight.grad).flatten() for weight in model.parameters()])
 
@@ -81,7 +82,8 @@ def _life_of(kind):
     built = []
     seen = {"build": see(lambda: built.append(tiny(kind)) or built[0].state_dict())}
     for step in STEPS if built else ():
-        seen[step.__name__] = see(lambda step=step: step(copy.deepcopy(built[0])))
+        look = functools.partial(see, lambda step=step: step(copy.deepcopy(built[0])))
+        seen[step.__name__] = in_a_fork(look) if step is reentrant_backward else look()  # stock may use up all memory
     return seen
 
 
@@ -113,7 +115,7 @@ def test_a_sample():
 @pytest.mark.slow
 def test_every_architecture_that_can_be_shrunk():
     kinds = sorted(class_names())
-    batches = [_compare(kinds[start : start + 25]) for start in range(0, len(kinds), 25)]
+    batches = [_compare(kinds[start : start + 10]) for start in range(0, len(kinds), 10)]
     harmed, complete = (functools.reduce(list.__add__, lists) for lists in zip(*batches, strict=True))
     print(f"{len(complete)} of {len(kinds)} architectures took every step: {' '.join(complete)}")
     assert not harmed, ", ".join(harmed)

@@ -67,7 +67,7 @@ def see(step, seconds=120):
     return Seen(value, error, tuple(sorted({_text(each.message) for each in caught})), drawn)
 
 
-def _in_a_fork(function):
+def in_a_fork(function):
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe(duplex=False)
     child = context.Process(target=lambda: sender.send(function()))
@@ -85,7 +85,7 @@ def stock_and_patched(program):
         vlfix.apply(strict=True)
         return program()
 
-    return _in_a_fork(program), _in_a_fork(patched)
+    return in_a_fork(program), in_a_fork(patched)
 
 
 def assert_unharmed(step, *arguments, raises=None, seconds=120):

@@ -36,7 +36,11 @@ def _in_python(attribute: Any) -> Any:
 
 def stock_function(function: Any) -> Any:
     """The function at the bottom of all wrappers, ours and others'."""
-    return inspect.unwrap(_function(function))
+    function = inspect.unwrap(_function(function))
+    if getattr(function, "__qualname__", "").endswith("<locals>.wrapped"):  # a decorator that leaves no `__wrapped__`
+        inner = [value for value in inspect.getclosurevars(function).nonlocals.values() if inspect.isfunction(value)]
+        return stock_function(inner[0]) if len(inner) == 1 else function
+    return function
 
 
 def _own_seam(function: Any) -> "Seam | None":
