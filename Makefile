@@ -2,7 +2,7 @@ PYTHON ?= python3
 MATRIX = $(PYTHON) -m matrix
 DEMO_PYTHON = $(MATRIX) python 4.53.2+0.20.0
 
-.PHONY: demo test test-all lint test-gpu matrix census matrix-add docs bench
+.PHONY: demo test test-vllm test-all lint test-gpu matrix census matrix-add docs bench
 
 demo:
 	@$(DEMO_PYTHON) -c ""
@@ -13,6 +13,9 @@ demo:
 
 test:
 	$(MATRIX) test $(STACKS)
+
+test-vllm:
+	$(MATRIX) test 5.17.0+1.10.0@vllm 5.27.1+1.20.0@vllm
 
 test-all:
 	$(MATRIX) test --all

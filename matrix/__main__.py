@@ -8,10 +8,10 @@ from . import benchmarks, census, environments, releases, suites
 from .stacks import Stack
 
 
-def _become(python: os.PathLike[str], *arguments: str) -> int:
+def _become(python: os.PathLike[str], *arguments: str, stack: Stack | None = None) -> int:
     """Unlike the tests and the matrix, these keep the caller's VLFIX variables and thread count."""
     own = {name: value for name, value in os.environ.items() if name.startswith("VLFIX")}
-    os.execve(python, [str(python), *arguments], environments.variables(threads=None) | own)
+    os.execve(python, [str(python), *arguments], environments.variables(threads=None, stack=stack) | own)
 
 
 def main() -> int:
@@ -46,7 +46,8 @@ def main() -> int:
     if options.command == "test":
         return suites.run([Stack.parse(text) for text in options.stacks], options.all)
     if options.command == "python" and options.stack != "tools":
-        return _become(environments.build(Stack.parse(options.stack)), *options.arguments)
+        stack = Stack.parse(options.stack)
+        return _become(environments.build(stack), *options.arguments, stack=stack)
     tools = environments.tools()
     if options.command == "python":
         return _become(tools, *options.arguments)

@@ -18,6 +18,7 @@ from .stacks import Stack
 
 ROOT = Path(__file__).resolve().parent.parent
 HOME = Path(os.environ.get("VLFIX_ENVS") or Path.home() / ".cache" / "vlfix")
+CPU_VLLM = ROOT / "tests/support/cpu_vllm"
 # TRL 0.29 imports requests without declaring it, and SmolVLM's processor needs num2words.
 _SHARED = ("datasets", "pillow", "num2words", "requests", "setuptools", "packaging", "wrapt", "pytest", "hypothesis")
 
@@ -28,6 +29,7 @@ class InstallError(Exception):
 
 def _run(*command: str | Path, stdin: str | None = None) -> str:
     variables = {**os.environ, "DS_ACCELERATOR": "cpu", "DS_BUILD_OPS": "0"}
+    variables["UV_EXCLUDE"] = str(CPU_VLLM / "cuda-only.txt")
     variables |= {"FLASH_ATTENTION_FORCE_BUILD": "TRUE", "FLASH_ATTENTION_SKIP_CUDA_BUILD": "TRUE"}
     done = subprocess.run(command, input=stdin, capture_output=True, text=True, env=variables, cwd=HOME)
     if done.returncode:
@@ -115,11 +117,21 @@ def wheel(folder: Path) -> Path:
     return next(folder.glob("*.whl"))
 
 
-def variables(threads: int | None = 1) -> dict[str, str]:
+def vllm_variables() -> dict[str, str]:
+    """vLLM on a CPU: in one process, on loopback, and with no usage reports."""
+    chosen = dict.fromkeys(("VLLM_HOST_IP", "VLLM_LOOPBACK_IP", "MASTER_ADDR"), "127.0.0.1")
+    chosen |= dict.fromkeys(("VLLM_NO_USAGE_STATS", "DO_NOT_TRACK"), "1")
+    chosen |= dict.fromkeys(("VLLM_CACHE_ROOT", "VLLM_CONFIG_ROOT"), str(HOME / "vllm"))
+    chosen |= {"GLOO_SOCKET_IFNAME": "lo", "VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_LOGGING_LEVEL": "ERROR"}
+    return chosen | {"TORCHDYNAMO_DISABLE": "1", "PYTHONPATH": os.pathsep.join(map(str, (ROOT, CPU_VLLM)))}
+
+
+def variables(threads: int | None = 1, stack: Stack | None = None) -> dict[str, str]:
     """The environment variables for running this checkout in a stack."""
     chosen = {name: value for name, value in os.environ.items() if not name.startswith("VLFIX")}
     chosen.pop("PYTHONDONTWRITEBYTECODE", None)  # imports take more than twice as long without bytecode
     chosen |= {"PYTHONPATH": str(ROOT), "VLFIX_ENVS": str(HOME)}
     chosen |= {"HF_HUB_DISABLE_TELEMETRY": "1", "TOKENIZERS_PARALLELISM": "false"}
     chosen["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # the base declares plugins that a stack's older package lacks
+    chosen |= vllm_variables() if stack and stack.has_vllm else {}
     return chosen | ({"OMP_NUM_THREADS": str(threads)} if threads else {})

@@ -23,7 +23,7 @@ def current_commit() -> str:
 
 
 def faults_of(stack: Stack) -> list[Fault]:
-    return [fault for fault in registry.faults() if stack.trl or "trl" not in fault.affects]
+    return [fault for fault in registry.faults() if all(map(stack.versions.get, fault.affects))]
 
 
 def load(stack: Stack) -> dict[str, Any]:

@@ -35,7 +35,9 @@ def _run_stack(stack: Stack, commit: str) -> str:
         output = Path(folder) / "cell.json"
         command = [str(python), "-m", "matrix.cell", str(output), *(fault.id for fault in results.faults_of(stack))]
         try:
-            done = subprocess.run(command, capture_output=True, text=True, env=environments.variables(), timeout=1800)
+            done = subprocess.run(
+                command, capture_output=True, text=True, env=environments.variables(stack=stack), timeout=1800
+            )
         except subprocess.TimeoutExpired:
             return "FAILED to finish in 30 minutes"
         if not output.exists():

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 OLD_TORCH = ("torch==2.6.0", "torchvision==0.21.0")
 NEW_TORCH = ("torch==2.9.1", "torchvision==0.24.1")
+VLLM_TORCH = ("torch==2.11.0", "torchvision==0.26.0")
+VLLM = "0.26.0"
 LATEST_TORCH = ("torch", "torchvision")
 
 
@@ -18,29 +20,31 @@ class Stack:
     python: str | None = None
     """A minor version such as `3.10`; by default the Python that runs this."""
     latest_torch: bool = False
+    has_vllm: bool = False
 
     @classmethod
     def parse(cls, text: str) -> "Stack":
-        """`4.53.2`, `4.53.2+0.20.0`, or either followed by `@py3.10` or `@latest-torch`."""
+        """`4.53.2`, `4.53.2+0.20.0`, or either followed by `@py3.10`, `@latest-torch` or `@vllm`."""
         versions, *options = text.split("@")
         transformers, _, trl = versions.partition("+")
         python = next((option[2:] for option in options if option.startswith("py")), None)
         try:
             for version in filter(None, (transformers or "?", trl, python)):
                 release(version)
-            if any(option != "latest-torch" and not option.startswith("py") for option in options):
+            if any(option not in ("latest-torch", "vllm") and not option.startswith("py") for option in options):
                 raise ValueError
         except ValueError:
             raise SystemExit(f"{text!r} is not a stack; write 4.53.2 or 4.53.2+0.20.0") from None
-        return cls(transformers, trl or None, python, "latest-torch" in options)
+        return cls(transformers, trl or None, python, "latest-torch" in options, "vllm" in options)
 
     def __str__(self) -> str:
         options = [f"@py{self.python}"] * bool(self.python) + ["@latest-torch"] * self.latest_torch
+        options += ["@vllm"] * self.has_vllm
         return "+".join(filter(None, (self.transformers, self.trl))) + "".join(options)
 
     @property
     def versions(self) -> dict[str, str | None]:
-        return {"transformers": self.transformers, "trl": self.trl}
+        return {"transformers": self.transformers, "trl": self.trl, "vllm": VLLM if self.has_vllm else None}
 
     @property
     def name(self) -> str:
@@ -49,11 +53,15 @@ class Stack:
             self.trl and f"trl-{self.trl}",
             self.python and f"python-{self.python}",
             self.latest_torch and "latest-torch",
+            self.has_vllm and "vllm",
         ]
         return "_".join(part for part in parts if part)
 
     @property
     def torch(self) -> tuple[str, ...]:
+        """What its base environment holds, beside the shared packages."""
+        if self.has_vllm:
+            return (*VLLM_TORCH, f"vllm=={VLLM}")
         if self.latest_torch:
             return LATEST_TORCH
         return NEW_TORCH if release(self.transformers) >= (4, 57) else OLD_TORCH

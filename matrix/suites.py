@@ -19,7 +19,7 @@ _PATHS = {
     "stack": ["tests/seams", "tests/patches", "tests/verify", "tests/lab", "--ignore=tests/patches/test_contract.py"],
     "contract": ["tests/patches/test_contract.py"],
     "no_harm": ["tests/no_harm"],
-    **{name: [f"tests/integrations/{name}"] for name in ("deepspeed", "flash", "liger")},
+    **{name: [f"tests/integrations/{name}"] for name in ("deepspeed", "flash", "liger", "vllm")},
 }
 
 
@@ -36,7 +36,14 @@ class Suite:
         return environments.build(self.stack, self.extras, self.source_only) if self.stack else environments.tools()
 
 
+def _contracts(has_vllm: bool) -> list[Suite]:
+    chosen = [(stack, faults) for stack, faults in sample.covering().items() if stack.has_vllm is has_vllm]
+    return [Suite("contract", stack, faults=tuple(faults)) for stack, faults in chosen]
+
+
 def _on(stack: Stack) -> list[Suite]:
+    if stack.has_vllm:
+        return [Suite("vllm", stack), *(suite for suite in _contracts(has_vllm=True) if suite.stack == stack)]
     return [Suite("stack", stack), Suite("contract", stack), Suite("no_harm", stack), Suite("flash", stack, **_FLASH)]
 
 
@@ -49,7 +56,7 @@ def default(everything: bool) -> list[Suite]:
     """The longest come first, so that the workers finish together."""
     return [
         *(Suite("stack", stack) for stack in MAIN),
-        *(Suite("contract", stack, faults=tuple(faults)) for stack, faults in sample.covering().items()),
+        *_contracts(has_vllm=False),
         *(Suite("no_harm", stack) for stack in MAIN[: 4 if everything else 2]),
         Suite("core"),
         _with_deepspeed("5.27.1+1.20.0", "0.20.3"),
@@ -68,7 +75,7 @@ def _run_suite(suite: Suite, with_slow: bool) -> bool:
     done = subprocess.run(
         command,
         text=True,
-        env=environments.variables(),
+        env=environments.variables(stack=suite.stack),
         cwd=environments.ROOT,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

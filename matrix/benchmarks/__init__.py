@@ -46,7 +46,8 @@ def run(filters: Sequence[str]) -> int:
     for name, stack in plan:
         print(f"{name} on {stack}", flush=True)
         command = [str(environments.build(Stack.parse(stack))), "-m", "matrix.benchmarks.measure", name]
-        done = subprocess.run(command, capture_output=True, text=True, env=environments.variables(threads=None))
+        variables = environments.variables(threads=None, stack=Stack.parse(stack))
+        done = subprocess.run(command, capture_output=True, text=True, env=variables)
         if done.returncode:
             raise SystemExit(done.stderr[-3000:])
         result = json.loads(done.stdout.splitlines()[-1])

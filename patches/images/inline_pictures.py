@@ -27,6 +27,7 @@ FAULT = Fault(
     effect="The rollout sees the pictures inside a prompt, and the loss does not.",
     remedy="The model's inputs come from its own processor, for the whole prompt.",
     affects={"trl": ">=0.25"},
+    requires=["skipped-batches"],
     trainers=BATCHED,
     fixes=own_route(has_pictures_that_trl_misses, order=2),
 )

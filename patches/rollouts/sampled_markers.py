@@ -3,26 +3,13 @@
 Where TRL has a guard of its own, a user's `suppress_tokens` replaces it. This one is merged with the user's.
 """
 
-from typing import Any
-
 from vlfix._engine.call import Call
 from vlfix._engine.messages import announce
 from vlfix._engine.records import Fault
 from vlfix._seams.generate import MARKERS, with_settings
-from vlfix._seams.models import submodules, takes, token_id
-from vlfix._seams.trainers.adapters import bare_model, sees_images, state_of
+from vlfix._seams.trainers.adapters import sees_images, state_of
+from vlfix._seams.trainers.markers import markers_of
 from vlfix._seams.trainers.rollout import Rollout, at_sampling
-
-
-def _markers(trainer: Any) -> list[int]:
-    kinds = ["image", "video"]
-    # Without token types, get_rope_index reads the token after each opening marker, even past the end.
-    classes = {type(module) for module in submodules(trainer.model)}
-    if any(takes(cls, "get_rope_index") and not takes(cls, "get_rope_index", "mm_token_type_ids") for cls in classes):
-        kinds.append("vision_start")
-    config = bare_model(trainer).config
-    vocabulary = getattr(getattr(config, "text_config", None) or config, "vocab_size", float("inf"))
-    return [marker for kind in kinds if (marker := token_id(config, kind)) is not None and marker < vocabulary]
 
 
 def _may_see_images(rollout: Rollout, call: Call) -> bool:
@@ -44,7 +31,7 @@ def suppress_markers(rollout: Rollout, call: Call) -> None:
         getattr(defaults, "suppress_tokens", None),
     )
     own = next((each for each in lists if each is not None), ())
-    if not (added := [marker for marker in _markers(rollout.trainer) if marker not in own]):
+    if not (added := [marker for marker in markers_of(rollout.trainer) if marker not in own]):
         return
     if state_of(rollout.trainer).is_first("sampled-markers told"):
         announce(f"rollouts will not sample the vision markers {added}; skip sampled-markers to allow them")

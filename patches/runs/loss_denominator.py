@@ -62,7 +62,7 @@ FAULT = Fault(
     effect="The loss is divided by the wrong number of tokens, so the gradient has the wrong size.",
     remedy="It is divided by the tokens that one optimizer step trains on.",
     affects={"trl": ">=0.22,<1.11"},
-    requires=["accumulation-scale"],
+    requires=["accumulation-scale", "reward-scaling"],
     trainers=[GRPO.name],
     upstream=["https://github.com/huggingface/trl/issues/6024"],
     fixes=[

@@ -13,9 +13,11 @@ from vlfix._lab.training import RecordingTrainer, logps_alone, reward_of
 Tokens = tuple[int, ...]
 
 
-def _advantage(tokens: Tokens, group: list[Tokens], args: Any) -> float:
-    rewards = torch.tensor(reward_of([list(other) for other in group]))
-    spread = float(rewards.std()) + 1e-4 if args.scale_rewards in (True, "group") else 1
+def _advantage(tokens: Tokens, batch: list[Tokens], args: Any) -> float:
+    group = [other for other in batch if (other[0] - FIRST_WORD) // 2 == (tokens[0] - FIRST_WORD) // 2]
+    rewards, of_all = (torch.tensor(reward_of([list(other) for other in rows])) for rows in (group, batch))
+    spread = float((of_all if args.scale_rewards == "batch" else rewards).std()) + 1e-4
+    spread = 1 if args.scale_rewards in (False, "none") else spread
     return float(rewards[group.index(tokens)] - rewards.mean()) / spread
 
 
@@ -23,8 +25,7 @@ def _token_losses(trainer: RecordingTrainer, policy: Model, base: Model, tokens:
     """The policy has not moved since its rollout, so every ratio is 1 and nothing is clipped."""
     args = trainer.args
     logps = logps_alone(trainer, policy, tokens, args.temperature)
-    group = [other for other in trainer.rollout_logps if (other[0] - FIRST_WORD) // 2 == (tokens[0] - FIRST_WORD) // 2]
-    losses = -_advantage(tokens, group, args) * (logps - logps.detach()).exp()
+    losses = -_advantage(tokens, list(trainer.rollout_logps), args) * (logps - logps.detach()).exp()
     if args.beta:
         lead = logps_alone(trainer, base, tokens, args.temperature).detach() - logps
         losses = losses + args.beta * (lead.exp() - lead - 1)

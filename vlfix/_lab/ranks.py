@@ -1,5 +1,6 @@
-"""Runs a function on two gloo ranks, on the CPU, within a time limit."""
+"""Runs a function in fresh processes, with this one's fixes: on two gloo ranks on the CPU, or by itself."""
 
+import concurrent.futures
 import contextlib
 import datetime
 import os
@@ -22,6 +23,7 @@ from vlfix._lab.models import Hardware
 def _rank_main(rank: int, function: Callable[[int], Any], folder: Path, patched: list[str], patience: float) -> None:
     for stream in (1, 2):
         os.dup2(os.open(folder / f"{rank}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND), stream)
+    sys.stdout = sys.__stdout__  # vLLM needs a real file there
     place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2, "OMP_NUM_THREADS": 1}
     loopback = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     os.environ.update({name: str(value) for name, value in (place | loopback).items()}, CUDA_VISIBLE_DEVICES="")
@@ -40,16 +42,38 @@ def _rank_main(rank: int, function: Callable[[int], Any], folder: Path, patched:
     os._exit(0)
 
 
+def _start_method() -> str:
+    can_fork = sys.platform == "linux" and not torch.cuda.is_available() and torch.get_num_threads() == 1
+    return "fork" if can_fork else "spawn"
+
+
+def _in_force() -> list[str]:
+    return [fault.id for fault in selection.status() if fault.state in ("applied", "pending")]
+
+
+def _alone(function: Callable[[], Any], patched: list[str], device: str) -> Any:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    sys.stdout = sys.__stdout__
+    Hardware.device = device
+    if patched:
+        selection.apply(only=patched)
+    return function()
+
+
+def in_a_process(function: Callable[[], Any]) -> Any:
+    context = torch.multiprocessing.get_context(_start_method())
+    with concurrent.futures.ProcessPoolExecutor(1, context) as pool:
+        return pool.submit(_alone, function, _in_force(), Hardware.device).result()
+
+
 def on_two_ranks(function: Callable[[int], Any], seconds: float = 180, patience: float = 30) -> list[Any]:
     """Each rank's result. `patience` is how long one rank waits for the other inside a collective."""
     if not torch.distributed.is_available() or sys.platform == "win32":
         raise Unavailable("this torch cannot start gloo ranks")
-    can_fork = sys.platform == "linux" and not torch.cuda.is_available() and torch.get_num_threads() == 1
-    patched = [fault.id for fault in selection.status() if fault.state in ("applied", "pending")]
     with tempfile.TemporaryDirectory() as name:
         folder, deadline = Path(name), time.monotonic() + seconds
-        options = {"nprocs": 2, "join": False, "start_method": "fork" if can_fork else "spawn"}
-        ranks = torch.multiprocessing.start_processes(_rank_main, (function, folder, patched, patience), **options)
+        options = {"nprocs": 2, "join": False, "start_method": _start_method()}
+        ranks = torch.multiprocessing.start_processes(_rank_main, (function, folder, _in_force(), patience), **options)
         try:
             while not ranks.join(0.1):
                 if time.monotonic() > deadline:

@@ -21,6 +21,7 @@ from vlfix._verify.scoring import (
 )
 from vlfix._verify.state import has_dropout, steady
 from vlfix._verify.verdicts import FAILED, NOT_CHECKED, PASSED, WARNING, Check, at_most
+from vlfix._verify.vllm_rollout import engine_dtype, may_lower_a_token
 
 # docs/verify.md gives the measured noise behind these.
 _LOGP_TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.2}
@@ -34,12 +35,20 @@ class CannotCheck(Exception):
     pass
 
 
+def _allows_tf32() -> bool:
+    """Newer torch raises on the old flags once the new ones have been set."""
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    if hasattr(cudnn, "conv"):
+        return "tf32" in (matmul.fp32_precision, cudnn.conv.fp32_precision)
+    return bool(matmul.allow_tf32 or cudnn.allow_tf32)
+
+
 def _precision(model: Module, mixed_precision: str) -> Any:
     """The coarsest type that the model computes in."""
     dtypes = {weight.dtype for weight in model.parameters()}
     if mixed_precision in ("bf16", "fp8") or dtypes - {torch.float64, torch.float32, torch.float16}:
         return torch.bfloat16
-    uses_tf32 = torch.cuda.is_available() and (torch.backends.cuda.matmul.allow_tf32 or torch.backends.cudnn.allow_tf32)
+    uses_tf32 = torch.cuda.is_available() and _allows_tf32()
     return torch.float16 if mixed_precision == "fp16" or torch.float16 in dtypes or uses_tf32 else torch.float32
 
 
@@ -97,16 +106,31 @@ class Checks:
 
     def rollout(self) -> Check:
         logps, noise, mask = self._logps, self._dropout_noise, completion_mask(self.call)
+        if self.record.other_prompts:
+            ours, theirs = self.record.other_prompts[0]
+            return Check("rollout", FAILED, detail=f"The loss scores {ours} prompt tokens, and vLLM had {theirs}.")
         if not self.is_the_loss_call:
             raise CannotCheck("this loss does not take its log-probs from the trainer's scoring method")
         if self.record.calls == 0:
-            raise CannotCheck("the rollouts did not come from generate(), as with vLLM")
+            return self._rollout_by_vllm(logps, mask)
         completions = self.call.get("input_ids")[:, -mask.shape[1] :]
         sampled = self.record.of_rows(self.batch[ROW], completions, mask) if ROW in self.batch else None
         if sampled is None:
             raise CannotCheck("the completions are not the output of one generate() call")
         detail = "dropout widens the tolerance" if noise else ""
         return at_most("rollout", self._gap(sampled, logps, mask), self._tolerance(self.policy) + 4 * noise, detail)
+
+    def _rollout_by_vllm(self, logps: Tensor, mask: Tensor) -> Check:
+        """vLLM reports log-probs after its filters, so only those that fall short of the loss's are evidence."""
+        if (sampled := self.batch.get("sampling_per_token_logps")) is None:
+            raise CannotCheck("the rollouts did not come from generate(), and the batch has no log-probs of theirs")
+        if may_lower_a_token(self.trainer):
+            raise CannotCheck("vLLM's log-probs include a penalty or a bias")
+        sampled = sampled[:, : mask.shape[1]]
+        mask = mask & sampled.isfinite() & self.batch.get("tool_mask", mask)[:, : mask.shape[1]].bool()
+        of_the_engine = _LOGP_TOLERANCE[engine_dtype(self.trainer)] / min(self.record.temperature, 1)
+        tolerance = max(self._tolerance(self.policy), of_the_engine)
+        return at_most("rollout", self._gap(sampled.minimum(logps), logps, mask), tolerance)
 
     def rollout_in_the_step(self, earlier: Check, inputs: dict[str, Any], rows: Tensor, logps: Tensor) -> Check:
         """The same comparison on the step's own forward, which, unlike the extra passes, takes gradients."""

@@ -29,6 +29,7 @@ from vlfix._verify.verdicts import (
     explain,
     worst_of_ranks,
 )
+from vlfix._verify.vllm_rollout import noting_other_prompts
 
 
 def _unwrapped(model: Module) -> Module:
@@ -73,7 +74,7 @@ class FirstStep:
         self._data_has_images = any(map(images_of, inputs))
         self._record = RolloutRecord(getattr(self.trainer, "temperature", None) or 1.0)
         generator = next(module for module in submodules(self.trainer.model) if hasattr(type(module), "_sample"))
-        with self._record.watching(generator):
+        with self._record.watching(generator), noting_other_prompts(self.trainer, self._record.other_prompts):
             batch = self._generate(inputs)
         # The number follows its row through the trainer's shuffling and splitting.
         return batch | {ROW: torch.arange(len(batch["completion_ids"]), device=batch["completion_ids"].device)}

@@ -15,6 +15,7 @@ class RolloutRecord:
     def __init__(self, temperature: float) -> None:
         self.temperature = temperature
         self.calls = 0
+        self.other_prompts: list[tuple[int, int]] = []
         self.tokens: list[Tensor] = []
         self.logps: list[Tensor] = []
         self._latest: Tensor = None

@@ -8,7 +8,14 @@ from vlfix._engine.report import Report, describe_stack
 PASSED, NOT_CHECKED, WARNING, FAILED = "passed", "not checked", "warning", "failed"
 _SEVERITY = (NOT_CHECKED, PASSED, WARNING, FAILED)
 _SCORING = ("token-type-padding", "token-type-shift", "pixel-routing", "missing-token-types", "stale-positions")
-_DECODING = ("rollout-checkpointing", "decode-positions", "legacy-merging", "sliding-cache", "uncached-rollout")
+_DECODING: tuple[str, ...] = (
+    "rollout-checkpointing",
+    "decode-positions",
+    "legacy-merging",
+    "sliding-cache",
+    "uncached-rollout",
+)
+_DECODING += ("vllm-prompts", "vllm-settings")
 CHECKS = {
     "rollout": ("The rollout and the loss give different log-probs", (*_DECODING, *_SCORING, "training-positions")),
     "alone": ("A sample scores differently alone and in its batch", (*_SCORING, "merger-mismatch")),

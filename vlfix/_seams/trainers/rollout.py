@@ -83,6 +83,12 @@ def current_rollout(trainer: Any) -> Rollout | None:
     return _current.rollout if _current.rollout and _current.rollout.trainer is trainer else None
 
 
+def rollout_through_vllm() -> Rollout | None:
+    """This thread's rollout, if vLLM samples it and its processor takes pictures. It needs `FOLLOW_ROLLOUTS`."""
+    rollout = _current.rollout
+    return rollout if rollout and getattr(rollout.trainer, "use_vllm", False) and sees_images(rollout.trainer) else None
+
+
 def rollout_by(model: Module) -> Rollout | None:
     """The rollout that this model samples for. It needs `FOLLOW_ROLLOUTS`."""
     rollout = _current.rollout

@@ -1,0 +1,36 @@
+"""The three choices of `scale_rewards` are mixed up: "group" scales nothing, and the others scale by the group."""
+
+from typing import Any
+
+from vlfix._engine.call import Call
+from vlfix._engine.records import Fault
+from vlfix._seams.trainers.adapters import GRPO, AtTrainer
+
+# What this TRL must be told, to do what each name says. For "batch" it then logs the divisor and does not divide.
+_TO_GET = {"group": "none", "none": "group", "batch": "group"}
+
+
+def scale_as_named(call: Call) -> Any:
+    trainer, chosen = call.instance, call.instance.scale_rewards
+    if chosen not in _TO_GET:
+        return call.run()
+    trainer.scale_rewards = _TO_GET[chosen]
+    try:
+        batch = call.run()
+    finally:
+        trainer.scale_rewards = chosen
+    if chosen == "batch":
+        batch["advantages"] /= trainer._metrics["train" if trainer.model.training else "eval"]["reward_std"][-1] + 1e-4
+    return batch
+
+
+FAULT = Fault(
+    id="reward-scaling",
+    kind="wrong",
+    trigger="Training with GRPOTrainer, whatever scale_rewards is.",
+    effect="Advantages are divided by another standard deviation than the one chosen, or by none.",
+    remedy="They are scaled as scale_rewards says.",
+    affects={"trl": ">=0.22.0,<0.22.2"},
+    trainers=[GRPO.name],
+    fixes=[AtTrainer("rollout", around=scale_as_named, order=5)],
+)

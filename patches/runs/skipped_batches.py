@@ -1,0 +1,32 @@
+"""RLOO counts each micro-batch twice, once when it hands it out and once after its backward pass.
+
+It trains on every second one only, and samples anew twice as often.
+"""
+
+import sys
+from typing import Any
+
+from vlfix._engine.call import Call
+from vlfix._engine.records import Fault
+from vlfix._seams.models import names_used
+from vlfix._seams.trainers.adapters import RLOO, AtTrainer
+
+
+def count_once(call: Call) -> Any:
+    trainer = call.instance
+    step, batch = trainer._step, call.run()
+    if "_step" in names_used(getattr(sys.modules[RLOO.module], RLOO.name), "training_step"):  # 0.26.dev lacks it
+        trainer._step = step
+    return batch
+
+
+FAULT = Fault(
+    id="skipped-batches",
+    kind="wrong",
+    trigger="Training with RLOOTrainer and gradient accumulation.",
+    effect="Every second micro-batch of a rollout is never trained on.",
+    remedy="Each micro-batch is counted once.",
+    affects={"trl": ">=0.26,<0.27"},
+    trainers=[RLOO.name],
+    fixes=[AtTrainer("batches", around=count_once)],
+)

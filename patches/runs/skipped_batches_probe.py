@@ -1,0 +1,32 @@
+"""The probe of skipped-batches."""
+
+import contextlib
+import io
+import tempfile
+from collections.abc import Iterator
+
+from vlfix._lab.case import Case, case
+from vlfix._lab.shrinking import tiny
+from vlfix._lab.steps.plan import Plan
+from vlfix._lab.steps.recorded import trainer_for
+from vlfix._lab.training import has_trl, needing_a_kernel
+
+
+def _extra_rollouts(family: str) -> float:
+    """Two micro-batches come from one rollout of four rows."""
+    rows: list[int] = []
+
+    def reward(row: list[int], **_: object) -> list[float]:
+        rows.extend(row)
+        return [0.0] * len(row)
+
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()), needing_a_kernel():
+        trainer = trainer_for(Plan(family, ["s", "s"], "RLOO"), *tiny(family), folder)
+        trainer.reward_funcs = [reward]
+        trainer.train()
+    return abs(len(rows) / 4 - 1)
+
+
+def cases() -> Iterator[Case]:
+    if has_trl(">=0.25"):
+        yield case(_extra_rollouts, "llava")

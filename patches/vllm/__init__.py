@@ -1,0 +1,1 @@
+"""Rollouts that vLLM samples, colocated or as a server."""

@@ -1,0 +1,61 @@
+"""vLLM samples a vision marker, and the loss then looks for a picture that is not there.
+
+Where TRL has a guard of its own, a user's `logit_bias` replaces it. This one is merged with the user's.
+"""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+from vlfix._engine.call import Call
+from vlfix._engine.messages import announce
+from vlfix._engine.records import Fault
+from vlfix._seams.trainers.adapters import state_of
+from vlfix._seams.trainers.markers import markers_of
+from vlfix._seams.trainers.rollout import Rollout
+from vlfix._seams.vllm import MARKERS, at_the_client, at_the_engine
+
+_LOWEST_BIAS = -100.0
+
+
+def _with_markers(rollout: Rollout, bias: Mapping[Any, float] | None) -> Any:
+    trainer, state = rollout.trainer, state_of(rollout.trainer)
+    if not (state.kinds or state.has_image_column or getattr(trainer, "tools", None)):
+        return bias
+    own = {int(token): value for token, value in (bias or {}).items()}  # a config file has them as text
+    if not (added := [marker for marker in markers_of(trainer) if marker not in own]):
+        return bias
+    if state.is_first("vllm-markers told"):
+        announce(f"vLLM will not sample the vision markers {added}; skip vllm-markers to allow them")
+    return own | dict.fromkeys(added, _LOWEST_BIAS)
+
+
+def in_the_engine(rollout: Rollout, call: Call) -> Any:
+    def biased(settings: Any) -> Any:
+        settings = copy.copy(settings)
+        settings.logit_bias = _with_markers(rollout, settings.logit_bias)
+        return settings
+
+    if (given := call.get("sampling_params")) is not None:
+        call.set("sampling_params", list(map(biased, given)) if isinstance(given, list | tuple) else biased(given))
+    return call.run()
+
+
+def in_the_request(rollout: Rollout, call: Call) -> Any:
+    options = call.get("generation_kwargs") or {}
+    if bias := _with_markers(rollout, options.get("logit_bias")):
+        call.set("generation_kwargs", {**options, "logit_bias": bias})
+    return call.run()
+
+
+FAULT = Fault(
+    id="vllm-markers",
+    kind="crash",
+    trigger="Sampling with vLLM until the policy happens to draw an image or video marker.",
+    effect="A sampled placeholder crashes the run, perhaps days in.",
+    remedy="Those tokens get the lowest logit bias, beside the user's own.",
+    affects={"trl": ">=0.20", "vllm": ">=0.10"},
+    requires=["vllm-prompts"],
+    errors=["Image features and image tokens do not match"],
+    fixes=[*at_the_engine(in_the_engine, MARKERS), *at_the_client(in_the_request, MARKERS)],
+)

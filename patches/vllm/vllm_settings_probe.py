@@ -1,0 +1,20 @@
+"""The probe of vllm-settings."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from vlfix._lab.case import Case
+from vlfix._lab.steps.plan import Plan
+from vlfix._lab.vllm_runs import vllm_cases, vllm_trainer, worst_gap
+
+
+def _normalise_otherwise(_: Any, processor: Any) -> None:
+    processor.image_processor.image_mean = [0.1, 0.2, 0.9]
+
+
+def _own_mean(family: str) -> float:
+    return worst_gap(vllm_trainer(Plan(family, ["s", "w"]), _normalise_otherwise))
+
+
+def cases() -> Iterator[Case]:
+    yield from vllm_cases(_own_mean, "qwen2_5_vl")

@@ -1,0 +1,119 @@
+"""A real `trl vllm-serve`, in a process of its own, on loopback.
+
+Its weight transfer needs NCCL, so a stand-in leaves that out. The server keeps the weights that both sides loaded.
+"""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+import pytest
+import requests
+import torch
+from stacks import has
+from trl.generation.vllm_client import VLLMClient
+
+import vlfix
+from vlfix._lab.shrinking import tiny
+from vlfix._lab.shrinking.configs import VOCABULARY
+from vlfix._lab.steps.plan import Plan
+from vlfix._lab.vllm_runs import checkpoint, sampling_gaps, vllm_trainer
+
+HAS_TRLS_OWN_SERVER = has(trl="<1.11")
+
+
+@contextlib.contextmanager
+def serving(family, log):
+    with socket.socket() as spare:
+        spare.bind(("127.0.0.1", 0))
+        port = spare.getsockname()[1]
+    options = f"--host 127.0.0.1 --port {port} --dtype float32 --enforce_eager true --max_model_len 1024"
+    command = [sys.executable, "-m", "trl.scripts.vllm_serve", "--model", checkpoint(family), *options.split()]
+    with log.open("w") as output:
+        server = subprocess.Popen(command, stdout=output, stderr=output, start_new_session=True)
+    try:
+        deadline = time.monotonic() + 400
+        while server.poll() is None and time.monotonic() < deadline:
+            with contextlib.suppress(requests.ConnectionError):
+                requests.get(f"http://127.0.0.1:{port}/health")
+                break
+            time.sleep(0.5)
+        else:
+            pytest.fail(log.read_text()[-3000:])
+        yield f"http://127.0.0.1:{port}"
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(server.pid, signal.SIGKILL)
+        server.wait()
+
+
+@pytest.fixture(scope="module")
+def grid_server(tmp_path_factory):
+    with serving("qwen2_5_vl", tmp_path_factory.mktemp("server") / "log") as url:
+        yield url
+
+
+@pytest.fixture(autouse=True)
+def no_weight_transfer(monkeypatch):
+    for name in ("init_communicator", "update_named_param", "update_named_params"):
+        monkeypatch.setattr(VLLMClient, name, lambda *_, **__: None, raising=False)
+
+
+def trainer_at(url, family, *edit, bias=None):
+    options = {"logit_bias": bias} if bias else {}
+    settings = {"vllm_mode": "server", "vllm_server_base_url": url, "per_device_train_batch_size": 8}
+    return vllm_trainer(Plan(family, ["sw", "t", "-", "s"], settings=settings | {"generation_kwargs": options}), *edit)
+
+
+def gap(trainer):
+    """The server reports log-probs after the markers' bias, so the trainer's head gets that bias too."""
+    config = trainer.model.config
+    markers = [token for kind in ("image", "video") if (token := getattr(config, f"{kind}_token_id", None))]
+    stock = trainer._get_per_token_logps_and_entropies
+
+    def scoring(model, ids, mask, kept, *_, **media):
+        known = ("pixel", "grid", "token_type")
+        media = {name: v for name, v in media.items() if v is not None and any(word in name for word in known)}
+        logits = model(input_ids=ids, attention_mask=mask, **media).logits[:, -kept - 1 : -1].clone()
+        logits[..., markers] -= 100
+        return logits.log_softmax(-1).gather(2, ids[:, -kept:, None])[..., 0], None, None
+
+    trainer._get_per_token_logps_and_entropies = lambda *args, **own: (stock if torch.is_grad_enabled() else scoring)(
+        *args, **own
+    )
+    return float(sampling_gaps(trainer)[0].abs().max())
+
+
+def test_the_server_samples_from_the_prompt_that_is_scored(patched, grid_server):
+    assert gap(trainer_at(grid_server, "qwen2_5_vl")) < 1e-4
+
+
+def test_a_marker_beside_the_users_bias(patched, grid_server):
+    marker, drawn = tiny("qwen2_5_vl")[0].config.image_token_id, []
+    bias = {token: -100.0 for token in range(VOCABULARY) if token not in (5, marker)}
+    trainer = trainer_at(grid_server, "qwen2_5_vl", bias=bias)
+    trainer.reward_funcs = [lambda completion_ids, **_: drawn.extend(completion_ids) or [0.0] * len(completion_ids)]
+    sampling_gaps(trainer)
+    assert {token for ids in drawn for token in ids} == {5}
+
+
+def test_settings_that_cannot_be_sent_stop_the_run(patched, grid_server):
+    def edit(_, processor):
+        size = processor.image_processor.size
+        processor.image_processor.size = type(size)(shortest_edge=28**2, longest_edge=4 * 28**2)
+
+    with pytest.warns(vlfix.VlfixWarning, match="size"), pytest.raises(ValueError, match="where vLLM made"):
+        sampling_gaps(trainer_at(grid_server, "qwen2_5_vl", edit))
+
+
+def test_tiles(patched, tmp_path):
+    with serving("idefics3", tmp_path / "log") as url:
+        if HAS_TRLS_OWN_SERVER:
+            assert gap(trainer_at(url, "idefics3")) < 1e-4
+        else:
+            with pytest.raises(ValueError, match="colocate"):
+                sampling_gaps(trainer_at(url, "idefics3"))
