@@ -24,6 +24,6 @@ FAULT = Fault(
     trigger="Giving LFM2-VL two large pictures of one size in a batch, as every GRPO group does.",
     effect="LFM2-VL's pictures get each other's tiles, or their own in the wrong order.",
     remedy="Each picture is tiled by itself.",
-    affects={"transformers": ">=4.57,<5.0"},
+    affects={"transformers": ">=4.57,<5.1"},
     fixes=[Wrap(f"{_PROCESSOR}.crop_image_to_patches", split=one_picture_at_a_time, needs=("image",))],
 )

@@ -43,8 +43,19 @@ def in_the_engine(rollout: Rollout, call: Call) -> Any:
 
 def in_the_request(rollout: Rollout, call: Call) -> Any:
     options = call.get("generation_kwargs") or {}
-    if bias := _with_markers(rollout, options.get("logit_bias")):
+    if not (bias := _with_markers(rollout, options.get("logit_bias"))):
+        return call.run()
+    if not call.accepts("images"):
         call.set("generation_kwargs", {**options, "logit_bias": bias})
+        return call.run()
+    # TRL's own server leaves JSON's keys as text. Its worker dies on them, and the request is never answered.
+    if options.get("logit_bias"):
+        raise ValueError(
+            "vlfix: this TRL's vLLM server hangs on a logit_bias. Use bad_words or allowed_token_ids in "
+            'generation_kwargs, or vllm_mode="colocate".'
+        )
+    words = rollout.trainer.processing_class.tokenizer.convert_ids_to_tokens(list(bias))
+    call.set("generation_kwargs", {**options, "bad_words": [*(options.get("bad_words") or ()), *filter(None, words)]})
     return call.run()
 
 
@@ -53,7 +64,7 @@ FAULT = Fault(
     kind="crash",
     trigger="Sampling with vLLM until the policy happens to draw an image or video marker.",
     effect="A sampled placeholder crashes the run, perhaps days in.",
-    remedy="Those tokens get the lowest logit bias, beside the user's own.",
+    remedy="Those tokens are suppressed, beside the user's own bias.",
     affects={"trl": ">=0.20", "vllm": ">=0.10"},
     requires=["vllm-prompts"],
     errors=["Image features and image tokens do not match"],

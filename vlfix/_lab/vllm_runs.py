@@ -1,9 +1,11 @@
 """GRPO steps on a tiny model through real vLLM. An engine takes over its process, so each run needs one of its own."""
 
 import contextlib
+import copy
 import functools
 import importlib.util
 import io
+import re
 import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,6 +13,7 @@ from unittest import mock
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from vlfix._lab.case import Case, case
 from vlfix._lab.ranks import in_a_process
@@ -25,8 +28,18 @@ ONLY_BYTES = dict.fromkeys(range(EOS + 1, VOCABULARY), -100.0)
 
 @functools.cache
 def checkpoint(family: str) -> str:
-    for part in tiny(family):
-        part.save_pretrained(folder := f"{_SCRATCH.name}/{family}")
+    """It has what vLLM relies on in the released checkpoints, and a default config lacks."""
+    (model, processor), folder = copy.deepcopy(tiny(family)), f"{_SCRATCH.name}/{family}"
+    if family == "gemma3":
+        processor.tokenizer.add_tokens(["\n" * count for count in range(1, 5)])
+    if family == "qwen3_vl":
+        model.config.text_config.rope_parameters["mrope_interleaved"] = True
+    model.save_pretrained(folder)
+    processor.save_pretrained(folder)
+    weights = load_file(path := f"{folder}/model.safetensors")
+    flattened = re.compile(r"^vision_tower\.(?!vision_model)")
+    renamed = {flattened.sub("vision_tower.vision_model.", key): value.clone() for key, value in weights.items()}
+    save_file(renamed, path, {"format": "pt"})
     return folder
 
 

@@ -13,7 +13,7 @@ from vlfix._lab.ranks import in_a_process
 from vlfix._lab.steps.plan import Plan, picture
 from vlfix._lab.vllm_runs import ONLY_BYTES, sampling_gaps, vllm_trainer, worst_gap
 
-FAMILIES = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "idefics3", "smolvlm", "gemma3", "llava")
+FAMILIES = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "idefics3", "smolvlm", "gemma3")  # this vLLM cannot import LLaVA
 
 
 def apart(function, *arguments):

@@ -4,6 +4,7 @@ Its weight transfer needs NCCL, so a stand-in leaves that out. The server keeps 
 """
 
 import contextlib
+import functools
 import os
 import signal
 import socket
@@ -33,8 +34,9 @@ def serving(family, log):
         port = spare.getsockname()[1]
     options = f"--host 127.0.0.1 --port {port} --dtype float32 --enforce_eager true --max_model_len 1024"
     command = [sys.executable, "-m", "trl.scripts.vllm_serve", "--model", checkpoint(family), *options.split()]
+    variables = {name: value for name, value in os.environ.items() if name != "TQDM_DISABLE"}  # it crashes vLLM
     with log.open("w") as output:
-        server = subprocess.Popen(command, stdout=output, stderr=output, start_new_session=True)
+        server = subprocess.Popen(command, stdout=output, stderr=output, env=variables, start_new_session=True)
     try:
         deadline = time.monotonic() + 400
         while server.poll() is None and time.monotonic() < deadline:
@@ -61,10 +63,12 @@ def grid_server(tmp_path_factory):
 def no_weight_transfer(monkeypatch):
     for name in ("init_communicator", "update_named_param", "update_named_params"):
         monkeypatch.setattr(VLLMClient, name, lambda *_, **__: None, raising=False)
+    send = functools.partialmethod(requests.Session.request, timeout=40)  # a server that has died never answers
+    monkeypatch.setattr(requests.Session, "request", send)
+    monkeypatch.setattr("trl.generation.vllm_client.Retry", lambda **_: 0)
 
 
-def trainer_at(url, family, *edit, bias=None):
-    options = {"logit_bias": bias} if bias else {}
+def trainer_at(url, family, *edit, **options):
     settings = {"vllm_mode": "server", "vllm_server_base_url": url, "per_device_train_batch_size": 8}
     return vllm_trainer(Plan(family, ["sw", "t", "-", "s"], settings=settings | {"generation_kwargs": options}), *edit)
 
@@ -95,10 +99,17 @@ def test_the_server_samples_from_the_prompt_that_is_scored(patched, grid_server)
 def test_a_marker_beside_the_users_bias(patched, grid_server):
     marker, drawn = tiny("qwen2_5_vl")[0].config.image_token_id, []
     bias = {token: -100.0 for token in range(VOCABULARY) if token not in (5, marker)}
-    trainer = trainer_at(grid_server, "qwen2_5_vl", bias=bias)
+    options = {"allowed_token_ids": [5, marker]} if HAS_TRLS_OWN_SERVER else {"logit_bias": bias}
+    trainer = trainer_at(grid_server, "qwen2_5_vl", **options)
     trainer.reward_funcs = [lambda completion_ids, **_: drawn.extend(completion_ids) or [0.0] * len(completion_ids)]
     sampling_gaps(trainer)
     assert {token for ids in drawn for token in ids} == {5}
+
+
+@pytest.mark.skipif(not HAS_TRLS_OWN_SERVER, reason="vLLM's own server takes one")
+def test_a_bias_that_would_hang_the_server_is_refused(patched, grid_server):
+    with pytest.raises(ValueError, match="hangs on a logit_bias"):
+        sampling_gaps(trainer_at(grid_server, "qwen2_5_vl", logit_bias={5: -1.0}))
 
 
 def test_settings_that_cannot_be_sent_stop_the_run(patched, grid_server):

@@ -1,0 +1,33 @@
+"""transformers takes a level out of some towers' names as it loads them, and TRL sends vLLM those shorter names.
+
+vLLM knows only the checkpoint's, so such a weight is sent under the name that it was saved with.
+"""
+
+from vlfix._engine.call import Call
+from vlfix._engine.records import Fault, Wrap
+
+
+def as_in_the_checkpoint(call: Call, name: str) -> str:
+    model = call.instance.model
+    model = getattr(model, "get_base_model", lambda: model)()
+    conversions = getattr(model, "_weight_conversions", None) or ()
+    changes = [each for each in conversions if type(each).__name__ == "PrefixChange"]
+    if all(change.reverse_transform().rename_source_key(name)[0] == name for change in changes):
+        return name
+    import torch
+    from transformers.core_model_loading import revert_weight_conversion
+
+    return str(next(iter(revert_weight_conversion(model, {name: torch.empty(0)}))))
+
+
+FAULT = Fault(
+    id="vllm-weight-names",
+    kind="crash",
+    trigger="Sampling with vLLM from Gemma3, or another model with a SigLIP or CLIP tower.",
+    effect="The first weight sync crashes on a name that vLLM does not know.",
+    remedy="Those weights are sent under the checkpoint's names.",
+    affects={"transformers": ">=5.6", "trl": ">=0.28", "vllm": ">=0.10"},
+    requires=["vllm-prompts"],
+    errors=["There is no module or parameter named 'vision_tower.embeddings' in Gemma3ForConditionalGeneration"],
+    fixes=[Wrap("trl.generation.vllm_generation:VLLMGeneration._fix_param_name_to_vllm", after=as_in_the_checkpoint)],
+)
