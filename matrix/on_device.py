@@ -48,6 +48,33 @@ def train(attention: str, on_gpu: bool, deepspeed: dict[str, Any] | None = None)
     return f"passed; rollout and loss differ by {verification['rollout'].figure:.2g}"
 
 
+def _sample_with_vllm() -> float:
+    from vlfix._lab.steps.plan import Plan
+    from vlfix._lab.vllm_runs import vllm_trainer, worst_gap
+
+    settings = {"max_steps": 2, "learning_rate": 1e-2, "vllm_gpu_memory_utilization": 0.1}
+    return worst_gap(vllm_trainer(Plan("qwen2_5_vl", ["sw", "-"], settings=settings)))
+
+
+def _check_vllm(on_gpu: bool) -> int:
+    if not all(map(importlib.util.find_spec, ("trl", "vllm"))):
+        print("GRPO with vLLM: not run; it needs trl and vllm")
+        return 0
+    from vlfix._lab.models import Hardware
+    from vlfix._lab.ranks import in_a_process
+
+    Hardware.device = "cuda" if on_gpu else "cpu"
+    vlfix.apply(strict=True)
+    try:
+        gap = in_a_process(_sample_with_vllm)
+    except Exception as error:
+        print(f"GRPO with vLLM: FAILED: {type(error).__name__}: {error}")
+        return 1
+    is_right = gap < (0.03 if on_gpu else 1e-4)  # a GPU's kernels may use TF32
+    print(f"GRPO with vLLM: {'passed' if is_right else 'FAILED'}; vLLM and the loss differ by {gap:.2g}", flush=True)
+    return int(not is_right)
+
+
 def _as_the_only_rank() -> None:
     with socket.socket() as spare:
         spare.bind(("127.0.0.1", 0))
@@ -74,7 +101,7 @@ def main(device: str = "cuda") -> int:
     if not on_gpu and device != "cpu":
         print("The GPU tests did not run: torch sees no GPU here. `make test-gpu DEVICE=cpu` runs the same code.")
         return 2
-    status = 0
+    status = _check_vllm(on_gpu)
     runs = {"sdpa": ("sdpa", None), "flash_attn": ("flash_attention_2", None), "deepspeed": ("sdpa", ZERO_3)}
     for name, (attention, deepspeed) in runs.items():
         missing = [package for package in {"trl", name} - {"sdpa"} if not importlib.util.find_spec(package)]

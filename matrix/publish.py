@@ -153,6 +153,7 @@ def pages() -> dict[Path, str]:
         docs / "reward.svg": charts.rewards(*(row["curve"] for row in learning["rows"])),
         docs / "benchmarks.md": _filled(docs / "benchmarks.md", **tables),
         docs / "verify.md": _filled(docs / "verify.md", alarms=_benchmarks("alarms")),
+        docs / "vllm.md": _filled(docs / "vllm.md", measured=_benchmarks("vllm_rollouts")),
         ROOT / "README.md": _filled(ROOT / "README.md", headline=_headline(records)),
     }
 

@@ -25,6 +25,7 @@ _PLAN = (
     ("steps:verifying", "4.57.6+0.24.0"),
     ("rollouts:against_workarounds", "4.53.2+0.20.0"),
     ("rollouts:in_a_group", "4.53.2+0.20.0"),
+    ("vllm_rollouts:real_model", "5.17.0+1.10.0@vllm"),
     ("alarms:tiny_models", "4.53.2+0.20.0"),
     ("alarms:tiny_models", "5.27.1+1.20.0"),
     ("alarms:real_model", "4.57.6+0.24.0"),

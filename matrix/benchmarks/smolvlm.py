@@ -37,8 +37,11 @@ def adapters() -> Any:
     return LoraConfig(r=8, target_modules=r".*text_model.*\.(q|v)_proj")
 
 
-def trainer(with_adapters: bool, dtype: Any = torch.float32, **own: Any) -> Any:
+def trainer(with_adapters: bool, dtype: Any = torch.float32, tiles_across: Any = 1, **own: Any) -> Any:
     model, processor = load(dtype)
+    if tiles_across > 1:
+        tiler = processor.image_processor
+        tiler.do_image_splitting, tiler.size = True, type(tiler.size)(longest_edge=512 * tiles_across)
     rows = [{"prompt": [{"role": "user", "content": QUESTION}], "image": red_circle()}]
     settings = {
         "per_device_train_batch_size": 2,

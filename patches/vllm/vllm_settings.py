@@ -5,10 +5,10 @@ from typing import Any
 from vlfix._engine.call import Call
 from vlfix._engine.messages import announce, warn
 from vlfix._engine.records import Fault
-from vlfix._seams.trainers.adapters import state_of
-from vlfix._seams.trainers.rollout import Rollout
-from vlfix._seams.vllm import SETTINGS, at_the_client, at_the_engine
-from vlfix.patches.vllm._settings import own_settings
+from vlfix._seams.trainers.adapters import AtTrainer, state_of
+from vlfix._seams.trainers.rollout import Rollout, rollout_through_vllm
+from vlfix._seams.vllm import SETTINGS, at_the_engine
+from vlfix.patches.vllm._settings import own_settings, per_call
 
 
 def _has_pictures(row: Any) -> bool:
@@ -26,14 +26,20 @@ def pass_them_on(rollout: Rollout, call: Call) -> Any:
     return call.run()
 
 
-def warn_of_them(rollout: Rollout, call: Call) -> Any:
+def warn_of_them(call: Call) -> Any:
     """A request has no room for them. The server may have been given them already, so this only warns."""
-    state = state_of(rollout.trainer)
-    if "image" in state.kinds and state.is_first("vllm-settings told") and (settings := own_settings(rollout.trainer)):
-        warn(
-            f"the trainer's processor has its own {', '.join(settings)}, which cannot be sent to a vLLM server. Serve "
-            "a folder into which that processor has been saved."
-        )
+    trainer, state = call.instance, state_of(call.instance)
+    has_a_server = rollout_through_vllm() and trainer.args.vllm_mode == "server"
+    if has_a_server and "image" in state.kinds and state.is_first("vllm-settings told"):
+        try:
+            settings = own_settings(trainer)
+        except OSError:  # the model's folder has no processor to compare with
+            settings = per_call(trainer)
+        if settings:
+            warn(
+                f"the trainer's processor has its own {', '.join(settings)}, which cannot be sent to a vLLM server. "
+                "Serve a folder into which that processor has been saved."
+            )
     return call.run()
 
 
@@ -45,5 +51,5 @@ FAULT = Fault(
     remedy="A colocated engine gets the trainer's settings. With a server, a warning names them.",
     affects={"trl": ">=0.20", "vllm": ">=0.10"},
     requires=["vllm-prompts"],
-    fixes=[*at_the_engine(pass_them_on, SETTINGS), *at_the_client(warn_of_them, SETTINGS)],
+    fixes=[*at_the_engine(pass_them_on, SETTINGS), AtTrainer("planning", around=warn_of_them)],
 )

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from vlfix._lab.case import Case
+from vlfix._lab.families.parts import RELEASE
 from vlfix._lab.shrinking import randomise
 from vlfix._lab.steps.plan import Plan
 from vlfix._lab.vllm_runs import vllm_cases, vllm_trainer, worst_gap
@@ -18,4 +19,5 @@ def _first_sync(family: str) -> float:
 
 
 def cases() -> Iterator[Case]:
-    yield from vllm_cases(_first_sync, "gemma3")
+    if RELEASE < (5, 27):  # there vLLM 0.26 cannot start with it
+        yield from vllm_cases(_first_sync, "gemma3")

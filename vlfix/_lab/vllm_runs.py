@@ -16,6 +16,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from vlfix._lab.case import Case, case
+from vlfix._lab.models import Hardware
 from vlfix._lab.ranks import in_a_process
 from vlfix._lab.shrinking import tiny
 from vlfix._lab.shrinking.configs import EOS, VOCABULARY
@@ -59,17 +60,24 @@ def exact_engines() -> Iterator[None]:
         yield
 
 
+def _with_causal_pictures(_: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """vLLM's attention for a CPU cannot let a picture's tokens see each other both ways, so neither side does."""
+    return args, kwargs | {"token_type_ids": kwargs["input_ids"] * 0}
+
+
 def vllm_trainer(plan: Plan, edit: Callable[[Any, Any], object] = lambda *_: None) -> Any:
     """`edit` gets the model and the processor, as they were loaded."""
     folder = checkpoint(plan.family)
     model = transformers.AutoModelForImageTextToText.from_pretrained(folder)
     processor = transformers.AutoProcessor.from_pretrained(folder)
+    if plan.family == "gemma3" and Hardware.device == "cpu":
+        model.register_forward_pre_hook(_with_causal_pictures, with_kwargs=True)
     edit(model, processor)
     settings = {"use_vllm": True, "vllm_mode": "colocate", "vllm_max_model_length": 1024}
     settings |= {"generation_kwargs": {"logit_bias": ONLY_BYTES}, "per_device_train_batch_size": 4}
     plan.settings.update(settings | {"gradient_accumulation_steps": 1} | plan.settings)
     with exact_engines():
-        return trainer_for(plan, model, processor, _SCRATCH.name)
+        return trainer_for(plan, model.to(Hardware.device), processor, _SCRATCH.name)
 
 
 def sampling_gaps(trainer: Any) -> list[Any]:

@@ -127,7 +127,8 @@ class Checks:
         if may_lower_a_token(self.trainer):
             raise CannotCheck("vLLM's log-probs include a penalty or a bias")
         sampled = sampled[:, : mask.shape[1]]
-        mask = mask & sampled.isfinite() & self.batch.get("tool_mask", mask)[:, : mask.shape[1]].bool()
+        of_the_policy: Tensor = self.batch.get("tool_mask", mask)
+        mask = mask & sampled.isfinite() & of_the_policy[:, : mask.shape[1]].bool()
         of_the_engine = _LOGP_TOLERANCE[engine_dtype(self.trainer)] / min(self.record.temperature, 1)
         tolerance = max(self._tolerance(self.policy), of_the_engine)
         return at_most("rollout", self._gap(sampled.minimum(logps), logps, mask), tolerance)

@@ -7,13 +7,15 @@ import sys
 import pytest
 import torch
 from side_by_side import assert_unharmed
+from stacks import needs
 
 import vlfix
 from vlfix._lab.ranks import in_a_process
 from vlfix._lab.steps.plan import Plan, picture
 from vlfix._lab.vllm_runs import ONLY_BYTES, sampling_gaps, vllm_trainer, worst_gap
 
-FAMILIES = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "idefics3", "smolvlm", "gemma3")  # this vLLM cannot import LLaVA
+GEMMA3 = pytest.param("gemma3", marks=needs(transformers="<5.27"))  # there this vLLM cannot start with it
+FAMILIES = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "idefics3", "smolvlm", GEMMA3)  # this vLLM cannot import LLaVA
 
 
 def apart(function, *arguments):
@@ -87,7 +89,7 @@ def later_turn(family):
     return ids, seen
 
 
-@pytest.mark.parametrize("family", ["idefics3", "gemma3"])
+@pytest.mark.parametrize("family", ["idefics3", GEMMA3])
 def test_a_later_turn(patched, family):
     ids, seen = apart(later_turn, family)
     assert seen == [ids]
