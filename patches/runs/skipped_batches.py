@@ -28,5 +28,5 @@ FAULT = Fault(
     remedy="Each micro-batch is counted once.",
     affects={"trl": ">=0.26,<0.27"},
     trainers=[RLOO.name],
-    fixes=[AtTrainer("batches", around=count_once)],
+    fixes=[AtTrainer("batches", around=count_once, order=1)],
 )

@@ -51,5 +51,5 @@ FAULT = Fault(
     remedy="A colocated engine gets the trainer's settings. With a server, a warning names them.",
     affects={"trl": ">=0.20", "vllm": ">=0.10"},
     requires=["vllm-prompts"],
-    fixes=[*at_the_engine(pass_them_on, SETTINGS), AtTrainer("planning", around=warn_of_them)],
+    fixes=[*at_the_engine(pass_them_on, SETTINGS), AtTrainer("planning", around=warn_of_them, order=6)],
 )

@@ -12,7 +12,7 @@ ENGINE = "vllm.entrypoints.llm:LLM"
 CLIENT = "trl.generation.vllm_client:VLLMClient"
 _EARLY_CLIENT = "trl.extras.vllm_client:VLLMClient"
 # `around` on either `generate`, from the outside in.
-MARKERS, SETTINGS, PROMPTS = range(3)
+MARKERS, SETTINGS, PROMPTS = range(10, 13)
 
 Edit = Callable[[Rollout, Call], Any]
 

@@ -68,7 +68,9 @@ def _glm4v() -> dict[str, Any]:
 
 def _qwen_processor(family: Family) -> Any:
     markers = ("<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>")
-    bounds = {"min_pixels": 4 * PATCH**2, "max_pixels": (6 * PATCH) ** 2}
+    bounds: dict[str, Any] = {"min_pixels": 4 * PATCH**2, "max_pixels": (6 * PATCH) ** 2}
+    if RELEASE >= (5,):  # without a size, some releases write the bounds into the class's own
+        bounds["size"] = {"shortest_edge": bounds["min_pixels"], "longest_edge": bounds["max_pixels"]}
     parts = {
         "image_processor": transformers.Qwen2VLImageProcessor(patch_size=PATCH, **bounds),
         "tokenizer": spelling_tokenizer(*markers, kind=transformers.Qwen2TokenizerFast if RELEASE < (5,) else None),
