@@ -19,7 +19,8 @@ def covering() -> dict[Stack, list[str]]:
     left, chosen = set().union(*shown.values()), {}
     preferred = [stack for stack in MAIN if stack in shown]
     while left:
-        stack = preferred.pop(0) if preferred else max(shown, key=lambda stack: len(shown[stack] & left))
+        useful = [stack for stack in shown if shown[stack] & left]
+        stack = preferred.pop(0) if preferred else max(useful, key=lambda s: (not s.has_vllm, len(shown[s] & left)))
         if faults := shown[stack] & left:
             chosen[stack] = sorted(faults)
             left -= faults
