@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from vlfix._lab.families import present
 from vlfix._lab.families.parts import text_settings
 from vlfix._lab.models import build, logits, randomise_weights
+from vlfix._lab.ranks import on_two_ranks
 from vlfix._lab.samples import padded, two_prompts
 from vlfix._lab.steps.alone import Reference
 from vlfix._lab.steps.plan import Plan
@@ -112,3 +113,41 @@ def step_with_experts():
 @needs(trl=">=1.7", transformers=">=5.4")
 def test_a_model_with_a_balancing_loss_keeps_it():
     assert_unharmed(step_with_experts)
+
+
+def rloo_without_accumulation():
+    from vlfix._lab.steps.recorded import take_step
+
+    sizes = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 1}
+    return take_step(Plan("llava", ["s", "s"], "RLOO", has_one_question=True, settings=sizes)).gradient
+
+
+@needs(trl=">=0.24")
+def test_rloo_with_one_micro_batch():
+    assert_unharmed(rloo_without_accumulation)
+
+
+def paths_of_a_model(folder):
+    (model := build("llava")).save_pretrained(folder)
+    config = type(model).from_pretrained(folder).config
+    return config._name_or_path, config.text_config._name_or_path
+
+
+def test_a_config_that_keeps_its_own_path(tmp_path):
+    assert assert_unharmed(paths_of_a_model, str(tmp_path))[0] == str(tmp_path)
+
+
+def reference_that_is_already_sharded(_rank):
+    import accelerate
+    import trl.models.utils
+
+    accelerator, model = accelerate.Accelerator(cpu=True), build("llava")
+    accelerator.state.fsdp_plugin = accelerate.FullyShardedDataParallelPlugin(fsdp_version=2)
+    torch.distributed.fsdp.fully_shard(model, mesh=torch.distributed.device_mesh.init_device_mesh("cpu", (2,)))
+    prepared = trl.models.utils.prepare_fsdp(model, accelerator)
+    return prepared is model, [(weight.requires_grad, weight.to_local().tolist()) for weight in prepared.parameters()]
+
+
+@needs(trl=">=0.24", torch=">=2.9")
+def test_a_reference_model_that_the_user_has_sharded():
+    assert_unharmed(on_two_ranks, reference_that_is_already_sharded)
