@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from tokenizers import AddedToken
+
 
 @dataclass(frozen=True)
 class Hints:
@@ -95,7 +97,11 @@ HINTS = {
         images={"max_image_size": 980},
         processor={"size_conversion": {980: 4}},
     ),
-    "blip-2": Hints(image=":", processor={"num_query_tokens": 32}),  # its processor writes the markers itself
+    "blip-2": Hints(
+        image=":",  # its processor writes the markers itself
+        processor={"num_query_tokens": 32},
+        attributes={"image_token": AddedToken("<image_token>", normalized=False, special=True)},
+    ),
     "chameleon": Hints(
         config=_under("vq_config", num_embeddings=8, resolution=64, **_QUANTISER)
         | {"vocabulary_map": {"<image>": 262} | {code: 416 + index for index, code in enumerate(_CODES)}},
