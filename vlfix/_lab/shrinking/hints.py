@@ -99,6 +99,7 @@ HINTS = {
     ),
     "blip-2": Hints(
         image=":",  # its processor writes the markers itself
+        config={"text.word_embed_proj_dim": 64},
         processor={"num_query_tokens": 32},
         attributes={"image_token": AddedToken("<image_token>", normalized=False, special=True)},
     ),
@@ -171,6 +172,7 @@ HINTS = {
         _MOLMO,
         ids={
             "image_patch_id": "<image_patch_token>",
+            "image_low_res_id": "<image_low_res_token>",
             "point_patch_id": "<point_patch_token>",
             "center_patch_id": "<center_patch_token>",
         },
