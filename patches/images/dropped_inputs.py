@@ -45,6 +45,15 @@ def _takes_ragged_rows(trainer: Any) -> bool:
     return True
 
 
+def _check_room_for_two(trainer: Any, one: dict[str, Any], two: dict[str, Any]) -> None:
+    """As in BLIP-2, whose processor writes one picture's tokens for any number. The next row would get the rest."""
+    marker = token_id(bare_model(trainer).config, "image")
+    if marker is None or [len(output.get("pixel_values", ())) for output in (one, two)] != [1, 2]:
+        return
+    if 0 < (one["input_ids"] == marker).sum() == (two["input_ids"] == marker).sum():
+        raise ValueError("vlfix: this processor makes room for one picture in a prompt. Give each row exactly one.")
+
+
 def _is_carried(trainer: Any, pictures: int) -> bool:
     encoder = encoder_of(trainer)
     try:
@@ -53,6 +62,8 @@ def _is_carried(trainer: Any, pictures: int) -> bool:
     except Exception as error:  # the call is ours, and the trainer's own may well go through
         announce(f"cannot tell whether TRL carries this processor's output, since a blank picture gave {error!r}")
         return True
+    if several:
+        _check_room_for_two(trainer, outputs[0], several)
     if not all(_survives(trainer, output, 1) for output in outputs) or (several and not _survives(trainer, several, 2)):
         return False
     if hasattr(trainer, "_tokenize_prompts") and not _takes_ragged_rows(trainer):

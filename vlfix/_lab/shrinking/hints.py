@@ -170,6 +170,7 @@ HINTS = {
     ),
     "molmo3": replace(
         _MOLMO,
+        config=_MOLMO.config | {"point_subpatch_id": 400, "point_loc_id": 401, "seg_mask_id": 402},
         ids={
             "image_patch_id": "<image_patch_token>",
             "image_low_res_id": "<image_low_res_token>",
