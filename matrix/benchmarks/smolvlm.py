@@ -39,10 +39,12 @@ def adapters() -> Any:
 
 def trainer(with_adapters: bool, dtype: Any = torch.float32, tiles_across: Any = 1, **own: Any) -> Any:
     model, processor = load(dtype)
+    picture = red_circle()
     if tiles_across > 1:
+        picture = picture.resize((256 * tiles_across, 256))
         tiler = processor.image_processor
         tiler.do_image_splitting, tiler.size = True, type(tiler.size)(longest_edge=512 * tiles_across)
-    rows = [{"prompt": [{"role": "user", "content": QUESTION}], "image": red_circle()}]
+    rows = [{"prompt": [{"role": "user", "content": QUESTION}], "image": picture}]
     settings = {
         "per_device_train_batch_size": 2,
         "max_completion_length": 16,

@@ -23,7 +23,6 @@ def _ratios(steps: int) -> tuple[float, float]:
 
 
 def real_model() -> Iterator[Row]:
-    torch.set_num_threads(1)  # safe to fork
     label = "SmolVLM-256M with LoRA on a tiled picture, {}: mean importance ratio of a token"
     yield row(label.format("one stock step"), in_a_process(functools.partial(_ratios, 1))[0])
     vlfix.apply()

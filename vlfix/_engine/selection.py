@@ -1,6 +1,7 @@
 """Decides which faults to patch, and binds each when its module is there."""
 
 import contextlib
+import functools
 import gc
 import sys
 import threading
@@ -91,6 +92,7 @@ def _select(named: set[str] | None, skipped: dict[str, str], versions: dict[str,
     for fault_id in named or ():
         _state.skipped.pop(fault_id, None)
     _state.skipped.update(skipped)
+    lacks_module = functools.cache(stack.lacks_module)  # hundreds of fixes share a few modules
     for fault in registry.faults():
         if fault.id in _state.skipped:
             if patch := _state.patches.pop(fault.id, None):
@@ -112,7 +114,7 @@ def _select(named: set[str] | None, skipped: dict[str, str], versions: dict[str,
             _state.patches[fault.id] = patch = Patch(fault, versions, strict)
             for fix in patch.fixes:
                 with _failures_recorded(patch, fix.trainer):
-                    if fix in patch.fixes and stack.lacks_module(fix.module):
+                    if fix in patch.fixes and lacks_module(fix.module):
                         raise TargetMoved(f"{fix.module} is gone")
     _watch({base for patch in _state.patches.values() for base in patch.bases.values()} - _state.watchers.keys())
 
