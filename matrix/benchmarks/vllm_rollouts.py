@@ -24,7 +24,9 @@ def _ratios(steps: int) -> tuple[float, float]:
 
 def real_model() -> Iterator[Row]:
     label = "SmolVLM-256M with LoRA on a tiled picture, {}: mean importance ratio of a token"
-    yield row(label.format("one stock step"), in_a_process(functools.partial(_ratios, 1))[0])
+    ratio, gap = in_a_process(functools.partial(_ratios, 1))
+    yield row(label.format("one stock step"), ratio)
+    yield row("The same: largest gap in a log-prob", gap)
     vlfix.apply()
     ratio, gap = in_a_process(functools.partial(_ratios, 2))
     yield row(label.format("two patched steps"), ratio, "0.99 to 1.01")
