@@ -47,7 +47,7 @@ def _saved(family: str) -> Model:
 def _step(family: str) -> list[float]:
     from .whole_step import step_answer
 
-    return step_answer(family, _saved(family), _saved(family))
+    return step_answer(family, lambda: _saved(family))
 
 
 def answer(family: str) -> list[float]:

@@ -1,5 +1,7 @@
 """One GRPO step with fixed weights, data, completions and settings, as the installed releases take it."""
 
+from collections.abc import Callable
+
 import torch
 from trl import GRPOConfig
 
@@ -13,11 +15,12 @@ _SETTINGS |= {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2
 _LATER_DEFAULTS = {"use_bias_correction_kl": False}
 
 
-def step_answer(family: str, model: Model, twin: Model) -> list[float]:
+def step_answer(family: str, load: Callable[[], Model]) -> list[float]:
     """The loss, two figures of the gradient that no order of the weights changes, and both gaps from the formula."""
     later = {name: value for name, value in _LATER_DEFAULTS.items() if name in GRPOConfig.__dataclass_fields__}
+    model = load()
     trainer = RecordingTrainer(family, model=model, **_SETTINGS | later)  # type: ignore[arg-type]
-    right_loss, policy = step_beside_formula(trainer, twin)
+    right_loss, policy = step_beside_formula(trainer, load)
     loss, gradient = trainer.state.log_history[-1]["train_loss"], trainer.recorder.steps[0]
     weights = torch.cat([weight.detach().flatten() for weight in model.parameters()])
     figures = loss, gradient.norm(), gradient @ weights, loss - right_loss, relative_gap(gradient, gradients(policy))

@@ -10,6 +10,7 @@ from typing import Any
 from vlfix._engine.call import Call
 from vlfix._engine.messages import announce
 from vlfix._engine.records import Fault, Wrap
+from vlfix._seams.trainers.adapters import uses_fsdp
 from vlfix._seams.training import BEFORE_DISTRIBUTING, checkpointed_layers, chosen_mode, set_reentrant
 
 
@@ -17,7 +18,7 @@ def let_ddp_find_them(call: Call, model: Any) -> Any:
     trainer, ddp = call.instance, getattr(call.instance.accelerator, "ddp_handler", None)
     if trainer.accelerator.num_processes == 1 or trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
         return model
-    if ddp is None or not ddp.find_unused_parameters or ddp.static_graph:
+    if ddp is None or not ddp.find_unused_parameters or ddp.static_graph or uses_fsdp(trainer.model):
         return model
     layers = checkpointed_layers(trainer.model, reentrant=True)
     if not any(weight.requires_grad for layer in layers for weight in layer.parameters()):

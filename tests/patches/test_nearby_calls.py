@@ -118,7 +118,7 @@ def test_a_model_with_a_balancing_loss_keeps_it():
 def rloo_without_accumulation():
     from vlfix._lab.steps.recorded import take_step
 
-    sizes = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 1}
+    sizes = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 1, "gradient_checkpointing": False}
     return take_step(Plan("llava", ["s", "s"], "RLOO", has_one_question=True, settings=sizes)).gradient
 
 

@@ -60,7 +60,7 @@ def test_finds_the_adapter_with_no_gradient():
     "fault", list(filter(affected, ["token-type-padding", "token-type-shift"])) or ["missing-token-types"]
 )
 def test_finds_misplaced_token_types(fault):
-    vlfix.apply(skip=[fault])
+    vlfix.apply(skip=[fault, "dropped-inputs"])  # which would bring the types by its own route
     trainer = sampling("gemma3")
     trainer.processing_class.tokenizer.padding_side = "right"
     failed, message = failure(trainer)

@@ -1,6 +1,7 @@
 """GRPO's loss, written from its formulas, for a `RecordingTrainer` whose learning rate is 0."""
 
-import copy
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -55,12 +56,12 @@ def first_step(trainer: RecordingTrainer, policy: Model, base: Model) -> Tensor:
     return torch.cat(rows).sum() / max(count * args.gradient_accumulation_steps / args.steps_per_generation, 1)
 
 
-def step_beside_formula(trainer: RecordingTrainer, base: Model) -> tuple[Tensor, Model]:
+def step_beside_formula(trainer: RecordingTrainer, make_twin: Callable[[], Model]) -> tuple[Tensor, Model]:
     """Runs the trainer, and returns the formula's loss with a model that holds its gradient.
 
-    `base` has the trainer's weights. With a reference model, the policy is first moved away from it.
+    A twin has the trainer's weights. With a reference model, the policy is first moved away from it.
     """
-    policy = copy.deepcopy(base.eval())
+    policy, base = make_twin().eval(), make_twin().eval()
     for model in (policy, trainer.model) if trainer.args.beta else ():
         head = model.get_output_embeddings().weight
         head.data += 0.05 * noise(*head.shape, seed="moved").to(head)
@@ -71,6 +72,6 @@ def step_beside_formula(trainer: RecordingTrainer, base: Model) -> tuple[Tensor,
 
 def gradient_error(family: str, **settings: Any) -> float:
     trainer = RecordingTrainer(family, **settings)
-    right = gradients(step_beside_formula(trainer, build(family))[1])
+    right = gradients(step_beside_formula(trainer, functools.partial(build, family))[1])
     found = trainer.recorder.steps[0]
     return relative_gap(found, right) if right.any() else float(found.norm())

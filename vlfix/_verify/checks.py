@@ -123,7 +123,7 @@ class Checks:
     def _rollout_by_vllm(self, logps: Tensor, mask: Tensor) -> Check:
         """vLLM reports log-probs after its filters, so only those that fall short of the loss's are evidence."""
         if (sampled := self.batch.get("sampling_per_token_logps")) is None:
-            raise CannotCheck("the rollouts did not come from generate(), and the batch has no log-probs of theirs")
+            raise CannotCheck("the rollouts came neither from generate() nor from vLLM with their log-probs")
         if may_lower_a_token(self.trainer):
             raise CannotCheck("vLLM's log-probs include a penalty or a bias")
         sampled = sampled[:, : mask.shape[1]]
