@@ -96,7 +96,7 @@ def _probe(deadline: float) -> int:
 
 def main(device: str = "cuda") -> int:
     deadline = time.monotonic() + 570
-    os.environ.update(HF_HUB_OFFLINE="1", **({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}))
+    os.environ.update(HF_HUB_OFFLINE="1", **({"CUDA_VISIBLE_DEVICES": "-1"} if device == "cpu" else {}))
     on_gpu = bool(importlib.util.find_spec("torch") and importlib.import_module("torch").cuda.is_available())
     if not on_gpu and device != "cpu":
         print("The GPU tests did not run: torch sees no GPU here. `make test-gpu DEVICE=cpu` runs the same code.")

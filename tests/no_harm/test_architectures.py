@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 from architectures import class_names, inputs_for, tiny
-from side_by_side import in_a_fork, see, stock_and_patched
+from side_by_side import Seen, in_a_fork, see, stock_and_patched
 
 SAMPLE = ("llama", "gpt2", "mixtral", "gemma2", "t5", "bert", "esm", "vit", "whisper", "wav2vec2-conformer")
 
@@ -77,13 +77,21 @@ def cast_with_loaded_frequencies(model):
 STEPS = (forward, backward, reentrant_backward, generate, save_and_load, cast, cast_with_loaded_frequencies)
 
 
+def _apart(look):
+    """On WavLM, stock's reentrant backward pass uses up all memory."""
+    try:
+        return in_a_fork(look)
+    except EOFError:
+        return Seen(None, "the process died", (), ())
+
+
 def _life_of(kind):
     resource.setrlimit(resource.RLIMIT_DATA, (6 << 30, -1))  # a size that was not shrunk then fails, on both sides
     built = []
     seen = {"build": see(lambda: built.append(tiny(kind)) or built[0].state_dict())}
     for step in STEPS if built else ():
         look = functools.partial(see, lambda step=step: step(copy.deepcopy(built[0])))
-        seen[step.__name__] = in_a_fork(look) if step is reentrant_backward else look()  # stock may use up all memory
+        seen[step.__name__] = _apart(look) if step is reentrant_backward else look()
     return seen
 
 
