@@ -8,8 +8,7 @@ from typing import Any
 
 from vlfix._engine.call import Call
 from vlfix._engine.records import DECLINED, Fault
-from vlfix._engine.releases import matches
-from vlfix._engine.stack import version_of
+from vlfix._engine.stack import is_loaded_within
 from vlfix._seams.trainers.adapters import BATCHED, AtTrainer, adapter_of, sees_images, state_of
 from vlfix._seams.trainers.encodings import token_fields, token_rows, with_blank_rows
 from vlfix._seams.trainers.own_route import own_route
@@ -59,9 +58,7 @@ def in_two_parts(rollout: Rollout, call: Call) -> Any:
 def with_turns_in_parts(rollout: Rollout, call: Call) -> Any:
     """In a batch with no image TRL leaves the text as strings, which processors misread, or crash on."""
     turns = call.args[1]
-    would_crash = call.get("tokenize") and matches(
-        {"transformers": "<5.4"}, {"transformers": version_of("transformers")}
-    )
+    would_crash = call.get("tokenize") and is_loaded_within("transformers", "<5.4")
     if (would_crash or _has_text_only_rows(rollout)) and isinstance(turns, list) and turns:
         call.args[1] = in_parts(turns) if isinstance(turns[0], dict) else list(map(in_parts, turns))
     return call.run()

@@ -13,7 +13,7 @@ from typing import Any
 from vlfix._engine.call import Call
 from vlfix._engine.messages import announce, warn
 from vlfix._engine.records import Fault, Wrap
-from vlfix._seams.models import Module, Tensor, names_used, submodules, takes
+from vlfix._seams.models import Module, Tensor, beneath_peft, names_used, submodules, takes
 from vlfix._seams.trainers.adapters import GRPO, RLOO, AtTrainer, bare_model, state_of
 from vlfix._seams.trainers.tickets import names_media
 
@@ -94,10 +94,9 @@ def score_with_its_own_head(call: Call) -> Any:
 
 def warn_of_another_head(call: Call) -> None:
     """These losses multiply by the head's weight themselves, where no wrapper can reach."""
-    if state_of(call.instance).is_first("fused-head"):
-        model = bare_model(call.instance)
-        if reason := difference(getattr(model, "get_base_model", lambda: model)()):
-            warn(f"this loss works out logits that differ from the model's own, since {reason}. Use GRPO or RLOO.")
+    trainer = call.instance
+    if state_of(trainer).is_first("fused-head") and (reason := difference(beneath_peft(bare_model(trainer)))):
+        warn(f"this loss works out logits that differ from the model's own, since {reason}. Use GRPO or RLOO.")
 
 
 FAULT = Fault(

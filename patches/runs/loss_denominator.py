@@ -8,8 +8,7 @@ from typing import Any
 
 from vlfix._engine.call import Call
 from vlfix._engine.records import Fault
-from vlfix._engine.releases import matches
-from vlfix._engine.stack import version_of
+from vlfix._engine.stack import is_loaded_within
 from vlfix._seams.models import Tensor
 from vlfix._seams.trainers.adapters import GRPO, AtTrainer
 
@@ -17,7 +16,7 @@ _COUNT = "num_items_in_batch"
 
 
 def _is_before(release: str) -> bool:
-    return not matches({"trl": f">={release}"}, {"trl": version_of("trl")})
+    return not is_loaded_within("trl", f">={release}")
 
 
 def _uses_the_count(trainer: Any) -> bool:

@@ -5,9 +5,8 @@ from typing import Any
 from vlfix._engine.call import Call
 from vlfix._engine.messages import warn
 from vlfix._engine.records import Fault
-from vlfix._engine.releases import matches
-from vlfix._engine.stack import version_of
-from vlfix._seams.models import Module, is_built_in, names_used
+from vlfix._engine.stack import is_loaded_within
+from vlfix._seams.models import Module, beneath_peft, is_built_in, names_used
 from vlfix._seams.trainers.adapters import GRPO, RLOO, AtTrainer, bare_model
 from vlfix.patches.runs.fused_head import difference
 
@@ -22,9 +21,8 @@ def ask_for_none(call: Call, result: Any) -> Any:
     trainer = call.instance
     if not getattr(trainer, "aux_loss_enabled", False):
         return result
-    model = bare_model(trainer)
-    model = getattr(model, "get_base_model", lambda: model)()
-    is_left_to_trl = matches({"trl": ">=1.15"}, {"trl": version_of("trl")}) and not difference(model)
+    model = beneath_peft(bare_model(trainer))
+    is_left_to_trl = is_loaded_within("trl", ">=1.15") and not difference(model)
     if _has_none(model) and not is_left_to_trl:
         trainer.aux_loss_enabled = False
         warn(

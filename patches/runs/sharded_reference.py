@@ -4,13 +4,14 @@ from typing import Any
 
 from vlfix._engine.call import Call
 from vlfix._engine.records import DECLINED, Fault, Wrap
+from vlfix._seams.models import is_fsdp
 
 
 def shard_like_the_policy(call: Call) -> Any:
     model, accelerator = call.get("model"), call.get("accelerator")
     if getattr(accelerator.state.fsdp_plugin, "fsdp_version", 1) != 2:
         return DECLINED
-    if any(cls.__name__ in ("FullyShardedDataParallel", "FSDPModule") for cls in type(model).__mro__):
+    if is_fsdp(type(model)):
         return DECLINED
     from accelerate.utils import fsdp2_prepare_model
 

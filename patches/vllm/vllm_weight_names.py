@@ -5,11 +5,11 @@ vLLM knows only the checkpoint's, so such a weight is sent under the name that i
 
 from vlfix._engine.call import Call
 from vlfix._engine.records import Fault, Wrap
+from vlfix._seams.models import beneath_peft
 
 
 def as_in_the_checkpoint(call: Call, name: str) -> str:
-    model = call.instance.model
-    model = getattr(model, "get_base_model", lambda: model)()
+    model = beneath_peft(call.instance.model)
     conversions = getattr(model, "_weight_conversions", None) or ()
     changes = [each for each in conversions if type(each).__name__ == "PrefixChange"]
     if all(change.reverse_transform().rename_source_key(name)[0] == name for change in changes):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from packaging.version import InvalidVersion
 
-from vlfix._engine.releases import release_of
+from vlfix._engine.releases import matches, release_of
 
 PACKAGES = ("transformers", "trl", "torch", "accelerate", "peft", "deepspeed", "flash_attn", "vllm")
 TESTED = {"transformers": ("4.45.0", "5.27.1"), "trl": ("0.20.0", "1.20.0")}
@@ -54,6 +54,12 @@ def version_of(package: str) -> str | None:
 
 def detect() -> dict[str, str | None]:
     return {package: version_of(package) for package in PACKAGES}
+
+
+@functools.cache
+def is_loaded_within(package: str, releases: str) -> bool:
+    """For a package that has been imported. Fixes ask on each step, and `version_of` reads the disk."""
+    return matches({package: releases}, {package: version_of(package)})
 
 
 def is_parsable(version: str) -> bool:

@@ -42,6 +42,14 @@ def submodules(root: Module) -> list[Module]:
     return found
 
 
+def beneath_peft(model: Module) -> Module:
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def is_fsdp(cls: type) -> bool:
+    return any(base.__name__ in ("FullyShardedDataParallel", "FSDPModule") for base in cls.__mro__)
+
+
 class Overlay:
     """An object with some attributes replaced, to pass as `self` for one call. Other threads keep the real one."""
 

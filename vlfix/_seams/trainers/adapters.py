@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from vlfix._engine.records import Fix, Wrap
-from vlfix._seams.models import Module, names_used
+from vlfix._seams.models import Module, is_fsdp, names_used
 
 Step = Literal[
     "constructor",
@@ -169,5 +169,4 @@ def sees_images(trainer: Any) -> bool:
 
 
 def uses_fsdp(model: Module) -> bool:
-    classes = {type(module) for module in model.modules()}
-    return any(base.__name__ in ("FullyShardedDataParallel", "FSDPModule") for cls in classes for base in cls.__mro__)
+    return any(map(is_fsdp, {type(module) for module in model.modules()}))
