@@ -28,7 +28,7 @@ lint:
 
 # Uses the environment that is already there, and installs nothing. DEVICE=cpu runs the same code without a GPU.
 test-gpu:
-	$(PYTHON) -m matrix.on_device $(DEVICE)
+	$(PYTHON) -m matrix.on_device $(DEVICE) $(ARGS)
 
 matrix:
 	$(MATRIX) run $(STACKS)

@@ -1,4 +1,4 @@
-"""Runs a function in fresh processes, with this one's fixes: on two gloo ranks on the CPU, or by itself."""
+"""Runs a function in fresh processes, with this one's fixes: on two ranks, or by itself."""
 
 import concurrent.futures
 import contextlib
@@ -20,14 +20,24 @@ from vlfix._lab.case import Unavailable
 from vlfix._lab.models import Hardware
 
 
-def _rank_main(rank: int, function: Callable[[int], Any], folder: Path, patched: list[str], patience: float) -> None:
+def _sharing_one_gpu(rank: int) -> dict[str, Any]:
+    """NCCL takes one rank to a GPU on each host, so the ranks pass for two hosts, and talk over loopback."""
+    place = {"LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1, "NCCL_HOSTID": f"rank{rank}"}
+    return place | {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": 1}
+
+
+def _rank_main(
+    rank: int, function: Callable[[int], Any], folder: Path, patched: list[str], patience: float, on_gpu: bool
+) -> None:
     for stream in (1, 2):
         os.dup2(os.open(folder / f"{rank}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND), stream)
     sys.stdout = sys.__stdout__  # vLLM needs a real file there
     place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2, "OMP_NUM_THREADS": 1}
     loopback = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    os.environ.update({name: str(value) for name, value in (place | loopback).items()}, CUDA_VISIBLE_DEVICES="")
-    Hardware.device = "cpu"
+    device = _sharing_one_gpu(rank) if on_gpu else {"CUDA_VISIBLE_DEVICES": ""}
+    os.environ.update({name: str(value) for name, value in (place | loopback | device).items()})
+    Hardware.device = "cuda" if on_gpu else "cpu"
+    torch.backends.cudnn.allow_tf32 = False
     torch.set_num_threads(1)
     if patched:
         selection.apply(only=patched)
@@ -35,7 +45,9 @@ def _rank_main(rank: int, function: Callable[[int], Any], folder: Path, patched:
     store.set(str(rank), "here")
     store.wait(["0", "1"])  # a spawned rank may take long to import
     limit = datetime.timedelta(seconds=patience)
-    torch.distributed.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=limit)
+    torch.distributed.init_process_group(
+        "nccl" if on_gpu else "gloo", store=store, rank=rank, world_size=2, timeout=limit
+    )
     (folder / f"{rank}.result").write_bytes(pickle.dumps(function(rank)))
     with contextlib.suppress(RuntimeError):
         torch.distributed.barrier()
@@ -66,14 +78,17 @@ def in_a_process(function: Callable[[], Any]) -> Any:
         return pool.submit(_alone, function, _in_force(), Hardware.device).result()
 
 
-def on_two_ranks(function: Callable[[int], Any], seconds: float = 180, patience: float = 30) -> list[Any]:
+def on_two_ranks(
+    function: Callable[[int], Any], seconds: float = 180, patience: float = 30, on_gpu: bool = False
+) -> list[Any]:
     """Each rank's result. `patience` is how long one rank waits for the other inside a collective."""
     if not torch.distributed.is_available() or sys.platform == "win32":
         raise Unavailable("this torch cannot start gloo ranks")
     with tempfile.TemporaryDirectory() as name:
         folder, deadline = Path(name), time.monotonic() + seconds
         options = {"nprocs": 2, "join": False, "start_method": _start_method()}
-        ranks = torch.multiprocessing.start_processes(_rank_main, (function, folder, _in_force(), patience), **options)
+        arguments = (function, folder, _in_force(), 4 * patience if on_gpu else patience, on_gpu)  # kernels compile
+        ranks = torch.multiprocessing.start_processes(_rank_main, arguments, **options)
         try:
             while not ranks.join(0.1):
                 if time.monotonic() > deadline:

@@ -41,12 +41,19 @@ def trainer_in(folder: str, family: str, adapter: str = "", **own: Any) -> Any:
     return GRPOTrainer(model, reward_of, arguments(**settings | own), peft_config=config, **parts)
 
 
-def resume_error(make_trainer: Callable[[str], Any], step: int) -> float:
+def _of_its_model(trainer: Any) -> Tensor:
+    return weights(trainer.model)
+
+
+def resume_error(
+    make_trainer: Callable[[str], Any], step: int, weights_of: Callable[[Any], Tensor] = _of_its_model
+) -> float:
     """How far the two runs' weights end apart, over how far training moved them."""
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()), needing_a_kernel():
         whole = make_trainer(folder)
-        start = weights(whole.model)
+        start = weights_of(whole)
         whole.train()
+        end = weights_of(whole)
         resumed = make_trainer(folder)
         resumed.train(resume_from_checkpoint=f"{folder}/checkpoint-{step}")
-    return relative_gap(weights(resumed.model) - start, weights(whole.model) - start)
+    return relative_gap(weights_of(resumed) - start, end - start)

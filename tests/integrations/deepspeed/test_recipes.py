@@ -1,17 +1,16 @@
 """The grid of docs/recipes.md: two ranks, one with no image; default checkpointing; a reference model."""
 
 import itertools
-import re
 
 import pytest
 
 pytest.importorskip("trl")
 
 import fsdp
-import mixed_ranks
 import zero
 from stacks import needs
-from torch.distributed.fsdp import FullyShardedDataParallel
+
+from matrix import mixed_ranks
 
 SAMPLE = {("DDP", True, False), ("ZeRO-3", True, False), ("FSDP1", False, True), ("FSDP2", True, True)}
 GRID = itertools.product(("DDP", "ZeRO-2", "ZeRO-3", "FSDP1", "FSDP2"), (False, True), (False, True))
@@ -24,14 +23,6 @@ def arguments(recipe, in_bf16):
     return own | (fsdp.arguments(int(recipe[-1])) if recipe.startswith("FSDP") else {})
 
 
-def whole_weights(trainer):
-    if trainer.is_deepspeed_enabled:
-        return zero.named_weights(trainer)
-    with FullyShardedDataParallel.summon_full_params(trainer.model_wrapped):
-        weights = {re.sub(r"_\w+_wrapped_module\.", "", name): w for name, w in trainer.model.named_parameters()}
-        return {name: getattr(w, "full_tensor", w.detach)().clone() for name, w in weights.items()}
-
-
 @needs(trl=">=0.24")
 @pytest.mark.parametrize(
     ("recipe", "is_lora", "in_bf16"),
@@ -40,7 +31,7 @@ def whole_weights(trainer):
 def test_the_step_is_that_of_one_sample_at_a_time(patched, recipe, is_lora, in_bf16):
     options = {"is_lora": is_lora, "has_reference": True, "per_weight": not in_bf16}
     error = mixed_ranks.step_error(
-        "pictures", lambda _: None, whole_weights, lambda: arguments(recipe, in_bf16), **options
+        "pictures", lambda _: None, mixed_ranks.whole_weights, lambda: arguments(recipe, in_bf16), **options
     )
     assert error < (0.05 if in_bf16 else 1e-3)
 
@@ -50,4 +41,4 @@ def test_zero_3_with_adapters_when_told_not_to_be_reentrant(patched):
     def settings():
         return arguments("ZeRO-3", False) | {"gradient_checkpointing_kwargs": {"use_reentrant": False}}
 
-    assert mixed_ranks.step_error("pictures", lambda _: None, whole_weights, settings, is_lora=True) < 1e-3
+    assert mixed_ranks.step_error("pictures", lambda _: None, mixed_ranks.whole_weights, settings, is_lora=True) < 1e-3

@@ -4,14 +4,14 @@ import pytest
 
 pytest.importorskip("trl")
 
-import mixed_ranks
 import ranks
 import zero
 from ranks import IMAGE_COUNTS, assert_same_step, trainer_for
 from stacks import needs
 
 import vlfix
-from matrix import on_device
+from matrix import mixed_ranks
+from matrix.on_device import runs
 from vlfix._lab.models import build
 from vlfix._lab.ranks import on_two_ranks
 
@@ -83,12 +83,10 @@ def test_verify_stops_wrong_gradients_before_a_weight_changes(patched, fault):
 
 def gpu_run(attention, with_deepspeed, rank):
     zero.config(3)
-    return on_device.train(attention, False, on_device.ZERO_3 if with_deepspeed else None)
+    return runs.verified(attention, "ZeRO-3" if with_deepspeed else "")
 
 
 @pytest.mark.parametrize(("attention", "with_deepspeed"), [("flash_attention_2", False), ("sdpa", True)])
 @pytest.mark.slow
 def test_the_gpu_runs_work_on_the_cpu(attention, with_deepspeed):
-    assert all(
-        text.startswith("passed") for text in on_two_ranks(functools.partial(gpu_run, attention, with_deepspeed))
-    )
+    assert max(on_two_ranks(functools.partial(gpu_run, attention, with_deepspeed))) < 0.2

@@ -4,9 +4,9 @@ from stacks import has
 pytest.importorskip("trl")
 
 import vlfix
-from matrix import on_device
 from matrix.benchmarks.alarms import DTYPES, healthy_run
 from matrix.benchmarks.learning import reward_curve
+from matrix.on_device import runs
 
 
 def test_a_task_that_needs_the_image_after_the_first_token():
@@ -25,4 +25,4 @@ def test_verify_raises_no_false_alarm(patched, family, dtype):
 
 
 def test_the_gpu_run_works_on_the_cpu():
-    assert on_device.train("sdpa", on_gpu=False).startswith("passed")
+    assert runs.verified("sdpa") < 0.2

@@ -9,11 +9,11 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 
 pytest.importorskip("trl")
 
-import mixed_ranks
 import ranks
 from ranks import IMAGE_COUNTS, assert_same_step, flat, trainer_for
 
 import vlfix
+from matrix import mixed_ranks
 from vlfix._lab.ranks import on_two_ranks
 
 WRAPPINGS = ["ddp", "fsdp1", "fsdp2"] if has(torch=">=2.9") else ["ddp", "fsdp1"]

@@ -1,0 +1,70 @@
+"""Two ranks with unlike media. One SGD step moves each weight by its gradient, however it is sharded."""
+
+import functools
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from vlfix._lab.case import Tensor, relative_gap
+from vlfix._lab.ranks import on_two_ranks
+from vlfix._lab.steps.alone import Reference, gradient_gap
+from vlfix._lab.steps.plan import Plan
+from vlfix._lab.steps.recorded import take_step
+
+RATE = 64.0  # so that the move is larger than the rounding of a bf16 weight
+SGD = {"optim": "sgd", "learning_rate": RATE, "lr_scheduler_type": "constant"}
+# The first half goes to rank 0.
+MIXES = {"video": ("qwen2_5_vl", "v s - -"), "tiles": ("llava_onevision", "- - sw t")}
+PICTURES = ("qwen2_5_vl", "s w - -")
+
+
+def whole_weights(trainer: Any) -> dict[str, Tensor]:
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    if trainer.is_deepspeed_enabled:
+        import deepspeed
+
+        gathered = deepspeed.zero.GatheredParameters(list(trainer.model.parameters()))
+    else:
+        gathered = FullyShardedDataParallel.summon_full_params(trainer.model_wrapped)
+    with gathered:
+        weights = {re.sub(r"_\w+_wrapped_module\.", "", name): w for name, w in trainer.model.named_parameters()}
+        return {name: getattr(w, "full_tensor", w.detach)().clone() for name, w in weights.items()}
+
+
+def _flat(weights: Iterable[Tensor]) -> Tensor:
+    return torch.cat([weight.flatten().float() for weight in weights])
+
+
+def _step(plan: Any, settings: Any, prepare: Any, weights_of: Any, _rank: int) -> Any:
+    trainers: list[Any] = []
+    sizes = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 1}
+    seen = take_step(plan(settings=SGD | sizes | settings()), lambda own: [trainers.append(own), prepare(own)])  # type: ignore[func-returns-value]
+    return seen.rows, seen.advantages, {name: value.tolist() for name, value in weights_of(trainers[0]).items()}
+
+
+def step_error(
+    mix: str,
+    prepare: Callable[[Any], object],
+    weights_of: Callable[[Any], dict[str, Tensor]],
+    settings: Callable[[], dict[str, Any]] = dict,
+    per_weight: bool = True,
+    on_gpu: bool = False,
+    **options: Any,
+) -> float:
+    """`prepare` gets each rank's trainer before it starts, and `settings` is called on each rank."""
+    family, rows = MIXES.get(mix, PICTURES)
+    plan = functools.partial(Plan, family, rows.split(), source="messages" if mix in MIXES else "column", **options)
+    results = on_two_ranks(functools.partial(_step, plan, settings, prepare, weights_of), on_gpu=on_gpu)
+    row_of, advantages = ({**results[0][part], **results[1][part]} for part in (0, 1))
+    reference = Reference(plan())
+    right = reference.gradient({draw: reference.logps(row, draw) for draw, row in row_of.items()}, advantages)
+    before = {name: weight.detach() for name, weight in reference.model.named_parameters()}
+    moves = [
+        {name: (before[name] - before[name].new_tensor(own[name])) / RATE for name in right} for *_, own in results
+    ]
+    if per_weight:
+        return max(gradient_gap(move, right) for move in moves)
+    return max(relative_gap(_flat(move.values()), _flat(right.values())) for move in moves)
