@@ -13,23 +13,28 @@ def apply(
     skip: Iterable[str] | None = None,
     strict: bool = False,
     verify: bool | str = False,
+    speedups: bool = False,
 ) -> Report:
     """Patch the faults that the installed releases have, now or when their module is imported.
 
     `only` and `skip` take fault ids. Calls add up: a skipped fault stays skipped until `only` names it or
     `undo()` is called. With `strict`, a fix that cannot be bound raises `PatchError` instead of warning.
-    `verify=True` calls `vlfix.verify` on every GRPOTrainer built from now on; `verify="warn"` makes its failures
-    warnings. VLFIX_SKIP, VLFIX_STRICT and VLFIX_VERIFY add to these arguments, and VLFIX=0 overrules them all.
+    `verify=True` calls `vlfix.verify` on every trainer built from now on; `verify="warn"` makes its failures
+    warnings. `speedups` does a group's shared work once, which changes the order of sums. VLFIX_SKIP, VLFIX_STRICT,
+    VLFIX_VERIFY and VLFIX_SPEEDUPS add to these arguments, and VLFIX=0 overrules them all.
     """
     if verify not in (True, False, "warn"):
         raise ValueError(f"`verify` takes True, False or 'warn', not {verify!r}")
+    if speedups not in (True, False):
+        raise ValueError(f"`speedups` takes True or False, not {speedups!r}. Choose among them with `only` or `skip`.")
     _settings.Startup.is_armed = False
+    speedups = speedups or bool(_settings.flag("VLFIX_SPEEDUPS"))
     strict, verify = strict or bool(_settings.flag("VLFIX_STRICT")), verify or _settings.verification()
     if not verify:
-        return selection.apply(only, skip, strict)
+        return selection.apply(only, skip, strict, speedups=speedups)
     from vlfix._verify import for_every_trainer
 
-    return selection.apply(only, skip, strict, for_every_trainer("warn" if verify == "warn" else "raise"))
+    return selection.apply(only, skip, strict, for_every_trainer("warn" if verify == "warn" else "raise"), speedups)
 
 
 def undo() -> None:

@@ -14,6 +14,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from vlfix._lab.doctor import hardware
+from vlfix._lab.models import Hardware
 
 Row = dict[str, Any]
 Action = Callable[[], Any]
@@ -43,7 +44,7 @@ def ratio(first: Callable[[], float], second: Callable[[], float], pairs: int) -
     return statistics.median(ratios)
 
 
-class _Gauge(TorchDispatchMode):
+class Gauge(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.live: dict[int, int] = {}
@@ -67,12 +68,13 @@ class _Gauge(TorchDispatchMode):
 
 def peak_bytes(action: Action) -> int:
     """The most tensor memory that the action holds at once. What existed before, such as weights, is left out."""
-    with _Gauge() as gauge:
+    with Gauge() as gauge:
         action()
     return int(gauge.peak)
 
 
 if __name__ == "__main__":
     module, function = sys.argv[1].split(":")
+    Hardware.device = "cuda" if function == "on_a_gpu" else "cpu"
     rows = list(getattr(importlib.import_module(f"matrix.benchmarks.{module}"), function)())
     print("\n" + json.dumps({"hardware": f"{hardware()}, {os.cpu_count()} cores", "rows": rows}))

@@ -50,7 +50,7 @@ def _take(name: str, run: Run, on_gpu: bool, deadline: float) -> Outcome:
     figure = f" ({outcome.distance:.2g})" if outcome.verdict == OK else ""
     print(f"{name}: {outcome}{figure} {outcome.detail}".strip(), flush=True)
     if outcome.is_bad:
-        print(f"{name}:\n{errors[-6000:]}", file=sys.stderr, flush=True)
+        print(f"{name}:\n{errors[-9000:]}", file=sys.stderr, flush=True)
     return outcome
 
 
@@ -70,12 +70,31 @@ def _probe(faults: list[str], deadline: float) -> dict[str, Any]:
     return cells
 
 
+def _benchmark(deadline: float) -> list[dict[str, Any]] | None:
+    """It needs the GPU to itself, and 40 GB of it. None when it fails."""
+    output, errors = _python(deadline, "-m", "matrix.benchmarks.measure", "sharing:on_a_gpu")
+    rows = json.loads(output.splitlines()[-1])["rows"] if '{"hardware"' in output else None
+    print("\n".join(f"{row['what']}: {row['figure']}" for row in rows) if rows else f"The benchmark: {errors[-3000:]}")
+    return rows
+
+
+def _write(folder: Path, outcomes: dict[str, Any], cells: dict[str, Any], rows: Any) -> None:
+    """A part of the tests adds to the record that is there."""
+    versions = {package: version for package in _PACKAGES if (version := stack.version_of(package))}
+    path = folder / f"transformers-{versions['transformers']}_trl-{versions.get('trl')}.json"
+    earlier = json.loads(path.read_text()) if path.exists() else {"runs": {}, "faults": {}, "benchmark": []}
+    record = {"hardware": hardware(), "versions": versions, "runs": earlier["runs"] | outcomes}
+    record |= {"faults": dict(sorted((earlier["faults"] | cells).items())), "benchmark": rows or earlier["benchmark"]}
+    path.write_text(json.dumps(record, indent=1) + "\n")
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(prog="make test-gpu")
     parser.add_argument("device", nargs="?", choices=("cuda", "cpu"), default="cuda")
     parser.add_argument("--jobs", type=int, default=min(os.cpu_count() or 1, 8))
     parser.add_argument("--minutes", type=float, default=9.5)
     parser.add_argument("--only", action="append", help="only the runs and faults whose name holds this")
+    parser.add_argument("--skip", action="append", default=[], help="none whose name holds this")
     parser.add_argument("--results", type=Path, help="a folder for the record")
     options = parser.parse_args()
     deadline = time.monotonic() + 60 * options.minutes
@@ -86,7 +105,7 @@ def main() -> int:
         return 2
 
     def is_chosen(name: str) -> bool:
-        return any(part in name for part in options.only or [""])
+        return any(part in name for part in options.only or [""]) and not any(part in name for part in options.skip)
 
     faults = [fault.id for fault in registry.faults() if is_chosen(fault.id)]
     with concurrent.futures.ThreadPoolExecutor(options.jobs) as pool:
@@ -98,16 +117,13 @@ def main() -> int:
             name: cell for share in pool.map(_probe, shares, [deadline] * len(shares)) for name, cell in share.items()
         }
     outcomes = {name: future.result() for name, future in taken.items()}
+    rows = _benchmark(deadline) if on_gpu and is_chosen("benchmark") else []
     on_stock, remaining = (sum(bool(cell[side]) for cell in cells.values()) for side in ("stock", "patched"))
     failed = sum(outcome.is_bad for outcome in outcomes.values())
     print(f"On {hardware()}: {failed} runs failed. Faults shown: {on_stock} on stock, {remaining} after patching.")
     if options.results:
-        versions = {package: version for package in _PACKAGES if (version := stack.version_of(package))}
-        record = {"hardware": hardware(), "versions": versions, "faults": dict(sorted(cells.items()))}
-        record["runs"] = {name: asdict(outcome) for name, outcome in outcomes.items()}
-        name = f"transformers-{versions['transformers']}_trl-{versions.get('trl')}.json"
-        (options.results / name).write_text(json.dumps(record, indent=1) + "\n")
-    return int(bool(failed or remaining))
+        _write(options.results, {name: asdict(outcome) for name, outcome in outcomes.items()}, cells, rows)
+    return int(bool(failed or remaining or rows is None))
 
 
 sys.exit(main())

@@ -78,6 +78,11 @@ def _two_ranks(name: str, is_lora_in_bf16: bool) -> float:
     return step_error("pictures", id, whole_weights, settings, **options)
 
 
+def _two_ranks_sharing(name: str) -> float:
+    vlfix.apply(speedups=True, strict=True)
+    return _two_ranks(name, False)
+
+
 def _resumed(sharding: str) -> float:
     import torch
 
@@ -134,6 +139,8 @@ def runs() -> dict[str, Run]:
     for name in RECIPES:
         found[f"Two NCCL ranks, {name}, fp32"] = _sharded(name, bind(_two_ranks, name, False), 1e-3)
         found[f"Two NCCL ranks, {name}, LoRA in bf16"] = _sharded(name, bind(_two_ranks, name, True), 0.05)
+    for name in ("ZeRO-3", "FSDP2"):
+        found[f"Two NCCL ranks, {name}, with speed-ups"] = _sharded(name, bind(_two_ranks_sharing, name), 1e-3)
     found["Liger's loss against the ordinary one"] = Run(_with_liger, packages=("liger_kernel",))
     found["One step of four families"] = Run(
         bind(_one_step, "qwen2_5_vl", "idefics3", "gemma3", "llava"), needs_a_gpu=False

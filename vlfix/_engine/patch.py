@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
+from vlfix._engine import asides
 from vlfix._engine.records import EachClass, Fault, Fix, Wrap
 from vlfix._engine.releases import matches
 from vlfix._engine.report import FaultStatus, State
@@ -128,6 +129,8 @@ class Patch:
         if all(fix in self.waiting for fix in telling):
             modules = ", ".join(sorted({fix.module for fix in telling}))
             return "pending", f"binds on import of {modules}"
+        if reasons := asides.reasons.get(self.fault.id):
+            return "applied", f"It stands aside: {'; '.join(reasons)}."
         return "applied", self.fault.remedy
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from types import ModuleType
 
 from vlfix import _settings
-from vlfix._engine import registry, stack
+from vlfix._engine import asides, registry, stack
 from vlfix._engine.classes import ClassWatcher
 from vlfix._engine.imports import when_imported
 from vlfix._engine.messages import PatchError, announce, warn
@@ -39,6 +39,7 @@ def apply(
     skip: Iterable[str] | None = None,
     strict: bool = False,
     verification: Fault | None = None,
+    speedups: bool = False,
 ) -> Report:
     valid = [fault.id for fault in registry.faults()]
     named = None if only is None else registry.checked_ids(only, "only")
@@ -50,7 +51,7 @@ def apply(
         return status()
     versions = stack.detect()
     with _lock:
-        _select(named, skipped, versions, strict)
+        _select(named, skipped, versions, strict, speedups)
         if verification:
             _select_verification(verification, versions, strict)
         modules = sorted({fix.module for patch in _state.patches.values() for fix in patch.waiting})
@@ -86,9 +87,12 @@ def undo() -> None:
         for watcher in _state.watchers.values():
             watcher.close()
         _state = _State()
+        asides.reasons.clear()
 
 
-def _select(named: set[str] | None, skipped: dict[str, str], versions: dict[str, str | None], strict: bool) -> None:
+def _select(
+    named: set[str] | None, skipped: dict[str, str], versions: dict[str, str | None], strict: bool, speedups: bool
+) -> None:
     for fault_id in named or ():
         _state.skipped.pop(fault_id, None)
     _state.skipped.update(skipped)
@@ -103,6 +107,8 @@ def _select(named: set[str] | None, skipped: dict[str, str], versions: dict[str,
             patch.strict |= strict
             with _failures_recorded(patch):
                 patch.rebind_displaced()
+        elif fault.kind == "speed-up" and named is None and not speedups:
+            continue
         elif problem := _version_problem(fault, versions, asked_for=named is not None):
             is_new = all(other.failure != problem for other in _state.patches.values())
             _state.patches[fault.id] = patch = Patch(fault, {}, strict)
@@ -150,6 +156,8 @@ def _status_of(fault: Fault, versions: dict[str, str | None]) -> FaultStatus:
         if not matches({package: releases}, versions):
             found = f"{versions[package]} is outside {releases}" if versions.get(package) else "is not installed"
             return FaultStatus(fault.id, "not needed", f"{package} {found}")
+    if fault.kind == "speed-up":
+        return FaultStatus(fault.id, "skipped", "speed-ups are off; pass speedups=True, or set VLFIX_SPEEDUPS=1")
     return FaultStatus(fault.id, "skipped", "no call to apply() has asked for it")
 
 

@@ -125,11 +125,13 @@ def examine(faults: Sequence[Fault], progress: Callable[[int, int, str], None]) 
     cases = {fault.id: cases_of(fault) for fault in faults}
     total, done = 2 * sum(map(len, cases.values())), 0
     outcomes: dict[tuple[str, str], dict[str, Outcome]] = {}
-    for side in ("stock", "patched"):
-        if side == "patched":
-            selection.apply()
-        for fault_id, own in cases.items():
-            for case in own:
+    speedups = [fault.id for fault in faults if fault.kind == "speed-up"]
+    fixes = [name for name in cases if name not in speedups]
+    for side, names in (("stock", list(cases)), ("patched", fixes), ("patched", speedups)):
+        if side == "patched" and (names is fixes or speedups):  # a fix is judged without the speed-ups
+            selection.apply(speedups=names is speedups)
+        for fault_id in names:
+            for case in cases[fault_id]:
                 progress(done, total, f"{side} {fault_id}")
                 outcomes.setdefault((fault_id, side), {})[case.name] = measure(case)
                 done += 1

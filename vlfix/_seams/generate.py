@@ -12,7 +12,7 @@ PREPARE_INPUTS = "prepare_inputs_for_generation"
 # `prepare`. The media come first, since the others look for them.
 BLANK_ROW, OWN_MEDIA, KEEP_CACHE, SAMPLING, MARKERS, IMAGE_TYPES, STATISTICS, STOP_TOKENS = range(8)
 # `around`, from the outside in.
-RANK_STATE, NO_CHECKPOINTING, AUTOCAST = range(3)
+RANK_STATE, NO_CHECKPOINTING, AUTOCAST, SHARING = range(4)
 
 
 def with_settings(call: Call, **values: Any) -> None:

@@ -42,6 +42,19 @@ def submodules(root: Module) -> list[Module]:
     return found
 
 
+def dropout_rates(module: Module) -> list[str]:
+    """The names of the module's own rates that are above zero."""
+    import torch
+
+    if isinstance(module, torch.nn.modules.dropout._DropoutNd):
+        return ["p"] if module.p else []
+    return [name for name, value in vars(module).items() if type(value) is float and value > 0 and "drop" in name]
+
+
+def has_dropout(model: Module) -> bool:
+    return any(module.training and dropout_rates(module) for module in submodules(model))
+
+
 def beneath_peft(model: Module) -> Module:
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from vlfix._engine.call import Call
-from vlfix._seams.models import Module, Tensor, token_id
+from vlfix._seams.models import Module, Tensor, has_dropout, token_id
 from vlfix._seams.trainers.adapters import bare_model
 from vlfix._verify.gradients import cut_off, distance, is_checkpointed, named, sampled_gradients, without_checkpointing
 from vlfix._verify.rollout import RolloutRecord
@@ -19,7 +19,7 @@ from vlfix._verify.scoring import (
     row_alone,
     telling_rows,
 )
-from vlfix._verify.state import has_dropout, steady
+from vlfix._verify.state import steady
 from vlfix._verify.verdicts import FAILED, NOT_CHECKED, PASSED, WARNING, Check, at_most
 from vlfix._verify.vllm_rollout import engine_dtype, may_lower_a_token
 

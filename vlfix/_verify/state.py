@@ -8,7 +8,7 @@ from typing import Any
 import numpy
 import torch
 
-from vlfix._seams.models import Module, submodules
+from vlfix._seams.models import Module, dropout_rates, submodules
 
 
 @contextlib.contextmanager
@@ -56,16 +56,6 @@ def same_bookkeeping(model: Module) -> Iterator[None]:
             module._buffers.update(buffers)
 
 
-def _dropout_rates(module: Module) -> list[str]:
-    if isinstance(module, torch.nn.modules.dropout._DropoutNd):
-        return ["p"] if module.p else []
-    return [name for name, value in vars(module).items() if "drop" in name and type(value) is float and value > 0]
-
-
-def has_dropout(model: Module) -> bool:
-    return any(module.training and _dropout_rates(module) for module in submodules(model))
-
-
 @contextlib.contextmanager
 def steady(model: Module, with_dropout: bool = False) -> Iterator[None]:
     """Training mode, so that checkpointing stays on, but with no dropout and no running statistics."""
@@ -73,6 +63,6 @@ def steady(model: Module, with_dropout: bool = False) -> Iterator[None]:
         for module in submodules(model):
             if isinstance(module, torch.nn.modules.batchnorm._BatchNorm):
                 stack.enter_context(overridden(module, training=False))
-            elif not with_dropout and (rates := _dropout_rates(module)):
+            elif not with_dropout and (rates := dropout_rates(module)):
                 stack.enter_context(overridden(module, **dict.fromkeys(rates, 0.0)))
         yield

@@ -10,6 +10,7 @@ import fsdp
 import zero
 from stacks import needs
 
+import vlfix
 from matrix import mixed_ranks
 
 SAMPLE = {("DDP", True, False), ("ZeRO-3", True, False), ("FSDP1", False, True), ("FSDP2", True, True)}
@@ -42,3 +43,13 @@ def test_zero_3_with_adapters_when_told_not_to_be_reentrant(patched):
         return arguments("ZeRO-3", False) | {"gradient_checkpointing_kwargs": {"use_reentrant": False}}
 
     assert mixed_ranks.step_error("pictures", lambda _: None, mixed_ranks.whole_weights, settings, is_lora=True) < 1e-3
+
+
+@needs(trl=">=0.24")
+def test_zero_3_with_speed_ups():
+    vlfix.apply(strict=True, speedups=True)
+
+    def settings():
+        return arguments("ZeRO-3", False)
+
+    assert mixed_ranks.step_error("pictures", id, mixed_ranks.whole_weights, settings, has_reference=True) < 1e-5

@@ -14,6 +14,7 @@ from ranks import IMAGE_COUNTS, assert_same_step, flat, trainer_for
 
 import vlfix
 from matrix import mixed_ranks
+from vlfix._engine import asides
 from vlfix._lab.ranks import on_two_ranks
 
 WRAPPINGS = ["ddp", "fsdp1", "fsdp2"] if has(torch=">=2.9") else ["ddp", "fsdp1"]
@@ -84,6 +85,24 @@ def whole_weights(trainer):
 def test_ranks_with_unlike_media(patched, mix, wrapping):
     settings = lambda: {"ddp_find_unused_parameters": mix == "tiles"}  # noqa: E731  (its tower has unused weights)
     assert mixed_ranks.step_error(mix, lambda trainer: wrap(trainer, wrapping), whole_weights, settings) < 1e-3
+
+
+@needs(trl=">=0.24")
+@pytest.mark.parametrize("wrapping", WRAPPINGS)
+def test_ranks_with_speed_ups(wrapping):
+    vlfix.apply(strict=True, speedups=True)
+
+    def once_it_has_shared(trainer):
+        assert asides.reasons == {} and min(rows) == 1  # the folded batch is one row
+        return whole_weights(trainer)
+
+    def prepare(trainer):
+        mlp = trainer.model.model.language_model.layers[0].mlp
+        mlp.register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0])))
+        wrap(trainer, wrapping)
+
+    rows = []
+    assert mixed_ranks.step_error("pictures", prepare, once_it_has_shared) < 1e-5
 
 
 def planted(wrapping, fault, rank):

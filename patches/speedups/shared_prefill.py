@@ -1,0 +1,94 @@
+"""A rollout reads each prompt once for every completion.
+
+Each layer now runs the distinct rows, and writes their keys and values to every row of the cache. `generate` sees no
+difference, so it draws the same tokens.
+"""
+
+from typing import Any
+
+from vlfix._engine.asides import stand_aside
+from vlfix._engine.call import Call
+from vlfix._engine.records import Fault, Wrap
+from vlfix._seams import sharing
+from vlfix._seams.generate import GENERATE, SHARING
+from vlfix._seams.models import Overlay, Tensor, cache_of
+from vlfix.patches.speedups import _decoders
+
+ID = "shared-prefill"
+_KEYWORD = "vlfix_prefill"
+
+
+class _Prefill:
+    def __init__(self, scope: sharing.Scope) -> None:
+        self.scope = scope
+        self.rows: tuple[Tensor, Tensor] | None = None
+        """The distinct rows, and each row's place among them."""
+        self.has_looked = False
+
+
+def say_if_unproved(call: Call) -> Any:
+    if (scope := sharing.current()) and scope.model and (reason := _decoders.has_no_proved_decoder(scope.model)):
+        stand_aside(ID, reason)
+    return call.run()
+
+
+def mark_the_prefill(call: Call) -> None:
+    scope = sharing.current()
+    if scope is None or scope.model is None or scope.completion_length is not None:
+        return
+    tokens = call.get("input_ids") if call.get("inputs_embeds") is None else call.get("inputs_embeds")
+    if tokens is None or 1 in tokens.shape[:2] or (cache := cache_of(call)) is None or cache.get_seq_length():
+        return
+    if reason := _decoders.decoder_hazard(call, scope):
+        return stand_aside(ID, reason)
+    call.kwargs[_KEYWORD] = _Prefill(scope)
+
+
+def _for_every_row(cache: Any, distinct: Tensor, source: Tensor) -> Overlay:
+    def update(keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+        stored = cache.update(keys[source], values[source], *args, **kwargs)
+        return tuple(own[distinct] for own in stored)
+
+    return Overlay(cache, update=update)
+
+
+def run_distinct_rows(call: Call) -> Any:
+    if (prefill := call.kwargs.pop(_KEYWORD, None)) is None:
+        return call.run()
+    states = _decoders.hidden_states(call)
+    if not prefill.has_looked:
+        prefill.has_looked = True
+        if repeats := _decoders.repeated_prompts(call, states.shape[1]):
+            import torch
+
+            prefill.rows = torch.tensor(repeats.distinct), torch.tensor(repeats.source)
+            prefill.scope.shared.add(ID)
+    if prefill.rows is None:
+        return call.run()
+    distinct, source = (own.to(states.device) for own in prefill.rows)
+    for name, axis in (("attention_mask", 0), ("position_ids", -2)):
+        if (value := call.kwargs.get(name)) is not None and value.shape[axis] == len(states):
+            call.kwargs[name] = value.index_select(axis, distinct.to(value.device))
+    for name in [name for name in _decoders.CACHE_NAMES if call.kwargs.get(name) is not None]:
+        call.kwargs[name] = _for_every_row(call.kwargs[name], distinct, source)
+    cache = next((value._beneath for value in call.kwargs.values() if isinstance(value, Overlay)), None)
+    output = _decoders.run_on(call, lambda own: own.index_select(-3, distinct.to(own.device)), lambda own: own[source])
+    # Older layers hand the cache back.
+    return tuple(cache if isinstance(own, Overlay) else own for own in output) if isinstance(output, tuple) else output
+
+
+FAULT = Fault(
+    id=ID,
+    kind="speed-up",
+    trigger="Sampling several completions of a prompt without vLLM.",
+    effect="The rollout runs a prompt through the language model once for each completion.",
+    remedy="Each distinct prompt is read once, and its keys and values are copied.",
+    affects=sharing.RELEASES,
+    requires=sharing.REQUIRES,
+    trainers=sharing.TRAINERS,
+    fixes=[
+        *sharing.FOLLOW,
+        Wrap(GENERATE, around=say_if_unproved, order=SHARING + 1),
+        *_decoders.at_decoder(mark_the_prefill, run_distinct_rows, order=200),
+    ],
+)

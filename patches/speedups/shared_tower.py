@@ -1,0 +1,98 @@
+"""The vision tower encodes a picture once for every completion, in the rollout and again in the loss.
+
+It now runs the distinct pictures, or tiles. The leading axis of each of its outputs is proportional to its input's, so
+the results can be dealt out without knowing what they are.
+"""
+
+import dataclasses
+from typing import Any
+
+from vlfix._engine.asides import stand_aside
+from vlfix._engine.call import Call
+from vlfix._engine.records import EachClass, Fault, Wrap
+from vlfix._seams import sharing
+from vlfix._seams.generate import GENERATE, SHARING
+from vlfix._seams.models import is_built_in, submodules
+from vlfix._seams.trainers.adapters import AtTrainer, sees_images
+from vlfix.patches.speedups._repeats import Repeats, hazard, repeats_among
+
+ID = "shared-tower"
+# The census takes a step of every VLM that is built on one of these. None mixes one picture with another.
+_PROVED = """CLIPVisionModel Glm4vVisionModel Idefics2VisionTransformer Idefics3VisionTransformer InternVLVisionModel
+Qwen2_5_VisionTransformerPretrainedModel Qwen2VisionTransformerPretrainedModel Qwen3_5MoeVisionModel Qwen3_5VisionModel
+Qwen3VLMoeVisionModel Qwen3VLVisionModel SiglipVisionModel SmolVLMVisionTransformer""".split()  # noqa: SIM905
+
+
+def _is_tower(cls: type) -> bool:
+    return is_built_in(cls) and cls.__name__ in _PROVED
+
+
+def say_if_unproved(call: Call) -> Any:
+    scope = sharing.current()
+    has_pictures = scope and scope.model and sees_images(scope.trainer)
+    if scope and has_pictures and not any(map(_is_tower, set(map(type, submodules(scope.model))))):
+        stand_aside(ID, "this model's vision tower is not proved")
+    return call.run()
+
+
+def _spread(output: Any, repeats: Repeats, sizes: list[int]) -> Any:
+    import torch
+
+    if torch.is_tensor(output):
+        return repeats.spread(output, [size * len(output) // sum(sizes) for size in sizes])
+    if dataclasses.is_dataclass(output):
+        for name, value in list(output.items()):  # type: ignore[union-attr]
+            output[name] = _spread(value, repeats, sizes)  # type: ignore[index]
+        return output
+    return type(output)(_spread(own, repeats, sizes) for own in output) if isinstance(output, tuple | list) else output
+
+
+def encode_distinct_pictures(call: Call) -> Any:
+    import torch
+
+    if (scope := sharing.current()) is None or scope.model is None:
+        return call.run()
+    tensors = {name: value for name, value in call.by_name().items() if torch.is_tensor(value)}
+    name = call.parameters.names[1]
+    pixels, grids = tensors.pop(name, None), tensors.get("grid_thw")
+    if pixels is None or pixels.requires_grad or tensors.keys() - {"grid_thw", "patch_attention_mask"}:
+        stand_aside(ID, "the tower gets inputs that are not proved")
+        return call.run()
+    sizes = [1] * len(pixels) if grids is None else grids.prod(-1).tolist()
+    if len(sizes) < 2 or sum(sizes) != len(pixels):
+        return call.run()
+    pictures = pixels.split(sizes)
+    if not (repeats := repeats_among(list(zip(pictures, *tensors.values(), strict=True)))):
+        return call.run()
+    if reason := hazard(call.instance, scope.model):
+        stand_aside(ID, reason)
+        return call.run()
+    scope.shared.add(ID)
+    call.set(name, torch.cat([pictures[place] for place in repeats.distinct]))
+    for name, value in tensors.items():
+        call.set(name, value[repeats.distinct])
+    return _spread(call.run(), repeats, [sizes[place] for place in repeats.distinct])
+
+
+FAULT = Fault(
+    id=ID,
+    kind="speed-up",
+    trigger="Sampling or scoring several completions of a prompt with a picture.",
+    effect="The vision tower encodes a picture once for each completion.",
+    remedy="Each distinct picture of a batch is encoded once.",
+    affects=sharing.RELEASES,
+    requires=sharing.REQUIRES,
+    trainers=sharing.TRAINERS,
+    fixes=[
+        *sharing.FOLLOW,
+        Wrap(GENERATE, around=say_if_unproved, order=SHARING + 2),
+        AtTrainer("scoring", around=say_if_unproved, order=52),
+        EachClass(
+            "forward",
+            where=_is_tower,
+            around=encode_distinct_pictures,
+            order=-200,
+            expects={"siglip.SiglipVisionModel": ">=4.53"},
+        ),
+    ],
+)

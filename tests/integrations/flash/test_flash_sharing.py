@@ -1,0 +1,23 @@
+import pytest
+
+pytest.importorskip("trl")
+
+import torch
+from stacks import needs
+
+import vlfix
+from vlfix._engine import asides
+from vlfix._lab.case import relative_gap
+from vlfix._lab.models import build
+from vlfix._lab.training import RecordingTrainer
+
+
+@needs(trl=">=0.20")
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "llava"])
+def test_the_speed_ups_give_the_same_step(family):
+    def step(speedups):
+        vlfix.apply(strict=True, speedups=speedups)
+        trainer = RecordingTrainer(family, model=build(family, "flash_attention_2"), gradient_checkpointing=True).run()
+        return trainer.recorder.steps[0], torch.cat(list(trainer.rollout_logps.values()))
+
+    assert max(map(relative_gap, *map(step, (False, True)))) < 1e-5 and asides.reasons == {}

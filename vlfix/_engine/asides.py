@@ -1,0 +1,11 @@
+"""Why a speed-up has left some call as it was, for `status` to say."""
+
+from vlfix._engine.messages import announce
+
+reasons: dict[str, list[str]] = {}
+
+
+def stand_aside(fault_id: str, reason: str) -> None:
+    if reason not in reasons.setdefault(fault_id, []):
+        reasons[fault_id].append(reason)
+        announce(f"{fault_id} stands aside: {reason}")

@@ -1,0 +1,101 @@
+"""Where the speed-ups may act: in this thread, inside a trainer's rollout and loss. Other callers keep their bits."""
+
+import contextlib
+import dataclasses
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from vlfix._engine.call import Call
+from vlfix._engine.records import Wrap
+from vlfix._seams.forward import is_compiling
+from vlfix._seams.generate import GENERATE, SHARING
+from vlfix._seams.models import Module, Tensor
+from vlfix._seams.trainers.adapters import GRPO, RLOO, AtTrainer
+from vlfix._seams.trainers.rollout import FOLLOW_ROLLOUTS, rollout_by
+
+RELEASES = {"transformers": ">=4.53", "trl": ">=0.20"}
+TRAINERS = (GRPO.name, RLOO.name)
+REQUIRES = ("rollout-checkpointing", "token-type-shift", "token-type-padding", "pixel-routing", "dropped-inputs")
+GROUP = "vlfix_group"
+"""In a batch: for each row, the number of the dataset row that it answers."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Scope:
+    trainer: Any = None
+    model: Module = None
+    """While it samples or scores."""
+    completion_length: int | None = None
+    """While it scores."""
+    groups: Tensor = None
+    is_off: bool = False
+    shared: set[str] = dataclasses.field(default_factory=set)
+    """The speed-ups that have found something to share."""
+
+
+class _Current(threading.local):
+    scope = Scope()
+
+
+_current = _Current()
+
+
+def current() -> Scope | None:
+    scope = None if is_compiling() else _current.scope
+    return scope if scope and scope.trainer is not None and not scope.is_off else None
+
+
+@contextlib.contextmanager
+def within(**changes: Any) -> Iterator[None]:
+    outer = _current.scope
+    _current.scope = dataclasses.replace(outer, **changes)
+    try:
+        yield
+    finally:
+        _current.scope = outer
+
+
+def _roll_out(call: Call) -> Any:
+    import torch
+
+    trainer = call.instance
+    with within(trainer=trainer):
+        batch = call.run()
+    rows = len(batch["completion_ids"])
+    places = torch.arange(rows, device=batch["completion_ids"].device) + rows * trainer.accelerator.process_index
+    return batch | {GROUP: places // trainer.num_generations} if trainer.model.training else batch
+
+
+def _reward(call: Call) -> Any:
+    with within(trainer=None):
+        return call.run()
+
+
+def _generate(call: Call) -> Any:
+    if current() is None or rollout_by(call.instance) is None:
+        return call.run()
+    with within(model=call.instance):
+        return call.run()
+
+
+def _compute_loss(call: Call) -> Any:
+    with within(groups=call.get("inputs").get(GROUP)):
+        return call.run()
+
+
+def _score(call: Call) -> Any:
+    model = call.get("model" if call.accepts("model") else "unwrapped_model")
+    with within(trainer=call.instance, model=model, completion_length=call.get("logits_to_keep")):
+        return call.run()
+
+
+FOLLOW = (
+    *FOLLOW_ROLLOUTS,
+    AtTrainer("rollout", around=_roll_out, order=-99),
+    AtTrainer("rewards", around=_reward, order=-99),
+    AtTrainer("loss", around=_compute_loss, order=50, needs=("inputs",)),
+    AtTrainer("scoring", around=_score, order=50, needs=("model", "logits_to_keep")),
+    AtTrainer("hidden states", around=_score, order=50, needs=("unwrapped_model", "logits_to_keep")),
+    Wrap(GENERATE, around=_generate, order=SHARING),
+)
