@@ -6,7 +6,7 @@ from typing import Any
 from vlfix._engine.call import Call
 from vlfix._engine.records import EachClass, Fix
 from vlfix._engine.seam import stock_function
-from vlfix._seams.models import Module, Tensor, is_model, names_used, submodules
+from vlfix._seams.models import Module, Tensor, class_of, is_model, names_used, submodules
 from vlfix._seams.sharing import Scope
 from vlfix.patches.speedups._repeats import Repeats, hazard, repeats_among
 
@@ -40,7 +40,7 @@ def at_decoder(mark: Callable[[Call], None], run_layer: Callable[[Call], Any], o
 
 def has_no_proved_decoder(model: Module) -> str | None:
     parts = submodules(model)
-    if any(_is_decoder(cls) for cls in set(map(type, parts))):
+    if any(_is_decoder(cls) for cls in set(map(class_of, parts))):
         return None
     config = next(part.config for part in parts if is_model(type(part)))
     return f"the decoder of {config.model_type} is not proved"
@@ -53,10 +53,10 @@ def _is_stock(module: Module) -> bool:
 
 def decoder_hazard(call: Call, scope: Scope) -> str | None:
     decoder, parallelism = call.instance, getattr(scope.trainer.accelerator, "parallelism_config", None)
-    layers = [part for part in submodules(decoder) if _is_layer(type(part))]
+    layers = [part for part in submodules(decoder) if _is_layer(class_of(part))]
     if len(layers) != len(decoder.layers) or not call.parameters.takes_any_keyword:
         return f"the layers of this {type(decoder).__name__} are not proved"
-    attentions = [part for part in submodules(decoder) if is_attention(type(part))]
+    attentions = [part for part in submodules(decoder) if is_attention(class_of(part))]
     if len(attentions) != len(layers) or not all(map(_is_stock, layers + attentions)):
         return "another library has replaced the decoder's layers or their attention"
     backend = str(decoder.config._attn_implementation)

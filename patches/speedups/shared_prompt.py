@@ -12,7 +12,7 @@ from vlfix._engine.asides import stand_aside
 from vlfix._engine.call import Call
 from vlfix._engine.records import DECLINED, EachClass, Fault, Wrap
 from vlfix._seams import sharing
-from vlfix._seams.models import Module, Overlay, Tensor, cache_of
+from vlfix._seams.models import Module, Overlay, Tensor, cache_of, class_of
 from vlfix._seams.trainers.adapters import AtTrainer
 from vlfix.patches.speedups import _decoders
 from vlfix.patches.speedups._fold import Fold
@@ -86,7 +86,7 @@ class _Backend(str):
         self.was_used, name = True, self.module.config._attn_implementation
         mask = args[0] if args else options.pop("attention_mask")
         if name == "eager":
-            function = sys.modules[type(self.module).__module__].eager_attention_forward
+            function = sys.modules[class_of(self.module).__module__].eager_attention_forward
         else:
             function = sys.modules[_MODELING].ALL_ATTENTION_FUNCTIONS[name]
 

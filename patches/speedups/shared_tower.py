@@ -12,7 +12,7 @@ from vlfix._engine.call import Call
 from vlfix._engine.records import EachClass, Fault, Wrap
 from vlfix._seams import sharing
 from vlfix._seams.generate import GENERATE, SHARING
-from vlfix._seams.models import is_built_in, submodules
+from vlfix._seams.models import class_of, is_built_in, submodules
 from vlfix._seams.trainers.adapters import AtTrainer, sees_images
 from vlfix.patches.speedups._repeats import Repeats, hazard, repeats_among
 
@@ -30,7 +30,7 @@ def _is_tower(cls: type) -> bool:
 def say_if_unproved(call: Call) -> Any:
     scope = sharing.current()
     has_pictures = scope and scope.model and sees_images(scope.trainer)
-    if scope and has_pictures and not any(map(_is_tower, set(map(type, submodules(scope.model))))):
+    if scope and has_pictures and not any(map(_is_tower, set(map(class_of, submodules(scope.model))))):
         stand_aside(ID, "this model's vision tower is not proved")
     return call.run()
 

@@ -63,6 +63,12 @@ def is_fsdp(cls: type) -> bool:
     return any(base.__name__ in ("FullyShardedDataParallel", "FSDPModule") for base in cls.__mro__)
 
 
+def class_of(module: Module) -> type:
+    """Beneath the subclass that FSDP2 makes for it."""
+    cls = type(module)
+    return cls.__bases__[-1] if len(cls.__bases__) > 1 and is_fsdp(cls) else cls
+
+
 class Overlay:
     """An object with some attributes replaced, to pass as `self` for one call. Other threads keep the real one."""
 
