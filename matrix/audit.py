@@ -47,6 +47,9 @@ def harmed(records: Records, fault_id: str) -> dict[Stack, list[str]]:
 
 def problems(records: Records) -> list[str]:
     found = [f"{stack}: no result" for stack, record in records.items() if not record]
+    for stack, record in usable(records).items():
+        if (outcome := record.get("checkpoint record", "not run")) != "ok":
+            found.append(f"{stack}: vlfix.json: {outcome}")
     for fault in registry.faults():
         for stack, record in usable(records).items():
             if not (cell := record["faults"].get(fault.id)):

@@ -11,6 +11,8 @@ from vlfix._engine import registry
 from vlfix._lab import doctor
 from vlfix._lab.families import RECORDS
 
+from . import crashes
+
 
 def _side(outcomes: dict[str, doctor.Outcome]) -> dict[str, Any]:
     worst = doctor.worst(list(outcomes.values()))
@@ -26,18 +28,23 @@ def _side(outcomes: dict[str, doctor.Outcome]) -> dict[str, Any]:
 def main(output: str, *fault_ids: str) -> None:
     with doctor.test_bench():
         from .answers import answers
+        from .resumed import record_problem
 
         if vlfix.status().versions["trl"]:
             from trl import GRPOTrainer  # noqa: F401  (a release that cannot be imported is recorded as such)
 
         stock_answers = answers()
-        findings = doctor.examine([fault for fault in registry.faults() if fault.id in fault_ids], lambda *_: None)
+        chosen, seen = [fault for fault in registry.faults() if fault.id in fault_ids], []
+        findings = doctor.examine(chosen, lambda *_: None, lambda *crash: seen.append(crashes.described(*crash)))
+        vlfix.apply(skip=[fault.id for fault in chosen if fault.kind == "speed-up"])
         patched_answers = answers()
+        problem = record_problem()
     faults = {
         finding.id: {
             "state": finding.state,
             "cases": sum(outcome.verdict != doctor.NOT_RUN for outcome in finding.patched.values()),
             "families": [name for name in finding.harmed if name in RECORDS],
+            "spared": [name for name in finding.spared if name in RECORDS],
             "stock": _side(finding.stock),
             "patched": _side(finding.patched),
         }
@@ -46,7 +53,8 @@ def main(output: str, *fault_ids: str) -> None:
     versions = {name: version for name, version in vlfix.status().versions.items() if version}
     record = {"versions": versions | {"python": platform.python_version()}, "hardware": doctor.hardware()}
     both = {family: {"stock": stock_answers[family], "patched": patched_answers[family]} for family in stock_answers}
-    Path(output).write_text(json.dumps(record | {"faults": faults, "answers": both}))
+    found = {"checkpoint record": problem or "ok", "faults": faults, "answers": both, "crashes": seen}
+    Path(output).write_text(json.dumps(record | found))
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from . import environments, results
+from . import crashes, environments, results
 from .audit import BAD
 from .stacks import Stack
 
@@ -46,6 +46,7 @@ def _run_stack(stack: Stack, commit: str) -> str:
             results.save(stack, {"commit": commit, "unusable": f"cannot be imported: {_reason(done.stderr)}"})
             return "cannot be imported"
         record = json.loads(output.read_text())
+    crashes.add(str(stack), record.pop("crashes"))
     results.save(stack, {"commit": commit} | record)
     cells = record["faults"]
     wrong = [name for name, cell in cells.items() if cell["patched"]["verdict"] in BAD]

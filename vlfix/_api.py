@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from vlfix import _settings
+from vlfix import _checkpoints, _settings
 from vlfix._engine import selection
 from vlfix._engine.report import Report
 
@@ -30,11 +30,12 @@ def apply(
     _settings.Startup.is_armed = False
     speedups = speedups or bool(_settings.flag("VLFIX_SPEEDUPS"))
     strict, verify = strict or bool(_settings.flag("VLFIX_STRICT")), verify or _settings.verification()
-    if not verify:
-        return selection.apply(only, skip, strict, speedups=speedups)
-    from vlfix._verify import for_every_trainer
+    verification = None
+    if verify:
+        from vlfix._verify import for_every_trainer
 
-    return selection.apply(only, skip, strict, for_every_trainer("warn" if verify == "warn" else "raise"), speedups)
+        verification = for_every_trainer("warn" if verify == "warn" else "raise")
+    return selection.apply(only, skip, strict, verification, speedups, bookkeeping=_checkpoints.RECORD)
 
 
 def undo() -> None:

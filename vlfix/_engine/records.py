@@ -83,6 +83,20 @@ class EachClass(Fix):
         return [self]
 
 
+@dataclass(frozen=True)
+class Signature:
+    """An error text that other causes print too, with what tells this cause from them."""
+
+    text: str
+    inside: Sequence[str] = ()
+    """One of these words must stand in the error's traceback: the name of a function or a file."""
+    sizes: Callable[..., bool] | None = None
+    """Gets the numbers of the message, and says whether they fit this cause."""
+
+    def __str__(self) -> str:
+        return self.text
+
+
 @dataclass(frozen=True, kw_only=True)
 class Fault:
     id: str
@@ -100,6 +114,10 @@ class Fault:
     """Faults that its probe meets on the way, and that must be patched for it to pass."""
     trainers: Sequence[str] = ()
     """Those that it serves, where they are fewer than have its steps."""
-    errors: Sequence[str] = ()
-    """Error texts that stock prints, for people to search for."""
+    harms: Callable[[Any], object] | None = None
+    """Whether it can harm a `Subject`. By default any, or, where all its fixes are `EachClass`, those they pick."""
+    stock_runs: Sequence[Mapping[str, str]] = ({},)
+    """Ranges in which a stock GRPO run with ordinary settings can meet it. By default, all of `affects`."""
+    errors: Sequence[str | Signature] = ()
+    """Error texts that stock prints, for people and `vlfix explain` to search for. Sizes and dtypes may differ."""
     upstream: Sequence[str] = ()

@@ -1,10 +1,11 @@
 """What `apply()` and `status()` return."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 State = Literal["applied", "pending", "not needed", "skipped", "failed", "displaced"]
+_MOST_NAMED = 3
 
 
 @dataclass(frozen=True)
@@ -50,10 +51,16 @@ def describe_stack(report: Report, packages: tuple[str, ...] | None = None) -> s
     return ", ".join(found) or "no transformers"
 
 
-def summarise(report: Report) -> str:
-    def ids(*states: State) -> list[str]:
-        return [fault.id for fault in report if fault.state in states]
+def in_force(report: Report) -> list[str]:
+    return [fault.id for fault in report if fault.state in ("applied", "pending")]
 
-    fixed, failed = ids("applied", "pending"), ids("failed", "displaced")
-    text = f"{describe_stack(report, ('transformers', 'trl'))}: patching {', '.join(fixed) or 'nothing'}"
-    return text + (f"; could not patch {', '.join(failed)}" if failed else "")
+
+def summarise(report: Report, speedups: Container[str] = ()) -> str:
+    fixed = [name for name in in_force(report) if name not in speedups]
+    failed = [fault.id for fault in report if fault.state in ("failed", "displaced")]
+    is_many = len(fixed) > _MOST_NAMED
+    parts = [f"patching {len(fixed)} faults" if is_many else f"patching {', '.join(fixed) or 'nothing'}"]
+    parts += ["speed-ups on"] * any(name in speedups for name in in_force(report))
+    parts += [f"could not patch {', '.join(failed)}"] * bool(failed)
+    parts += ["`vlfix status --model PATH` lists those that can harm your model"] * is_many
+    return f"{describe_stack(report, ('transformers', 'trl'))}: {'; '.join(parts)}"

@@ -16,7 +16,7 @@ from vlfix._engine.messages import PatchError, announce, warn
 from vlfix._engine.patch import Patch
 from vlfix._engine.records import EachClass, Fault
 from vlfix._engine.releases import matches
-from vlfix._engine.report import FaultStatus, Report, summarise
+from vlfix._engine.report import FaultStatus, Report, in_force, summarise
 from vlfix._engine.seam import TargetMoved
 
 
@@ -27,7 +27,7 @@ class _State:
         self.watchers: dict[type, ClassWatcher] = {}
         self.failed_in: dict[str, set[Patch]] = {}
         """By module, so that a strict failure also stops a second try at its import."""
-        self.summary = ""
+        self.told: tuple[str, list[str]] | None = None
 
 
 _lock = threading.RLock()
@@ -40,6 +40,7 @@ def apply(
     strict: bool = False,
     verification: Fault | None = None,
     speedups: bool = False,
+    bookkeeping: Fault | None = None,
 ) -> Report:
     valid = [fault.id for fault in registry.faults()]
     named = None if only is None else registry.checked_ids(only, "only")
@@ -54,6 +55,8 @@ def apply(
         _select(named, skipped, versions, strict, speedups)
         if verification:
             _select_verification(verification, versions, strict)
+        if bookkeeping and bookkeeping.id not in _state.patches and _is_supported(bookkeeping, versions):
+            _state.patches[bookkeeping.id] = Patch(bookkeeping, versions, strict=False)
         modules = sorted({fix.module for patch in _state.patches.values() for fix in patch.waiting})
         modules += sorted({entry[0] for patch in _state.patches.values() for entry in patch.expected})
     # Outside the lock: this may wait for another thread's import, whose hook needs the lock.
@@ -61,11 +64,12 @@ def apply(
         when_imported(module, _bind_module)
     with _lock:
         report = status()
-        is_news = _state.summary != summarise(report)
-        _state.summary = summarise(report)
+        summary = summarise(report, [fault.id for fault in registry.faults() if fault.kind == "speed-up"])
+        is_news = _state.told != (summary, in_force(report))
+        _state.told = summary, in_force(report)
         _raise_strict_failures()
     if is_news:
-        announce(summarise(report))
+        announce(summary)
         _warn_if_late()
     return report
 
@@ -125,13 +129,17 @@ def _select(
     _watch({base for patch in _state.patches.values() for base in patch.bases.values()} - _state.watchers.keys())
 
 
+def _is_supported(record: Fault, versions: dict[str, str | None]) -> bool:
+    return not _version_problem(record, versions, asked_for=True) and matches(record.affects, versions)
+
+
 def _select_verification(record: Fault, versions: dict[str, str | None], strict: bool) -> None:
     if earlier := _state.patches.pop(record.id, None):
         earlier.remove()
-    if (version := versions["trl"]) and stack.is_parsable(version) and matches(record.affects, versions):
+    if _is_supported(record, versions):
         _state.patches[record.id] = Patch(record, versions, strict)
     else:
-        warn("nothing will be verified: that needs the GRPOTrainer of TRL 0.20 or later.")
+        warn("nothing will be verified: that needs TRL 0.20 or later.")
 
 
 def _version_problem(fault: Fault, versions: dict[str, str | None], asked_for: bool) -> str | None:

@@ -1,6 +1,7 @@
 """Runs every probe on the installed stack, stock and then patched."""
 
 import contextlib
+import functools
 import importlib
 import io
 import logging
@@ -48,6 +49,8 @@ class Finding:
     patched: dict[str, Outcome]
     harmed: list[str]
     """The subjects of the cases that are bad on stock."""
+    spared: Sequence[str] = ()
+    """Those whose every case is right on stock."""
 
     def as_dict(self) -> dict[str, Any]:
         sides = {"stock": self.stock, "patched": self.patched}
@@ -60,12 +63,13 @@ def _brief(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())}"[:200]
 
 
-def measure(case: Case) -> Outcome:
+def measure(case: Case, on_crash: Callable[[Exception], None] = lambda _: None) -> Outcome:
     try:
         distance = float(case.measure())
     except Unavailable as reason:
         return Outcome(NOT_RUN, detail=str(reason))
     except Exception as error:
+        on_crash(error)
         return Outcome(CRASH, detail=_brief(error))
     return Outcome(OK if distance < case.tolerance else WRONG, distance if distance < float("inf") else None)
 
@@ -119,7 +123,11 @@ def test_bench() -> Iterator[None]:
             logging.disable(logging.NOTSET)
 
 
-def examine(faults: Sequence[Fault], progress: Callable[[int, int, str], None]) -> list[Finding]:
+def examine(
+    faults: Sequence[Fault],
+    progress: Callable[[int, int, str], None],
+    on_stock_crash: Callable[[str, Exception], None] = lambda *_: None,
+) -> list[Finding]:
     """Call inside `test_bench`. Leaves the fixes applied."""
     selection.undo()
     cases = {fault.id: cases_of(fault) for fault in faults}
@@ -133,7 +141,8 @@ def examine(faults: Sequence[Fault], progress: Callable[[int, int, str], None]) 
         for fault_id in names:
             for case in cases[fault_id]:
                 progress(done, total, f"{side} {fault_id}")
-                outcomes.setdefault((fault_id, side), {})[case.name] = measure(case)
+                watchers = [functools.partial(on_stock_crash, fault_id)] * (side == "stock")
+                outcomes.setdefault((fault_id, side), {})[case.name] = measure(case, *watchers)
                 done += 1
     progress(total, total, "done")
     report = selection.status()
@@ -141,5 +150,6 @@ def examine(faults: Sequence[Fault], progress: Callable[[int, int, str], None]) 
     for name, own in cases.items():
         stock = outcomes[name, "stock"]
         harmed = sorted({case.subject for case in own if stock[case.name].is_bad})
-        findings.append(Finding(name, report[name].state, stock, outcomes[name, "patched"], harmed))
+        spared = sorted({case.subject for case in own} - {c.subject for c in own if stock[c.name].verdict != OK})
+        findings.append(Finding(name, report[name].state, stock, outcomes[name, "patched"], harmed, spared))
     return findings

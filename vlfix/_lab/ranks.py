@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from vlfix._engine import selection
+from vlfix._engine.report import in_force
 from vlfix._lab.case import Unavailable
 from vlfix._lab.models import Hardware
 
@@ -59,10 +60,6 @@ def _start_method() -> str:
     return "fork" if can_fork else "spawn"
 
 
-def _in_force() -> list[str]:
-    return [fault.id for fault in selection.status() if fault.state in ("applied", "pending")]
-
-
 def _alone(function: Callable[[], Any], patched: list[str], device: str) -> Any:
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     sys.stdout = sys.__stdout__
@@ -75,7 +72,7 @@ def _alone(function: Callable[[], Any], patched: list[str], device: str) -> Any:
 def in_a_process(function: Callable[[], Any]) -> Any:
     context = torch.multiprocessing.get_context(_start_method())
     with concurrent.futures.ProcessPoolExecutor(1, context) as pool:
-        return pool.submit(_alone, function, _in_force(), Hardware.device).result()
+        return pool.submit(_alone, function, in_force(selection.status()), Hardware.device).result()
 
 
 def on_two_ranks(
@@ -87,7 +84,8 @@ def on_two_ranks(
     with tempfile.TemporaryDirectory() as name:
         folder, deadline = Path(name), time.monotonic() + seconds
         options = {"nprocs": 2, "join": False, "start_method": _start_method()}
-        arguments = (function, folder, _in_force(), 4 * patience if on_gpu else patience, on_gpu)  # kernels compile
+        patched = in_force(selection.status())
+        arguments = (function, folder, patched, 4 * patience if on_gpu else patience, on_gpu)  # kernels compile
         ranks = torch.multiprocessing.start_processes(_rank_main, arguments, **options)
         try:
             while not ranks.join(0.1):

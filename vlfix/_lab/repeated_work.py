@@ -7,6 +7,7 @@ from collections import defaultdict
 from typing import Any
 
 from vlfix._engine import selection
+from vlfix._engine.report import in_force
 from vlfix._lab.case import Case, Tensor, case
 from vlfix._lab.families import present
 from vlfix._lab.steps.alone import checked_reference
@@ -64,7 +65,7 @@ def _step(family: str, _in_force: tuple[str, ...]) -> dict[str, float] | Excepti
 
 def _repeats(family: str, work: str) -> float:
     """Or, if that is larger, the step's distance from one sample at a time."""
-    found = _step(family, tuple(fault.id for fault in selection.status() if fault.state in ("applied", "pending")))
+    found = _step(family, tuple(in_force(selection.status())))
     if isinstance(found, Exception):
         raise found
     return found[work]

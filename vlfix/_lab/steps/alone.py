@@ -7,8 +7,8 @@ import torch
 
 from vlfix._lab.case import Batch, Model, Tensor, Unavailable
 from vlfix._lab.models import Hardware
-from vlfix._lab.shrinking import randomise, tiny
-from vlfix._lab.steps.plan import LONGEST, Plan, adapters, completion
+from vlfix._lab.shrinking import randomise
+from vlfix._lab.steps.plan import LONGEST, Plan, adapters, letters
 
 
 def _encoded(processor: Any, plan: Plan, row: int, draw: int) -> Batch:
@@ -19,16 +19,16 @@ def _encoded(processor: Any, plan: Plan, row: int, draw: int) -> Batch:
     for kind in {part["type"] for part in media}:
         options[f"{kind}s"] = [[part[kind] for part in media if part["type"] == kind]]
     if plan.family == "paligemma":  # whose processor ends the suffix itself
-        return dict(processor(text=[prompt], suffix=[completion(draw)], **options))
-    batch = processor(text=[prompt + completion(draw) + "<eos>"], **options)
-    if processor.tokenizer.decode(batch["input_ids"][0, -len(completion(draw)) - 1]) != completion(draw)[0]:
+        return dict(processor(text=[prompt], suffix=[plan.spelling.text(draw)], **options))
+    batch = processor(text=[prompt + plan.spelling.text(draw) + processor.tokenizer.eos_token], **options)
+    if batch["input_ids"][0, -len(letters(draw)) - 1 :].tolist() != plan.spelling.ids(processor.tokenizer, draw):
         raise ValueError("the processor writes a prompt of its own round the text")
     return {name: value for name, value in batch.items() if name != "labels"}
 
 
 class Reference:
     def __init__(self, plan: Plan) -> None:
-        self.plan, (self.bare, self.processor) = plan, tiny(plan.family)
+        self.plan, (self.bare, self.processor) = plan, plan.build()
         self.model: Model = self.bare.to(Hardware.device)
         if plan.is_lora:
             import peft
@@ -45,7 +45,7 @@ class Reference:
                 module.rope_deltas = None
         # On some releases, layers share keys and values only through the cache.
         shares = bool(getattr(self.bare.config.get_text_config(), "num_kv_shared_layers", 0))
-        length = len(completion(draw)) + 1
+        length = len(letters(draw)) + 1
         logits = self.bare(**batch, use_cache=shares).logits[0, -length - 1 : -1]
         return logits.log_softmax(-1).gather(1, batch["input_ids"][0, -length:, None])[:, 0]
 

@@ -1,7 +1,7 @@
 """What a judged step is made of: its rows, its settings, and the completions that its rollout is steered to."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 
 from vlfix._lab.case import Model
+from vlfix._lab.shrinking import tiny
 
 LONGEST = 5
 _QUESTIONS = ("Hi", "What is it?", "Count", "Say all that you see")
@@ -21,9 +22,26 @@ def picture(seed: int, size: tuple[int, int]) -> Any:
     return Image.fromarray(pixels).resize(size, Image.BILINEAR)
 
 
-def completion(draw: int) -> str:
-    """Its first letter names the draw, and its length varies. An end-of-sequence token follows it."""
+def letters(draw: int) -> str:
+    """A completion's. The first names the draw, and their number varies. An end-of-sequence token follows them."""
     return chr(ord("A") + draw) + "xyz"[: 1 + draw % 3]
+
+
+@dataclass(frozen=True)
+class Spelling:
+    """How a completion is written, so that a tokenizer makes one token of each letter."""
+
+    lead: str = ""
+    gap: str = ""
+    prompt: str = ""
+    """One that it may follow. Some tokenizers treat the start of a text apart."""
+
+    def text(self, draw: int) -> str:
+        return self.lead + self.gap.join(letters(draw))
+
+    def ids(self, tokenizer: Any, draw: int) -> list[int]:
+        whole = tokenizer(self.prompt + self.text(draw), add_special_tokens=False)["input_ids"]
+        return [*whole[-len(letters(draw)) :], tokenizer.eos_token_id]
 
 
 @dataclass(frozen=True)
@@ -39,6 +57,12 @@ class Plan:
     has_one_question: bool = False
     settings: dict[str, Any] = field(default_factory=dict)
     """More arguments of the trainer's config."""
+    maker: Callable[[], tuple[Model, Any]] | None = None
+    """Gives a model and its processor, in place of the family's tiny ones."""
+    spelling: Spelling = Spelling()
+
+    def build(self) -> tuple[Model, Any]:
+        return self.maker() if self.maker else tiny(self.family)
 
     def question(self, row: int) -> str:
         return _QUESTIONS[0 if self.has_one_question else row % len(_QUESTIONS)]

@@ -16,10 +16,10 @@ import transformers
 
 from vlfix._lab.case import Model, Tensor, Unavailable
 from vlfix._lab.models import Hardware
-from vlfix._lab.shrinking import randomise, tiny
+from vlfix._lab.shrinking import randomise
 from vlfix._lab.shrinking.configs import EOS
 from vlfix._lab.shrinking.processors import with_tool_calls
-from vlfix._lab.steps.plan import LONGEST, Plan, adapters, completion
+from vlfix._lab.steps.plan import LONGEST, Plan, adapters
 from vlfix._lab.training import needing_a_kernel
 
 
@@ -103,7 +103,7 @@ def trainer_for(plan: Plan, model: Model, processor: Any, folder: str, **more: A
     def reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
         return [float(ids[0] ** 2 % 7 + ids[0] % 2 / 2) for ids in completion_ids]
 
-    more |= {"teacher_model": tiny(plan.family)[0]} if plan.trainer == "Distillation" else {"reward_funcs": reward}
+    more |= {"teacher_model": plan.build()[0]} if plan.trainer == "Distillation" else {"reward_funcs": reward}
     more |= {"rollout_func": _own_rollout} if plan.source == "rollout_func" else {}
     more |= {"environment_factory": Scene} if plan.source == "environment" else {}
     more |= {"peft_config": adapters(model)} if plan.is_lora else {}
@@ -134,7 +134,7 @@ class _Recorder(transformers.TrainerCallback):
         setattr(owner, name, lambda *args, **kwargs: wrapper(stock, *args, **kwargs))
 
     def _script(self, draw: int) -> list[int]:
-        return [*self._tokenizer(completion(draw), add_special_tokens=False)["input_ids"], EOS]
+        return self._plan.spelling.ids(self._tokenizer, draw)
 
     def _steering(self, stock: Any, *args: Any, **kwargs: Any) -> Any:
         def steer(_: Tensor, scores: Tensor) -> Tensor:
@@ -171,7 +171,7 @@ class _Recorder(transformers.TrainerCallback):
             scores = self._model.get_output_embeddings()(logps).detach().log_softmax(-1)
             logps = scores.gather(2, completions[..., None])[..., 0]
         for ids, own in zip(completions.tolist(), logps, strict=True):
-            draw = ord(self._tokenizer.decode(ids[0])) - ord("A")
+            draw = ord(self._tokenizer.decode(ids[0]).strip()) - ord("A")
             self.seen.loss[draw] = own[: len(self._script(draw))]
         return result
 
@@ -183,7 +183,7 @@ class _Recorder(transformers.TrainerCallback):
 
 def take_step(plan: Plan, prepare: Callable[[Any], object] = lambda _: None) -> Recorded:
     """`prepare` gets the trainer before it starts."""
-    model, processor = tiny(plan.family)
+    model, processor = plan.build()
     processor = with_tool_calls(processor) if plan.source == "environment" else processor
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         if plan.has_reference and not plan.is_lora:  # the trainer loads it from where the policy came from

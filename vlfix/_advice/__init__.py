@@ -1,0 +1,1 @@
+"""What the records and the measurements say about one user's model, or about their log."""

@@ -1,0 +1,80 @@
+"""`vlfix.json`: what each checkpoint was trained with. docs/usage.md gives the format."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import vlfix
+from vlfix._engine.call import Call
+from vlfix._engine.messages import announce, is_first_rank, warn
+from vlfix._engine.records import Fault, Wrap
+from vlfix._engine.report import in_force
+from vlfix._engine.selection import status
+from vlfix._seams.trainers.adapters import state_of
+from vlfix._seams.training import TRAINER
+
+NAME, FORMAT = "vlfix.json", 1
+
+
+def current_record() -> dict[str, Any]:
+    report = status()
+    versions = {package: version for package, version in report.versions.items() if version}
+    return {"format": FORMAT, "versions": {"vlfix": vlfix.__version__} | versions, "fixes": in_force(report)}
+
+
+def saved_fixes(folder: Path) -> list[str]:
+    record = json.loads((folder / NAME).read_bytes())
+    if not isinstance(record, dict) or type(record.get("format")) is not int:
+        raise ValueError("it names no format")
+    if record["format"] > FORMAT:
+        raise ValueError(f"it has format {record['format']}, which needs a newer vlfix")
+    if not isinstance(fixes := record.get("fixes"), list) or not all(isinstance(name, str) for name in fixes):
+        raise ValueError("it has no list of fixes")
+    return fixes
+
+
+def write_beside_the_state(call: Call, result: Any) -> Any:
+    """The trainer saves its state on the right ranks, and before it renames, uploads or rotates the folder."""
+    folder = Path(call.get("json_path")).parent
+    if folder.name.removeprefix("tmp-").startswith("checkpoint-"):
+        try:
+            (folder / NAME).write_text(json.dumps(current_record(), indent=2) + "\n")
+        except OSError as error:
+            warn(f"{folder.name} is saved without its {NAME}: {error}")
+    return result
+
+
+def compare_on_resuming(call: Call) -> None:
+    if not (given := call.get("checkpoint")) or not is_first_rank():
+        return
+    if not state_of(call.instance).is_first(f"resumed from {given}"):
+        return
+    folder, now = Path(given), set(in_force(status()))
+    try:
+        before = set(saved_fixes(folder))
+    except FileNotFoundError:
+        return announce(f"{folder.name} has no {NAME}, so the fixes that it was trained with are unknown")
+    except (OSError, ValueError, RecursionError) as error:
+        return warn(f"the {NAME} of {folder.name} cannot be read, so its fixes are not compared: {error}")
+    changes = {"On now, and off then": now - before, "On then, and off now": before - now}
+    if told := [f"{label}: {', '.join(sorted(names))}." for label, names in changes.items() if names]:
+        warn(f"{folder.name} was trained with other fixes, so the loss may jump. {' '.join(told)}")
+
+
+RECORD = Fault(
+    id=NAME,
+    kind="guard",
+    trigger="",
+    effect="",
+    remedy="",
+    affects={"transformers": ">=4.45"},
+    fixes=[
+        Wrap(
+            "transformers.trainer_callback:TrainerState.save_to_json",
+            after=write_beside_the_state,
+            needs=("json_path",),
+        ),
+        Wrap(f"{TRAINER}._load_optimizer_and_scheduler", check=compare_on_resuming, order=-1, needs=("checkpoint",)),
+    ],
+)
+"""In the shape of a fault's record, so that it is bound and undone like one."""
