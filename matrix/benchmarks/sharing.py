@@ -115,11 +115,10 @@ def _trainer(model: Any, processor: Any, side: int, lora: Any, **settings: Any) 
 
 
 def _with_the_limit(what: str, make: Callable[[int, int], Any], group: int, tokens: int, target: str = "") -> Row:
-    """FLOPs grow in a line with the group and with the completion, so pairs at two lengths give the prompt's share."""
+    """A row's FLOPs with one token and with two give its prompt's, and the rest is its completion's."""
     plain, shared = (own["flops"] for own in _steps(make(group, tokens), [(False, _counted), (True, _counted)]))
-    longer = _steps(make(2, tokens + 1), [(False, _counted)])[0]["flops"] / 2
-    completion = (longer - plain / group) * tokens
-    limit = plain / (plain / group + (group - 1) * completion)
+    one, two = (_steps(make(2, length), [(False, _counted)])[0]["flops"] / 2 for length in (1, 2))
+    limit = plain / (plain - (group - 1) * (2 * one - two))
     return row(f"{what}: times fewer FLOPs, and the limit", f"{plain / shared:.2f} of {limit:.2f}", target)
 
 

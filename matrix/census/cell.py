@@ -1,86 +1,62 @@
 """Runs inside a stack: `python -m matrix.census.cell OUTPUT COMMIT [FAMILY ...]`. It goes on where it stopped."""
 
+import contextlib
+import io
 import json
 import multiprocessing
-import re
 import sys
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import vlfix
+from vlfix._engine import asides, registry
 from vlfix._lab import doctor, shrinking
-from vlfix._lab.case import TOLERANCE, Unavailable, gap
-from vlfix._lab.steps.alone import checked_reference
-from vlfix._lab.steps.judge import compare
+from vlfix._lab.steps.alone import gradient_gap
+from vlfix._lab.steps.cases import CASES, NOT_RUN, RIGHT, Judged, brief, judged, side_by_side
 from vlfix._lab.steps.plan import Plan
-from vlfix._lab.steps.recorded import Recorded, take_step
-
-from . import CRASH, NOT_RUN, REFUSED, RIGHT, WRONG
-
-CASES: dict[str, dict[str, Any]] = {
-    "one picture": {"rows": ["s", "s"], "has_one_question": True},
-    "unequal pictures": {"rows": ["s", "w"], "is_reentrant": True},
-    "several pictures": {"rows": ["sw", "t"], "is_lora": True, "has_reference": True},
-    "a text-only row": {"rows": ["w", "-", "s"], "is_lora": True, "is_reentrant": True},
-}
+from vlfix._lab.steps.recorded import take_step
+from vlfix._seams import sharing
 
 
-def _brief(error: BaseException) -> str:
-    text = str(error) if isinstance(error, Unavailable) else f"{type(error).__name__}: {error}"
-    return re.sub(r"(/[\w.@+-]+){2,}", "...", " ".join(text.split()))[:160]
+def _verified(plan: Plan) -> tuple[Judged, list[str] | None]:
+    """With the checks that would have stopped the run. None where it ended before they did."""
+    armed = []
+    with contextlib.redirect_stderr(io.StringIO()):
+        outcome = judged(plan, lambda trainer: armed.append(vlfix.verify(trainer, on_failure="warn")))
+    checks = armed[0].checks if armed else []
+    return outcome, [check.name for check in checks if check.verdict == "failed"] if checks else None
 
 
-@dataclass(frozen=True)
-class _Outcome:
-    verdict: str
-    detail: str = ""
-    seen: Recorded | None = None
-
-
-def _outcome(plan: Plan) -> _Outcome:
-    try:
-        reference = checked_reference(plan)
-        seen = take_step(plan)
-        gaps = compare(plan, seen, reference)
-    except Unavailable as reason:
-        return _Outcome(NOT_RUN, _brief(reason))
-    except Exception as error:
-        return _Outcome(REFUSED if str(error).startswith("vlfix:") else CRASH, _brief(error))
-    if gaps.worst < TOLERANCE:
-        return _Outcome(RIGHT, seen=seen)
-    return _Outcome(WRONG, f"loss {gaps.loss:.1g}, rollout {gaps.rollout:.1g}, gradient {gaps.gradient:.1g}")
-
-
-def _are_equal(one: dict[Any, Any], other: dict[Any, Any]) -> bool:
-    return one.keys() == other.keys() and all(value.equal(other[key]) for key, value in one.items())
-
-
-def _case(stock: _Outcome, patched: _Outcome) -> dict[str, Any]:
-    case: dict[str, Any] = {}
-    if (before := stock.seen) and (after := patched.seen):
-        moved = max(gap(logps, after.loss[draw]) for draw, logps in before.loss.items())
-        if moved >= TOLERANCE:
-            stock = _Outcome(WRONG, f"consistent with itself, but {moved:.1g} from the mended model")
-        else:  # the two modes of checkpointing add gradients up in different orders
-            is_same = before.was_reentrant != after.was_reentrant or _are_equal(before.gradient, after.gradient)
-            case["same bits"] = is_same and _are_equal(before.loss, after.loss)
-    sides = {"stock": stock, "patched": patched}
-    details = {f"{side} detail": outcome.detail for side, outcome in sides.items() if outcome.detail}
-    return {side: outcome.verdict for side, outcome in sides.items()} | case | details
+def _with_speedups(family: str, plain: Judged) -> dict[str, Any]:
+    """The case of unequal pictures again, in one micro-batch, so that it has something to share."""
+    if plain.seen is None:
+        return {"verdict": NOT_RUN}
+    vlfix.apply(speedups=True, strict=True)
+    settings = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 1}
+    with sharing.within(shared=(shared := set[str]())):
+        outcome, stops = _verified(Plan(family, **CASES["unequal pictures"], settings=settings))
+    found: dict[str, Any] = {"verdict": outcome.verdict, "shared": sorted(shared), "verify": stops}
+    if outcome.verdict == RIGHT and outcome.seen:
+        found["gradient"] = float(f"{gradient_gap(outcome.seen.gradient, plain.seen.gradient):.1g}")
+    reasons = {fault.id: own for fault in registry.faults() if (own := list(asides.reasons.get(fault.id, ())))}
+    return found | {"asides": reasons} | ({"detail": outcome.detail} if outcome.detail else {})
 
 
 def _examine(family: str) -> tuple[str, dict[str, Any]]:
     try:
         shrinking.tiny(family)
     except Exception as error:
-        return family, {"not built": _brief(error)}
-    stock = {name: _outcome(Plan(family, **own)) for name, own in CASES.items()}
+        return family, {"not built": brief(error)}
+    stock = {name: _verified(Plan(family, **own)) for name, own in CASES.items()}
     vlfix.apply(strict=True)
-    cases = {name: _case(stock[name], _outcome(Plan(family, **own))) for name, own in CASES.items()}
+    patched = {name: _verified(Plan(family, **own)) for name, own in CASES.items()}
+    cases = {
+        name: side_by_side(stock[name][0], outcome) | {"verify": {"stock": stock[name][1], "patched": stops}}
+        for name, (outcome, stops) in patched.items()
+    }
     if all(case["patched"] == NOT_RUN for case in cases.values()):
         return family, {"not built": cases["one picture"]["patched detail"]}
-    return family, {"cases": cases}
+    return family, {"cases": cases, "speed-ups": _with_speedups(family, patched["unequal pictures"][0])}
 
 
 def main(output: str, commit: str, *named: str) -> None:

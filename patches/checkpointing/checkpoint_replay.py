@@ -94,6 +94,7 @@ FAULT = Fault(
     effect="Under FSDP's activation checkpointing, the backward pass crashes or gives wrong gradients.",
     remedy="A replay reads the KV cache as the layer first found it, and never writes to it.",
     affects={"transformers": ">=4.45"},
+    stock_runs=(),
     errors=[
         "The expanded size of the tensor (46) must match the existing size (23) at non-singleton dimension 3",
         "Recomputed values for the following tensors have different metadata than during the forward pass",

@@ -13,6 +13,7 @@ from vlfix._seams.checkpointing import REENTRANT, is_tracked, layers_behind
 from vlfix._seams.forward import is_compiling
 from vlfix._seams.input_hooks import NAME, after_hooking, implicit_hooks
 from vlfix._seams.models import Module, submodules
+from vlfix._seams.subject import Subject
 
 _SPARED = "_vlfix_spared"
 
@@ -79,5 +80,6 @@ FAULT = Fault(
     effect="A frozen vision tower is dragged through the backward pass, which can more than double a step's time.",
     remedy="The tower joins the backward pass only while one of its layers is trainable.",
     affects={"transformers": ">=4.45"},
+    harms=Subject.sees_pictures,
     fixes=[*after_hooking(spare_frozen_towers, order=1), Wrap(REENTRANT, replace=run_plainly)],
 )

@@ -101,6 +101,7 @@ FAULT = Fault(
     effect="With reentrant checkpointing, vision adapters and keys that layers share get no gradient.",
     remedy="Every checkpointed layer with trainable weights joins the backward pass.",
     affects={"transformers": ">=4.45"},
+    stock_runs=[{"transformers": "<5"}],
     errors=[
         "None of the inputs have requires_grad=True. Gradients will be None",
         "Trying to backward through the graph a second time",

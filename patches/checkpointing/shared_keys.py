@@ -12,6 +12,7 @@ from vlfix._engine.call import Call
 from vlfix._engine.records import EachClass, Fault
 from vlfix._seams.forward import SHARED_KEYS
 from vlfix._seams.models import Tensor, is_model, names_used, takes
+from vlfix._seams.subject import Subject
 
 _KEYWORD = "vlfix_shared_keys"
 
@@ -56,6 +57,11 @@ def _is_their_model(cls: type) -> bool:
     )
 
 
+def _shares_keys(subject: Subject) -> bool:
+    shared = getattr(subject.model.config.get_text_config(), "num_kv_shared_layers", 0)
+    return bool(shared) and subject.has_class(_shares_by_cache)
+
+
 FAULT = Fault(
     id="shared-keys",
     kind="wrong",
@@ -63,6 +69,7 @@ FAULT = Fault(
     effect="Without a KV cache, Gemma3n's layers do not share their keys, so the loss runs another network.",
     remedy="The keys are shared, with or without a cache.",
     affects={"transformers": ">=4.53,<5.6"},
+    harms=_shares_keys,
     upstream=["https://github.com/huggingface/transformers/issues/45253"],
     fixes=[
         EachClass(

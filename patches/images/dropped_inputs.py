@@ -9,6 +9,7 @@ from typing import Any
 from vlfix._engine.messages import announce
 from vlfix._engine.records import Fault
 from vlfix._seams.models import token_id
+from vlfix._seams.subject import Subject
 from vlfix._seams.trainers.adapters import adapter_of, bare_model, names_in_the_rollout, state_of
 from vlfix._seams.trainers.encoder import encoder_of
 from vlfix._seams.trainers.own_route import own_route
@@ -83,6 +84,10 @@ def would_be_dropped(rollout: Rollout) -> bool:
     return bool(state.notes[key])
 
 
+def _loses_inputs(subject: Subject) -> bool:
+    return subject.sees_pictures() and not (subject.processor and _is_carried(subject.in_a_trainer(), pictures=2))
+
+
 FAULT = Fault(
     id="dropped-inputs",
     kind="wrong",
@@ -90,6 +95,7 @@ FAULT = Fault(
     effect="The loss gets only some of the processor's inputs, or other rows' tiles, and is wrong or crashes.",
     remedy="The model's inputs come from its own processor, for exactly the rows that are scored.",
     affects={"trl": ">=0.20"},
+    harms=_loses_inputs,
     errors=["`aspect_ratio_ids` must be provided if `pixel_values` is provided", "KeyError: 'num_patches'"],
     fixes=own_route(would_be_dropped, order=0),
 )

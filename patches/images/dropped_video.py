@@ -21,6 +21,7 @@ FAULT = Fault(
     effect="The rollout sees a prompt's video, and the loss does not.",
     remedy="The model's inputs come from its own processor, videos included.",
     affects={"trl": ">=0.25"},
+    harms=lambda subject: subject.takes("video", "audio") or hasattr(subject.processor, "video_processor"),
     trainers=BATCHED,
     fixes=own_route(has_more_than_pictures, order=1),
 )

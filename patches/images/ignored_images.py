@@ -15,6 +15,7 @@ from vlfix._engine.releases import matches
 from vlfix._engine.stack import version_of
 from vlfix._seams.forward import is_compiling
 from vlfix._seams.models import takes, token_id
+from vlfix._seams.subject import Subject
 from vlfix._seams.trainers.adapters import AtTrainer, bare_model, sees_images, state_of
 from vlfix._seams.trainers.rows import READ_AHEAD, has_image_column, images_of, opening_rows
 
@@ -106,6 +107,7 @@ FAULT = Fault(
     effect="The trainer ignores an image column that it does not know, and trains on the text alone.",
     remedy="The run stops before its first step, and names the column and the release that takes it.",
     affects={"trl": ">=0.14,<0.24"},
+    harms=Subject.sees_pictures,
     errors=["`images` are expected as arguments to a `PaliGemmaProcessor` instance"],
     fixes=[
         AtTrainer("batches", around=watch_the_model, only_on={"trl": ">=0.15,<0.16"}),

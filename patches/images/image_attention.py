@@ -8,6 +8,7 @@ from typing import Any
 from vlfix._engine.call import Call
 from vlfix._engine.records import EachClass, Fault, Wrap
 from vlfix._seams.models import Tensor, is_built_in, names_used
+from vlfix._seams.subject import built_on
 
 
 def _image_numbers(types: Tensor) -> Tensor:
@@ -40,6 +41,8 @@ FAULT = Fault(
     effect="With several images in a sample, Gemma3's earlier images see the later ones.",
     remedy="Two-way attention stays inside each image.",
     affects={"transformers": ">=4.50,<4.52 or >=4.53,<4.54"},
+    harms=built_on("gemma3"),
+    stock_runs=[{"trl": ">=0.24"}],
     fixes=[
         EachClass(
             "_update_causal_mask",

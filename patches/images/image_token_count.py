@@ -3,6 +3,7 @@
 from vlfix._engine.call import Call
 from vlfix._engine.records import Fault, Wrap
 from vlfix._seams.forward import EMBEDDINGS
+from vlfix._seams.subject import built_on
 from vlfix.patches.images._mergers import scatter_checked
 
 
@@ -28,6 +29,8 @@ FAULT = Fault(
     effect="LLaVA rejects a batch whose first row does not have exactly one image.",
     remedy="Image tokens are counted over the whole batch.",
     affects={"transformers": ">=4.46,<4.46.2"},
+    harms=built_on("llava"),
+    stock_runs=(),
     errors=["Image features and image tokens do not match: tokens: 8, features 4"],
     fixes=[
         Wrap(

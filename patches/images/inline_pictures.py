@@ -4,6 +4,7 @@ With a `rollout_func`, and on releases that read only the columns, a picture ins
 """
 
 from vlfix._engine.records import Fault
+from vlfix._seams.subject import Subject
 from vlfix._seams.trainers.adapters import BATCHED, names_in_the_rollout
 from vlfix._seams.trainers.own_route import own_route
 from vlfix._seams.trainers.rollout import Rollout
@@ -27,6 +28,8 @@ FAULT = Fault(
     effect="The rollout sees the pictures inside a prompt, and the loss does not.",
     remedy="The model's inputs come from its own processor, for the whole prompt.",
     affects={"trl": ">=0.25"},
+    harms=Subject.sees_pictures,
+    stock_runs=(),
     requires=["skipped-batches"],
     trainers=BATCHED,
     fixes=own_route(has_pictures_that_trl_misses, order=2),

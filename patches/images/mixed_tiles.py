@@ -4,6 +4,7 @@ from typing import Any
 
 from vlfix._engine.call import Call
 from vlfix._engine.records import DECLINED, Fault, Wrap
+from vlfix._seams.subject import built_on
 
 _PROCESSOR = "transformers.models.lfm2_vl.image_processing_lfm2_vl_fast:Lfm2VlImageProcessorFast"
 
@@ -25,5 +26,6 @@ FAULT = Fault(
     effect="LFM2-VL's pictures get each other's tiles, or their own in the wrong order.",
     remedy="Each picture is tiled by itself.",
     affects={"transformers": ">=4.57,<5.1"},
+    harms=built_on("lfm2_vl"),
     fixes=[Wrap(f"{_PROCESSOR}.crop_image_to_patches", split=one_picture_at_a_time, needs=("image",))],
 )

@@ -7,6 +7,7 @@ from typing import Any
 
 from vlfix._engine.call import Call
 from vlfix._engine.records import Fault, Wrap
+from vlfix._seams.subject import built_on
 
 
 def hide_the_blank_slots(call: Call, result: Any) -> Any:
@@ -29,6 +30,8 @@ FAULT = Fault(
     effect="In Mllama, the text before a row's first image reads the blank images that pad the row.",
     remedy="Those images are masked.",
     affects={"transformers": ">=4.45"},
+    harms=built_on("mllama"),
+    stock_runs=[{"trl": ">=0.24"}],
     fixes=[
         Wrap(
             "transformers.models.mllama.modeling_mllama:_prepare_cross_attention_mask",

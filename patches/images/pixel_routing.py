@@ -41,6 +41,7 @@ FAULT = Fault(
     effect="When rows have different numbers of images, the loss gives rows each other's images, or crashes.",
     remedy="Pixels go to rows by the layout that their tensors have.",
     affects={"trl": ">=0.24"},
+    harms=lambda subject: subject.sees_pictures() and not subject.takes("image_grid_thw"),
     requires=["text-only-rows"],
     errors=["Image features and image tokens do not match"],
     fixes=[

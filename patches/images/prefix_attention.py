@@ -35,6 +35,7 @@ FAULT = Fault(
     effect="In PaliGemma's loss, each token of a completion sees the tokens after it.",
     remedy="A completion gets the suffix's token type.",
     affects={"trl": ">=0.20"},
+    harms=lambda subject: subject.is_built_on("paligemma") or has_two_way_prefix(subject.processor),
     fixes=[
         *own_route(has_a_prefix, order=3),
         EachClass(

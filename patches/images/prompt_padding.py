@@ -7,6 +7,7 @@ from typing import Any
 
 from vlfix._engine.call import Call
 from vlfix._engine.records import Fault
+from vlfix._seams.subject import Subject
 from vlfix._seams.trainers.rollout import NO_PADDING, Rollout, at_processor
 
 
@@ -17,6 +18,16 @@ def pad_only_on_request(rollout: Rollout, call: Call) -> Any:
     return call.run()
 
 
+def _pads_unasked(subject: Subject) -> bool:
+    if not subject.sees_pictures():
+        return False
+    prompts = [sample.prompt for sample in subject.unequal_rows()]
+    if isinstance(prompts[0], str):
+        return False
+    short, long = subject.processor.apply_chat_template(prompts, tokenize=True, return_dict=True)["input_ids"]
+    return len(short) == len(long)
+
+
 FAULT = Fault(
     id="prompt-padding",
     kind="wrong",
@@ -24,5 +35,6 @@ FAULT = Fault(
     effect="The processor pads unasked, and the rollout and the loss both attend to the pad tokens.",
     remedy="Where the trainer asks for no padding, the processor is told so.",
     affects={"trl": ">=0.29.1"},
+    harms=_pads_unasked,
     fixes=[*at_processor("__call__", pad_only_on_request, NO_PADDING)],
 )

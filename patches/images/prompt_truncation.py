@@ -10,6 +10,7 @@ from vlfix._engine.call import Call
 from vlfix._engine.messages import announce
 from vlfix._engine.records import Fault
 from vlfix._seams.models import token_id
+from vlfix._seams.subject import Subject
 from vlfix._seams.trainers.adapters import GRPO, AtTrainer, bare_model, sees_images, state_of
 from vlfix._seams.trainers.rollout import TRUNCATION, Rollout, at_processor
 from vlfix._seams.trainers.rows import READ_AHEAD, images_of, in_parts, opening_rows
@@ -87,6 +88,7 @@ FAULT = Fault(
     effect="max_prompt_length cuts image tokens, which crashes, or the assistant header, which is silent.",
     remedy="Such a cut is refused, with the prompt's length.",
     affects={"trl": ">=0.20,<0.26"},
+    harms=Subject.sees_pictures,
     errors=["Mismatch in `image` token count between text and `input_ids`", "is too small for the protected tokens"],
     fixes=[
         *at_processor("__call__", check_the_batch, TRUNCATION),

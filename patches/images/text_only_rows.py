@@ -9,6 +9,7 @@ from typing import Any
 from vlfix._engine.call import Call
 from vlfix._engine.records import DECLINED, Fault
 from vlfix._engine.stack import is_loaded_within
+from vlfix._seams.subject import Subject
 from vlfix._seams.trainers.adapters import BATCHED, AtTrainer, adapter_of, sees_images, state_of
 from vlfix._seams.trainers.encodings import token_fields, token_rows, with_blank_rows
 from vlfix._seams.trainers.own_route import own_route
@@ -111,6 +112,7 @@ FAULT = Fault(
     effect="A text-only row among image rows, or a micro-batch with no image, crashes the step.",
     remedy="Such rows are processed apart from the others, and such micro-batches get no pixels.",
     affects={"trl": ">=0.24"},
+    harms=Subject.sees_pictures,
     errors=[
         "object of type 'NoneType' has no len()",
         "only a single or a list of entries is supported but got type=<class 'NoneType'>",

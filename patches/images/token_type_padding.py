@@ -7,6 +7,8 @@ from typing import Any
 
 from vlfix._engine.call import Call
 from vlfix._engine.records import Fault
+from vlfix._engine.stack import is_loaded_within
+from vlfix._seams.subject import Subject
 from vlfix._seams.trainers.encodings import PER_TOKEN, token_fields, token_rows
 from vlfix._seams.trainers.rollout import PADDING, Rollout, at_processor
 
@@ -28,6 +30,14 @@ def pad_left(_: Rollout, call: Call) -> Any:
     return output
 
 
+def _has_types_on_the_wrong_side(subject: Subject) -> bool:
+    if not subject.gets_token_types():
+        return False
+    if is_loaded_within("trl", ">=0.29.1"):
+        subject.encoder.run(subject.unequal_rows(), is_padded=False)  # a processor that needs a rectangle raises
+    return bool(subject.tokenizer is None or subject.tokenizer.padding_side == "right")
+
+
 FAULT = Fault(
     id="token-type-padding",
     kind="wrong",
@@ -35,6 +45,7 @@ FAULT = Fault(
     effect="With a processor that pads on the right, the loss misplaces the image, while the logged KL reads 0.",
     remedy="The trainer's processor calls all pad on the left.",
     affects={"trl": ">=0.24"},
+    harms=_has_types_on_the_wrong_side,
     upstream=["https://github.com/huggingface/trl/issues/5785"],
     fixes=[*at_processor("__call__", pad_left, PADDING)],
 )

@@ -5,6 +5,7 @@ The types are then one column wider than the ids, and Gemma3 reads them from the
 
 from vlfix._engine.call import Call
 from vlfix._engine.records import Fault
+from vlfix._seams.subject import Subject
 from vlfix._seams.trainers.adapters import AtTrainer
 from vlfix._seams.trainers.scoring import at_scoring
 
@@ -17,6 +18,10 @@ def drop_second_bos(call: Call) -> None:
             call.set(name, types[:, -width:])
 
 
+def _adds_a_token(subject: Subject) -> bool:
+    return subject.gets_token_types() and bool(subject.processor.tokenizer("")["input_ids"])
+
+
 FAULT = Fault(
     id="token-type-shift",
     kind="wrong",
@@ -24,5 +29,6 @@ FAULT = Fault(
     effect="The loss sees Gemma3's image one token to the right of where the rollout saw it.",
     remedy="Token types are lined up with the ids.",
     affects={"trl": ">=0.24"},
+    harms=_adds_a_token,
     fixes=[at_scoring(prepare=drop_second_bos), AtTrainer("hidden states", prepare=drop_second_bos, order=1)],
 )

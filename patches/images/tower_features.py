@@ -10,6 +10,7 @@ from typing import Any
 from vlfix._engine.call import Call
 from vlfix._engine.records import Fault, Wrap
 from vlfix._seams.models import Tensor
+from vlfix._seams.subject import built_on
 
 _FILE = "transformers.models.mllama.modeling_mllama"
 
@@ -54,6 +55,7 @@ FAULT = Fault(
     effect="Mllama's language model gets image features from other tower layers than it was trained on.",
     remedy="The features come from the layers that its first releases used.",
     affects={"transformers": ">=4.55"},
+    harms=built_on("mllama"),
     upstream=["https://github.com/huggingface/transformers/pull/39785"],
     fixes=[
         Wrap(

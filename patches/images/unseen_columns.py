@@ -1,40 +1,15 @@
 """A trainer gives the model only the columns that it knows by name. Pictures in any other are silently left out."""
 
-import inspect
-import re
-from collections.abc import Mapping
 from typing import Any
 
 from vlfix._engine.call import Call
 from vlfix._engine.messages import warn
 from vlfix._engine.records import Fault
+from vlfix._seams.subject import Subject
 from vlfix._seams.trainers.adapters import AtTrainer, sees_images, state_of
+from vlfix._seams.trainers.columns import media_in, named_by_the_rewards
 from vlfix._seams.trainers.planning import PLAN
 from vlfix._seams.trainers.rollout import current_rollout
-
-_PICTURE_FILE = re.compile(r"\S.*\.(png|jpe?g|webp|bmp|gif|tiff?)", re.IGNORECASE)
-_VIDEO_FILE = re.compile(r"\S.*\.(mp4|avi|mov|mkv|webm)", re.IGNORECASE)
-
-
-def _kind(cell: Any) -> str | None:
-    """Whether a cell holds "pictures" or "videos", in any of the forms that datasets give them."""
-    if isinstance(cell, list | tuple):
-        return _kind(cell[0]) if cell else None
-    if isinstance(cell, Mapping):
-        return (_kind(cell.get("path")) or "pictures") if cell.keys() == {"bytes", "path"} else None
-    if isinstance(cell, str):
-        return "pictures" if _PICTURE_FILE.fullmatch(cell) else "videos" if _VIDEO_FILE.fullmatch(cell) else None
-    if type(cell).__module__.startswith("PIL."):
-        return "pictures"
-    if type(cell).__name__ in ("VideoDecoder", "VideoReader"):
-        return "videos"
-    shape = getattr(cell, "shape", ())
-    return {3: "pictures", 4: "videos"}.get(len(shape)) if 3 in (*shape[-3:-2], *shape[-1:]) else None
-
-
-def _named_by_the_user(trainer: Any) -> set[str]:
-    functions = [function for function in getattr(trainer, "reward_funcs", ()) if inspect.isroutine(function)]
-    return {name for function in functions for name in inspect.signature(function).parameters}
 
 
 def warn_of_unseen_columns(call: Call) -> Any:
@@ -43,11 +18,15 @@ def warn_of_unseen_columns(call: Call) -> Any:
     if rollout is None or has_own_way or not sees_images(trainer):
         return call.run()
     known = ["images", "image"] if call.accepts("prompts") else ["image"]
-    skipped = {next((name for name in known if name in rollout.rows[0]), None), "prompt", *_named_by_the_user(trainer)}
+    skipped = {
+        next((name for name in known if name in rollout.rows[0]), None),
+        "prompt",
+        *named_by_the_rewards(trainer),
+    }
     skipped |= {"images"} if call.accepts("inputs") and not call.accepts("model") else set()  # for ignored-images
     for row, sample in zip(rollout.rows, rollout.samples, strict=False):
         for name, cell in row.items():
-            kind = None if name in skipped else _kind(cell)
+            kind = None if name in skipped else media_in(cell)
             # Beside a picture that the model does see, a path or a mask is most likely a record of it.
             if kind and not sample.media("image" if kind == "pictures" else "video"):
                 _warn_once(trainer, name, kind, known[0])
@@ -71,5 +50,6 @@ FAULT = Fault(
     effect="The model trains without the pictures or videos of a column that the trainer does not know.",
     remedy="One warning names the column, and what to do.",
     affects={"trl": ">=0.20"},
+    harms=Subject.sees_pictures,
     fixes=[*PLAN, AtTrainer("planning", around=warn_of_unseen_columns, order=-85)],
 )

@@ -5,6 +5,7 @@ Qwen2-VL writes frames with the video token and looks for the image token. GLM-4
 
 from vlfix._engine.call import Call
 from vlfix._engine.records import EachClass, Fault, Wrap
+from vlfix._engine.stack import is_loaded_within
 from vlfix._seams.forward import EMBEDDINGS
 from vlfix._seams.rope_index import VIDEO, kinds_of
 from vlfix.patches.images._mergers import scatter_checked
@@ -36,6 +37,8 @@ FAULT = Fault(
     effect="Qwen2-VL or GLM-4V rejects every video.",
     remedy="Video features go to the tokens of the video's frames.",
     affects={"transformers": ">=4.54,<4.56"},
+    harms=lambda subject: subject.is_built_on("qwen2_vl" if is_loaded_within("transformers", "<4.55") else "glm4v"),
+    stock_runs=[{"trl": ">=0.25"}],
     errors=[
         "Video features and video tokens do not match: tokens: 0, features 4",
         "Videos features and video tokens do not match: tokens: 0, features 8",

@@ -12,6 +12,7 @@ from vlfix._seams.forward import TOKEN_TYPES
 from vlfix._seams.generate import GENERATE, IMAGE_TYPES
 from vlfix._seams.models import Tensor, is_decoding, names_used, takes, token_id
 from vlfix._seams.rope_index import has_grids, kinds_of
+from vlfix._seams.subject import Subject
 
 
 def _are_ids(value: Tensor) -> bool:
@@ -91,6 +92,11 @@ def _takes_kinds(cls: type) -> bool:
     return takes(cls, "forward", "mm_token_type_ids", "image_grid_thw")
 
 
+def _needs_types(subject: Subject) -> bool:
+    is_told = subject.has_class(lambda cls: _takes_kinds(cls) or _demands_kinds(cls))
+    return is_told or hasattr(subject.model.config, "mm_tokens_per_image")
+
+
 FAULT = Fault(
     id="missing-token-types",
     kind="wrong",
@@ -98,6 +104,8 @@ FAULT = Fault(
     effect="Without token types, M-RoPE models use flat positions and Gemma3 masks its images wrongly.",
     remedy="Missing token types are derived from the ids.",
     affects={"transformers": ">=4.50"},
+    harms=_needs_types,
+    stock_runs=[{"trl": "<0.24"}, {"transformers": ">=5.3", "trl": "<0.29.1"}],
     errors=[
         "Multimodal data was passed (via `image_grid_thw` or `video_grid_thw`) but `mm_token_type_ids` is missing",
         "`token_type_ids` is required as a model input when training",

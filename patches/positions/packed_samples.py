@@ -13,6 +13,7 @@ from vlfix._engine.records import EachClass, Fault
 from vlfix._seams.forward import PACK_MASK, PACK_POSITIONS, assert_in_graph, holds_no_values, is_one_graph
 from vlfix._seams.models import Module, Tensor, cache_of, is_decode_step, is_decoding, is_model, names_used, takes
 from vlfix._seams.rope_index import POSITION_MODELS, VIDEO, computes_positions, has_grids, kinds_of
+from vlfix._seams.subject import having
 from vlfix.patches.positions import _packs
 from vlfix.patches.positions._flash_packs import FLASH_FIXES
 
@@ -228,6 +229,8 @@ FAULT = Fault(
     effect="Samples packed into one row of an M-RoPE model read each other, are cut inside an image, or crash.",
     remedy="Attention stops at each sample's start, and a pack that cannot be honoured is refused.",
     affects={"transformers": ">=4.45"},
+    harms=having(computes_positions),
+    stock_runs=(),
     errors=[
         "expand(torch.LongTensor{[3, 1, 25]}, size=[1, -1]): the number of sizes provided (2) must be greater or "
         "equal to the number of dimensions in the tensor (3)",

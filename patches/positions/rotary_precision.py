@@ -14,6 +14,7 @@ from typing import Any
 from vlfix._engine.call import Call
 from vlfix._engine.records import EachClass, Fault, Wrap
 from vlfix._seams.models import Module, Tensor, is_built_in, is_model, names_used
+from vlfix._seams.subject import having
 
 _EXACT = "_vlfix_exact_frequencies"
 _layers: "weakref.WeakSet[Module]" = weakref.WeakSet()
@@ -136,6 +137,7 @@ FAULT = Fault(
     effect="A cast to half precision rounds the rotary frequencies, so far positions get wrong angles.",
     remedy="Rotary frequencies stay exact in fp32, and still follow the model between devices.",
     affects={"transformers": ">=4.45"},
+    harms=having(_is_rotary),
     errors=["Input and cos/sin must have the same dtype, got torch.float32 and torch.bfloat16"],
     upstream=[
         "https://github.com/huggingface/transformers/pull/36188",

@@ -24,6 +24,7 @@ FAULT = Fault(
     effect="Qwen2-VL trains on flat positions, while its rollouts use M-RoPE.",
     remedy="A forward with images and no positions gets them from get_rope_index.",
     affects={"transformers": ">=4.45,<4.47"},
+    stock_runs=(),
     upstream=["https://github.com/QwenLM/Qwen3-VL/issues/488"],
     fixes=[
         EachClass("forward", where=computes_positions, expects=POSITION_MODELS, prepare=add_positions, order=POSITIONS)

@@ -8,13 +8,19 @@ from typing import Any
 
 from vlfix._engine.call import Call
 from vlfix._engine.records import DECLINED, EachClass, Fault
+from vlfix._seams.models import takes
 from vlfix._seams.rope_index import has_plain_rope_index, recompute_positions
+from vlfix._seams.subject import having
 
 
 def place_videos(call: Call) -> Any:
     # Before token types came in, only the models that pace their frames in seconds were wrong.
     is_at_risk = call.accepts("second_per_grid_ts") or call.accepts("mm_token_type_ids")
     return recompute_positions(call) if is_at_risk and call.get("video_grid_thw") is not None else DECLINED
+
+
+def _is_at_risk(cls: type) -> bool:
+    return any(takes(cls, "get_rope_index", name) for name in ("second_per_grid_ts", "mm_token_type_ids"))
 
 
 FAULT = Fault(
@@ -24,6 +30,8 @@ FAULT = Fault(
     effect="Video frames get wrong M-RoPE positions; at two frames a second or more they all share one time.",
     remedy="Inputs with a video get their positions from the M-RoPE rule.",
     affects={"transformers": ">=4.52,<5.27"},
+    harms=having(_is_at_risk),
+    stock_runs=[{"trl": ">=0.25"}],
     upstream=["https://github.com/huggingface/transformers/issues/48669"],
     fixes=[
         EachClass(

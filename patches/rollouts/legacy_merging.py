@@ -28,6 +28,7 @@ FAULT = Fault(
     effect="LLaVA's rollout attends to padding, and a batch with no image crashes.",
     remedy="Inputs with no image stay out of the path for old-style prompts.",
     affects={"transformers": ">=4.46,<4.48"},
+    stock_runs=(),
     errors=["'NoneType' object has no attribute 'shape'"],
     fixes=[
         EachClass(

@@ -87,6 +87,7 @@ FAULT = Fault(
     effect="With checkpointing on, a rollout ignores the image or the whole prompt after its first token, or crashes.",
     remedy="generate() runs with the checkpointing flags cleared and the KV cache on.",
     affects={"transformers": ">=4.45"},
+    stock_runs=[{"trl": "<0.22"}],
     errors=[
         "The shape of the mask [15] at index 0 does not match the shape of the indexed tensor [1] at index 0",
         "shape mismatch: value tensor of shape [9600, 4096] cannot be broadcast to indexing result of shape [0, 4096]",

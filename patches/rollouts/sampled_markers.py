@@ -7,6 +7,7 @@ from vlfix._engine.call import Call
 from vlfix._engine.messages import announce
 from vlfix._engine.records import Fault
 from vlfix._seams.generate import MARKERS, with_settings
+from vlfix._seams.subject import Subject
 from vlfix._seams.trainers.adapters import sees_images, state_of
 from vlfix._seams.trainers.markers import markers_of
 from vlfix._seams.trainers.rollout import Rollout, at_sampling
@@ -48,6 +49,7 @@ FAULT = Fault(
     effect="A sampled image placeholder or vision-start token crashes the run, perhaps days in.",
     remedy="Those tokens are suppressed in rollouts, beside the user's own list.",
     affects={"trl": ">=0.20"},
+    harms=Subject.sees_pictures,
     errors=["Image features and image tokens do not match", "index 590 is out of bounds for dimension 0 with size 590"],
     upstream=["https://github.com/StarsfieldAI/R1-V/issues/91"],
     fixes=[*at_sampling(suppress_markers, MARKERS)],

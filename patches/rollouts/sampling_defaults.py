@@ -7,7 +7,9 @@ both, so the trainer's settings are passed that way where the two differ.
 from vlfix._engine.call import Call
 from vlfix._engine.messages import announce
 from vlfix._engine.records import Fault
+from vlfix._engine.stack import is_loaded_within
 from vlfix._seams.generate import SAMPLING, with_settings
+from vlfix._seams.subject import Subject
 from vlfix._seams.trainers.adapters import state_of
 from vlfix._seams.trainers.rollout import Rollout, at_sampling
 
@@ -31,6 +33,12 @@ def prefer_the_trainer(rollout: Rollout, call: Call) -> None:
         announce(f"rollouts use the trainer's {', '.join(told)}, not the checkpoint's")
 
 
+def _has_defaults(subject: Subject) -> bool:
+    own = subject.model.generation_config
+    is_own = any(getattr(own, name) != getattr(type(own)(), name) for name in _SETTINGS if name != "do_sample")
+    return is_own or is_loaded_within("transformers", ">=5")  # where a top_k of None means 50
+
+
 FAULT = Fault(
     id="sampling-defaults",
     kind="wrong",
@@ -38,6 +46,7 @@ FAULT = Fault(
     effect="temperature=1.0 gives way to the checkpoint's near-greedy default, so a group's rollouts are all alike.",
     remedy="Rollouts use the trainer's sampling settings.",
     affects={"trl": ">=0.20,<0.26.2"},
+    harms=_has_defaults,
     upstream=["https://github.com/huggingface/trl/issues/5783"],
     fixes=[*at_sampling(prefer_the_trainer, SAMPLING)],
 )

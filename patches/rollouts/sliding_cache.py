@@ -6,6 +6,7 @@ the window's edge in a long one. Rolling the other way first cancels it, and nee
 
 from vlfix._engine.call import Call
 from vlfix._engine.records import Fault, Wrap
+from vlfix._seams.subject import built_on
 
 
 def cancel_early_roll(call: Call) -> None:
@@ -26,6 +27,8 @@ FAULT = Fault(
     effect="Gemma3's cached rollout forgets a token when its sliding cache fills up.",
     remedy="The cache rolls only once it is full.",
     affects={"transformers": ">=4.50,<4.52"},
+    harms=built_on("gemma2", "gemma3", "cohere2"),
+    stock_runs=(),
     fixes=[
         Wrap(
             "transformers.cache_utils:HybridCache._sliding_update",

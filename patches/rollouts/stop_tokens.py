@@ -11,6 +11,7 @@ from vlfix._engine.messages import announce, warn
 from vlfix._engine.records import Fault, Wrap
 from vlfix._seams.generate import GENERATE, STOP_TOKENS, with_settings
 from vlfix._seams.models import Tensor
+from vlfix._seams.subject import Subject
 from vlfix._seams.trainers.adapters import BATCHED, AtTrainer, bare_model, state_of
 from vlfix._seams.trainers.rollout import Rollout, at_sampling, current_rollout, rollout_by
 
@@ -85,6 +86,11 @@ def restore_for_the_loss(call: Call, batch: dict[str, Any]) -> dict[str, Any]:
     return batch
 
 
+def _has_other_stops(subject: Subject) -> bool:
+    declared = _listed(subject.model.generation_config.eos_token_id)
+    return bool(set(declared) - {subject.tokenizer.eos_token_id}) if subject.tokenizer else len(declared) > 1
+
+
 FAULT = Fault(
     id="stop-tokens",
     kind="wrong",
@@ -92,6 +98,7 @@ FAULT = Fault(
     effect="Completions run on past the end of the turn, and the loss trains on what follows.",
     remedy="A completion ends at any stop token of the checkpoint, or at those of generation_kwargs.",
     affects={"trl": ">=0.20,<1.14.2"},
+    harms=_has_other_stops,
     trainers=BATCHED,
     upstream=["https://github.com/huggingface/trl/issues/7039"],
     fixes=[

@@ -6,6 +6,7 @@ from vlfix._engine.call import Call
 from vlfix._engine.records import EachClass, Fault, Wrap
 from vlfix._seams.generate import PREPARE_INPUTS
 from vlfix._seams.models import is_decoding, takes
+from vlfix._seams.subject import having
 
 
 def keep_images(call: Call) -> Any:
@@ -37,6 +38,8 @@ FAULT = Fault(
     effect="With use_cache=False, Idefics2, Idefics3 and SmolVLM lose the image after the first token, or crash.",
     remedy="Every uncached step gets the images.",
     affects={"transformers": ">=4.45,<4.46 or >=5.0,<5.4"},
+    harms=having(_is_idefics),
+    stock_runs=(),
     errors=["'tuple' object has no attribute 'get_seq_length'"],
     fixes=[
         EachClass(

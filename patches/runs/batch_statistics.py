@@ -42,6 +42,7 @@ FAULT = Fault(
     effect="A picture's features depend on the other pictures in its batch, so the rollout and the loss disagree.",
     remedy="Those layers use their saved statistics. Their weights still train.",
     affects={"trl": ">=0.20"},
+    harms=lambda subject: any(vars(layer).get("track_running_stats") for layer in submodules(subject.model)),
     fixes=[
         *PLAN,
         *at_sampling(lambda rollout, _: _use_running_statistics(rollout.trainer), STATISTICS),

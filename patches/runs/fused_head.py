@@ -106,6 +106,7 @@ FAULT = Fault(
     effect="The loss works out other logits than the model does, or finds no backbone and crashes.",
     remedy="Such a model is scored from its own logits.",
     affects={"trl": ">=1.15"},
+    harms=lambda subject: difference(subject.model),
     requires=["dropped-inputs"],
     errors=["'Llama4CausalLMOutputWithPast' object has no attribute 'last_hidden_state'"],
     fixes=[

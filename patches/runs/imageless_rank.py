@@ -9,6 +9,7 @@ from typing import Any
 from vlfix._engine.call import Call
 from vlfix._engine.records import DECLINED, Fault, Wrap
 from vlfix._seams.generate import BLANK_ROW, GENERATE
+from vlfix._seams.subject import Subject
 from vlfix._seams.trainers import tickets
 from vlfix._seams.trainers.adapters import BATCHED, AtTrainer, sees_images, state_of, uses_fsdp
 from vlfix._seams.trainers.encoder import encoder_of
@@ -147,6 +148,7 @@ FAULT = Fault(
     effect="On several ranks, a rank whose batch has no image leaves the others waiting, and the job hangs.",
     remedy="That rank runs the tower on a blank picture, whose gradient is zero.",
     affects={"trl": ">=0.24"},
+    harms=Subject.sees_pictures,
     requires=["text-only-rows"],
     errors=["Detected a disagreement on list length between rank0 and rank1"],
     upstream=["https://github.com/huggingface/trl/issues/3934"],

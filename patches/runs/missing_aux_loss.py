@@ -7,6 +7,7 @@ from vlfix._engine.messages import warn
 from vlfix._engine.records import Fault
 from vlfix._engine.stack import is_loaded_within
 from vlfix._seams.models import Module, beneath_peft, is_built_in, names_used
+from vlfix._seams.subject import Subject
 from vlfix._seams.trainers.adapters import GRPO, RLOO, AtTrainer, bare_model
 from vlfix.patches.runs.fused_head import difference
 
@@ -32,6 +33,12 @@ def ask_for_none(call: Call, result: Any) -> Any:
     return result
 
 
+def _is_asked_for_one(subject: Subject) -> bool:
+    model = subject.model
+    is_left_to_trl = is_loaded_within("trl", ">=1.15") and not difference(model)
+    return hasattr(model.config.get_text_config(), "output_router_logits") and _has_none(model) and not is_left_to_trl
+
+
 FAULT = Fault(
     id="missing-aux-loss",
     kind="crash",
@@ -39,6 +46,7 @@ FAULT = Fault(
     effect="The first step crashes, looking for a loss that the model does not return.",
     remedy="The run goes on without that term, and says so.",
     affects={"trl": ">=1.7"},
+    harms=_is_asked_for_one,
     requires=["dropped-inputs", "fused-head"],
     trainers=(GRPO.name, RLOO.name),
     errors=["'Llama4CausalLMOutputWithPast' object has no attribute 'aux_loss'"],

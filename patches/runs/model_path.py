@@ -2,6 +2,7 @@
 
 from vlfix._engine.call import Call
 from vlfix._engine.records import Fault, Wrap
+from vlfix._seams.subject import built_on
 
 
 def keep_the_path(call: Call) -> None:
@@ -17,6 +18,7 @@ FAULT = Fault(
     effect="The model forgets where it came from, so the trainer cannot load anything from there.",
     remedy="The config gives back the path that the model was loaded from.",
     affects={"transformers": "==4.57.5"},
+    harms=built_on("qwen2_vl", "qwen2_5_vl"),
     errors=["Can't load the configuration of ''"],
     fixes=[Wrap("transformers.modeling_utils:PreTrainedModel.__init__", prepare=keep_the_path, needs=("config",))],
 )

@@ -27,6 +27,7 @@ FAULT = Fault(
     effect="Every second micro-batch of a rollout is never trained on.",
     remedy="Each micro-batch is counted once.",
     affects={"trl": ">=0.26,<0.27"},
+    stock_runs=(),
     trainers=[RLOO.name],
     fixes=[AtTrainer("batches", around=count_once, order=1)],
 )

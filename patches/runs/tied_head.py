@@ -3,16 +3,23 @@
 Such a checkpoint holds no head of its own, so the head loads at random.
 """
 
+from collections.abc import Mapping
+from typing import Any
+
 from vlfix._engine.call import Call
 from vlfix._engine.records import Fault, Wrap
 
 _KEY = "tie_word_embeddings"
 
 
+def _is_only_in_the_text_config(saved: Mapping[str, Any]) -> bool:
+    text = saved.get("text_config")
+    return _KEY not in saved and isinstance(text, dict) and text.get(_KEY) is True
+
+
 def read_it_from_the_text_config(call: Call) -> None:
     saved = call.get("config_dict")
-    text = saved.get("text_config")
-    if _KEY not in saved and _KEY not in call.kwargs and isinstance(text, dict) and text.get(_KEY) is True:
+    if _KEY not in call.kwargs and _is_only_in_the_text_config(saved):
         call.set("config_dict", saved | {_KEY: True})
 
 
@@ -23,6 +30,7 @@ FAULT = Fault(
     effect="The head is not tied to the embeddings, and loads with random weights.",
     remedy="The text config's setting counts when the outer config has none.",
     affects={"transformers": ">=5.0"},
+    harms=lambda subject: _is_only_in_the_text_config(subject.saved_config),
     upstream=["https://github.com/huggingface/transformers/issues/45857"],
     fixes=[
         Wrap(

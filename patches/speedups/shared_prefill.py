@@ -37,7 +37,7 @@ def mark_the_prefill(call: Call) -> None:
     if scope is None or scope.model is None or scope.completion_length is not None:
         return
     tokens = call.get("input_ids") if call.get("inputs_embeds") is None else call.get("inputs_embeds")
-    if tokens is None or 1 in tokens.shape[:2] or (cache := cache_of(call)) is None or cache.get_seq_length():
+    if tokens is None or 1 in tokens.shape[:2] or ((cache := cache_of(call)) is not None and cache.get_seq_length()):
         return
     if reason := _decoders.decoder_hazard(call, scope):
         return stand_aside(ID, reason)

@@ -7,6 +7,7 @@ from typing import Any
 
 from vlfix._engine.call import Call
 from vlfix._engine.records import DECLINED, Fault, Wrap
+from vlfix._seams.subject import Subject
 from vlfix._seams.trainers.adapters import BATCHED, AtTrainer, state_of
 from vlfix._seams.trainers.planning import PLAN
 from vlfix._seams.trainers.rollout import rollout_through_vllm
@@ -49,6 +50,7 @@ FAULT = Fault(
     effect="A rank whose batch has no image falls out of step with the others, and the job hangs.",
     remedy="All ranks gather the pictures for the log together, at the rollout's end.",
     affects={"trl": ">=0.24", "vllm": ">=0.10"},
+    harms=Subject.sees_pictures,
     requires=["vllm-prompts", "imageless-rank", "text-only-rows"],
     trainers=BATCHED,
     fixes=[

@@ -10,6 +10,7 @@ from typing import Any
 from vlfix._engine.call import Call
 from vlfix._engine.messages import announce
 from vlfix._engine.records import Fault
+from vlfix._seams.subject import Subject
 from vlfix._seams.trainers.adapters import state_of
 from vlfix._seams.trainers.markers import markers_of
 from vlfix._seams.trainers.rollout import Rollout
@@ -66,6 +67,7 @@ FAULT = Fault(
     effect="A sampled placeholder crashes the run, perhaps days in.",
     remedy="Those tokens are suppressed, beside the user's own bias.",
     affects={"trl": ">=0.20", "vllm": ">=0.10"},
+    harms=Subject.sees_pictures,
     requires=["vllm-prompts"],
     errors=["Image features and image tokens do not match"],
     fixes=[*at_the_engine(in_the_engine, MARKERS), *at_the_client(in_the_request, MARKERS)],

@@ -11,6 +11,7 @@ from typing import Any
 from vlfix._engine.call import Call
 from vlfix._engine.records import Fault
 from vlfix._seams.models import token_id
+from vlfix._seams.subject import Subject
 from vlfix._seams.trainers.adapters import bare_model, state_of
 from vlfix._seams.trainers.rollout import Rollout
 from vlfix._seams.vllm import CLIENT, PROMPTS, at_the_engine, in_rollouts
@@ -114,6 +115,7 @@ FAULT = Fault(
     effect="vLLM expands each picture's tokens a second time, so it samples from another prompt than the loss scores.",
     remedy="vLLM gets the placeholders unexpanded, and the run stops if its prompt still differs.",
     affects={"trl": ">=0.29.1", "vllm": ">=0.10"},
+    harms=Subject.sees_pictures,
     upstream=["https://github.com/huggingface/trl/issues/6294", "https://github.com/huggingface/trl/issues/6401"],
     fixes=[
         *at_the_engine(colocated, PROMPTS),

@@ -5,6 +5,7 @@ from typing import Any
 from vlfix._engine.call import Call
 from vlfix._engine.messages import announce, warn
 from vlfix._engine.records import Fault
+from vlfix._seams.subject import Subject
 from vlfix._seams.trainers.adapters import AtTrainer, state_of
 from vlfix._seams.trainers.rollout import Rollout, rollout_through_vllm
 from vlfix._seams.vllm import SETTINGS, at_the_engine
@@ -50,6 +51,7 @@ FAULT = Fault(
     effect="vLLM resizes or normalises the pictures in another way than the loss does.",
     remedy="A colocated engine gets the trainer's settings. With a server, a warning names them.",
     affects={"trl": ">=0.20", "vllm": ">=0.10"},
+    harms=Subject.sees_pictures,
     requires=["vllm-prompts"],
     fixes=[*at_the_engine(pass_them_on, SETTINGS), AtTrainer("planning", around=warn_of_them, order=6)],
 )

@@ -8,6 +8,7 @@ from typing import Any
 from vlfix._engine.call import Call
 from vlfix._engine.messages import warn
 from vlfix._engine.records import Fault, Wrap
+from vlfix._seams.subject import Subject
 from vlfix._seams.vllm import CLIENT, ENGINE
 
 
@@ -33,6 +34,7 @@ FAULT = Fault(
     effect="vLLM samples with the features that older weights gave the picture.",
     remedy="vLLM's cache of features is cleared with its prefix cache.",
     affects={"trl": ">=0.20", "vllm": ">=0.10"},
+    harms=Subject.sees_pictures,
     requires=["vllm-prompts"],
     fixes=[
         Wrap(f"{ENGINE}.reset_prefix_cache", after=clear_in_the_engine),

@@ -64,7 +64,7 @@ def test_finds_misplaced_token_types(fault):
     trainer = sampling("gemma3")
     trainer.processing_class.tokenizer.padding_side = "right"
     failed, message = failure(trainer)
-    assert failed & {"rollout", "alone"} and fault in message  # on some releases the rollout shares the error
+    assert "rollout" in failed and fault in message
 
 
 @needs(trl=">=1.20")
@@ -77,7 +77,7 @@ def test_finds_pixels_dealt_to_the_wrong_rows():
 @needs(trl=">=0.20,<0.24")
 def test_finds_an_ignored_column():
     failed, message = failure(sampling("qwen2_5_vl", dataset(column="images")))
-    assert "image" in failed and "ignored-images" in message
+    assert failed == {"image"} and "ignored-images" in message
 
 
 PLANTED = {

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 import vlfix
 from vlfix import _settings
 from vlfix._cli.doctor import run_doctor
+from vlfix._cli.explain import run_explain
 from vlfix._cli.status import show_status
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    _settings.Startup.is_armed = False  # both commands look at the stock libraries first
+    _settings.Startup.is_armed = False  # the commands look at the stock libraries first
     parser = argparse.ArgumentParser(prog="vlfix", description="Correct GRPO training for vision-language models.")
     parser.add_argument("--version", action="version", version=f"vlfix {vlfix.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -19,7 +20,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     doctor = commands.add_parser("doctor", help="measure each fault here, stock and patched")
     doctor.add_argument("faults", nargs="*", metavar="FAULT", help="fault ids; all by default")
     doctor.set_defaults(run=run_doctor)
+    explain = commands.add_parser("explain", help="name the fault behind a traceback or a log")
+    explain.add_argument("file", nargs="?", default="-", metavar="FILE", help="standard input by default")
+    explain.set_defaults(run=run_explain)
     for command in (status, doctor):
+        command.add_argument("--model", metavar="PATH_OR_ID", help="answer for this model; no weight is read")
+        command.add_argument("--trust-remote-code", action="store_true", help="run the code that comes with it")
+    for command in (status, doctor, explain):
         command.add_argument("--json", action="store_true", help="print JSON")
     options = parser.parse_args(arguments)
     return int(options.run(options))

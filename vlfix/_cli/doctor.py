@@ -7,12 +7,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import vlfix
+from vlfix._cli.exits import CANNOT_RUN, HEALTHY, STILL_WRONG, cannot_run, lacks_libraries
+from vlfix._cli.model_doctor import run_on_a_model
 from vlfix._engine import registry, selection
 from vlfix._engine.report import describe_stack
-from vlfix._engine.stack import version_of
-from vlfix._lab.doctor import NOT_RUN, OK, Finding, examine, hardware, test_bench, worst
-
-_HEALTHY, _STILL_WRONG, _CANNOT_RUN = 0, 1, 2
+from vlfix._lab.doctor import NOT_RUN, OK, WRONG, Finding, Outcome, examine, hardware, test_bench, worst
 
 
 class _Progress:
@@ -30,12 +29,17 @@ class _Progress:
             print(f"{done}/{total} {label}", file=sys.stderr, flush=True)
 
 
+def _worded(outcome: Outcome, kind: str) -> str:
+    return "slow" if kind in ("waste", "speed-up") and outcome.verdict == WRONG else str(outcome)
+
+
 def _print_table(findings: Sequence[Finding]) -> None:
     rows, notes = [("fault", "cases", "stock", "patched")], []
+    kinds = {fault.id: fault.kind for fault in registry.faults()}
     for finding in findings:
         ran = sum(outcome.verdict != NOT_RUN for outcome in finding.patched.values())
         stock, patched = (worst(list(side.values())) for side in (finding.stock, finding.patched))
-        rows.append((finding.id, f"{ran}/{len(finding.patched)}", str(stock), str(patched)))
+        rows.append((finding.id, f"{ran}/{len(finding.patched)}", _worded(stock, kinds[finding.id]), str(patched)))
         for name, outcome in finding.patched.items():
             if outcome.verdict != OK:
                 why = outcome.detail or f"its fix is {finding.state}"
@@ -47,20 +51,23 @@ def _print_table(findings: Sequence[Finding]) -> None:
 
 
 def run_doctor(options: argparse.Namespace) -> int:
-    if missing := [package for package in ("torch", "transformers") if not version_of(package)]:
-        return _cannot_run(options, f"doctor runs tiny models. Install what they need: pip install {' '.join(missing)}")
+    if options.model is not None:
+        return run_on_a_model(options)
+    if problem := lacks_libraries("doctor runs tiny models", "torch", "transformers"):
+        return cannot_run(options, problem)
     try:
         chosen = registry.checked_ids(options.faults, "the command")
     except ValueError as error:
-        return _cannot_run(options, str(error))
+        return cannot_run(options, str(error))
     print("Importing torch and transformers", file=sys.stderr, flush=True)
     try:
         with test_bench():
             findings = examine([f for f in registry.faults() if f.id in chosen or not chosen], _Progress())
     except (ImportError, RuntimeError) as error:
-        return _cannot_run(options, f"this stack cannot be imported: {error}")
+        return cannot_run(options, f"this stack cannot be imported: {error}")
     report, machine = selection.status(), hardware()
-    on_stock = sum(any(outcome.is_bad for outcome in finding.stock.values()) for finding in findings)
+    faults = {fault.id for fault in registry.faults() if fault.kind != "speed-up"}
+    on_stock = sum(any(outcome.is_bad for outcome in f.stock.values()) for f in findings if f.id in faults)
     remaining = sum(any(outcome.is_bad for outcome in finding.patched.values()) for finding in findings)
     has_run = any(outcome.verdict != NOT_RUN for f in findings for outcome in f.patched.values())
     if options.json:
@@ -71,11 +78,4 @@ def run_doctor(options: argparse.Namespace) -> int:
         print(f"vlfix {vlfix.__version__} on {describe_stack(report)}; {machine}\n")
         _print_table(findings)
         print(f"Faults shown: {on_stock} on stock, {remaining} after patching." if has_run else "No probe could run.")
-    return _STILL_WRONG if remaining else _HEALTHY if has_run else _CANNOT_RUN
-
-
-def _cannot_run(options: argparse.Namespace, reason: str) -> int:
-    print(f"vlfix: {reason}", file=sys.stderr)
-    if options.json:
-        print(json.dumps({"ok": False, "error": reason}))
-    return _CANNOT_RUN
+    return STILL_WRONG if remaining else HEALTHY if has_run else CANNOT_RUN

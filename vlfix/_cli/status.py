@@ -4,35 +4,110 @@ import argparse
 import json
 import shutil
 import textwrap
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import vlfix
 from vlfix import _settings
+from vlfix._advice import harms, measured
+from vlfix._cli.exits import HEALTHY, cannot_run, lacks_libraries
 from vlfix._engine import registry, selection
-from vlfix._engine.report import describe_stack
+from vlfix._engine.records import Fault
+from vlfix._engine.report import Report, describe_stack
+from vlfix._lab.doctor import test_bench
+
+_HEADINGS = {
+    "wrong": "Silent: the run goes on, and trains on wrong numbers",
+    "guard": "Inputs that cannot be made right: vlfix names the cause",
+    "crash": "Crashes",
+    "waste": "Right, but slow",
+}
+_STANDINGS = {
+    "proved right": "is proved right with vlfix",
+    "refused": "has inputs that vlfix refuses, with the cause (see docs/models.md)",
+    "crashes": "crashes even with vlfix (see docs/models.md)",
+    "wrong": "is wrong even with vlfix (see docs/models.md)",
+    "untested": "is untested",
+}
 
 
-def _wrapped(label: str, text: str, indent: int) -> str:
+def _print_list(heading: str, faults: Sequence[Fault], text: Callable[[Fault], str]) -> None:
+    if not faults:
+        return
+    indent = 4 + max(len(fault.id) for fault in faults)
     width = max(shutil.get_terminal_size((120, 24)).columns, indent + 30)
-    return textwrap.fill(text, width, initial_indent=f"  {label}".ljust(indent), subsequent_indent=" " * indent)
+    print(f"\n{heading}:")
+    for fault in faults:
+        label = f"  {fault.id}".ljust(indent)
+        print(textwrap.fill(text(fault), width, initial_indent=label, subsequent_indent=" " * indent))
+
+
+def _print_for_a_model(faults: list[Fault], report: Report, model: dict[str, Any]) -> None:
+    def told(fault: Fault) -> str:
+        return f"{fault.trigger} {fault.effect}"
+
+    usual = [fault for fault in faults if not report.versions["trl"] or harms.meets_a_stock_run(fault, report.versions)]
+    print(f"\n{len(faults)} known faults can harm this {model['family']} model on this stack.")
+    for kind, heading in _HEADINGS.items():
+        _print_list(heading, [fault for fault in usual if fault.kind == kind], told)
+    _print_list("Only outside a stock GRPO run", [fault for fault in faults if fault not in usual], told)
+    stacks = f", on transformers+TRL {', '.join(model['stacks'])}" * bool(model["stacks"])
+    print(f"\nThe family {model['family']} {_STANDINGS[model['standing']]}{stacks}.")
+    print(*filter(None, [model["remark"]]), "vlfix.apply() or VLFIX=1 patches the faults above.", sep="\n")
+    print("`vlfix doctor --model` takes a step of this model here, stock and patched.")
+
+
+def _about_the_model(options: argparse.Namespace, report: Report) -> tuple[list[Fault], dict[str, Any]]:
+    from vlfix._advice import loading
+
+    subject, remark = loading.subject_of(loading.read(options.model, options.trust_remote_code))
+    faults = [fault for fault in harms.on_the_stack(report) if harms.can_harm(fault, subject, report.versions)]
+    standing, stacks = measured.standing(harms.family_of(subject), report.versions)
+    return faults, {"family": subject.model.config.model_type, "standing": standing, "stacks": stacks, "remark": remark}
+
+
+def _as_json(report: Report, present: list[Fault], model: dict[str, Any] | None) -> str:
+    record = report.as_dict()
+    for entry, fault in zip(record["faults"], registry.faults(), strict=True):
+        entry |= {"present": fault in present, "kind": fault.kind, "trigger": fault.trigger}
+        entry |= {"effect": fault.effect, "remedy": fault.remedy}
+    if model:
+        places = {fault.id: place for place, fault in enumerate(present)}
+        record["faults"].sort(key=lambda entry: places.get(entry["id"], len(places)))
+    return json.dumps(record | ({"model": model} if model else {}), indent=2)
 
 
 def show_status(options: argparse.Namespace) -> int:
     report = selection.status()
-    present = [fault for fault in registry.faults() if report[fault.id].state not in ("not needed", "failed")]
+    present, model = harms.on_the_stack(report), None
+    if options.model is not None:
+        if problem := lacks_libraries("--model builds the model without its weights", "torch", "transformers"):
+            return cannot_run(options, problem)
+        with test_bench():
+            from vlfix._advice.loading import NoModel
+
+            try:
+                present, model = _about_the_model(options, report)
+            except NoModel as error:
+                problem = str(error)
+        if problem:
+            return cannot_run(options, problem)
     if options.json:
-        record = report.as_dict()
-        for entry, fault in zip(record["faults"], registry.faults(), strict=True):
-            entry |= {"present": fault in present, "effect": fault.effect, "remedy": fault.remedy}
-        print(json.dumps(record, indent=2))
-        return 0
+        print(_as_json(report, present, model))
+        return HEALTHY
     print(f"vlfix {vlfix.__version__} on {describe_stack(report)}")
     for problem in sorted({fault.reason for fault in report if fault.state == "failed"}):
         print(f"Cannot tell: {problem}")
-    if present:
-        print(f"\nThis stack has {len(present)} of the {len(report.faults)} known faults:\n")
-        indent = 4 + max(len(fault.id) for fault in present)
-        print("\n".join(_wrapped(fault.id, fault.effect, indent) for fault in present))
-        print("\nvlfix.apply() or VLFIX=1 patches them. `vlfix doctor` measures them here.")
+    if model:
+        _print_for_a_model(present, report, model)
+    elif present:
+        known = sum(fault.kind != "speed-up" for fault in registry.faults())
+        print(f"\nThis stack has {len(present)} of the {known} known faults. Most touch only some models or settings.")
+        for kind, heading in _HEADINGS.items():
+            _print_list(heading, [fault for fault in present if fault.kind == kind], lambda fault: fault.effect)
+        print(
+            "\nvlfix.apply() or VLFIX=1 patches them. `vlfix status --model PATH` lists those that can harm your model."
+        )
     if _settings.is_switched_off():
         print("VLFIX=0 is set, so nothing will be patched.")
-    return 0
+    return HEALTHY

@@ -1,15 +1,22 @@
-"""The six checks. On sharded ranks every forward is a collective, so each rank makes the same number of them."""
+"""The checks. On sharded ranks every forward is a collective, so each rank makes the same number of them."""
 
+import contextlib
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from accelerate.utils import gather_object
 
 from vlfix._engine.call import Call
+from vlfix._seams import sharing
 from vlfix._seams.models import Module, Tensor, has_dropout, token_id
 from vlfix._seams.trainers.adapters import bare_model
+from vlfix._seams.trainers.rollout import outside_the_rollout
+from vlfix._verify import own_sample
+from vlfix._verify.evidence import watching_patch_positions, watching_token_types
 from vlfix._verify.gradients import cut_off, distance, is_checkpointed, named, sampled_gradients, without_checkpointing
+from vlfix._verify.precision import GRADIENT_TOLERANCE, LOGP_TOLERANCE, is_rounded, precision_of
 from vlfix._verify.rollout import RolloutRecord
 from vlfix._verify.scoring import (
     completion_mask,
@@ -23,9 +30,6 @@ from vlfix._verify.state import steady
 from vlfix._verify.verdicts import FAILED, NOT_CHECKED, PASSED, WARNING, Check, at_most
 from vlfix._verify.vllm_rollout import engine_dtype, may_lower_a_token
 
-# docs/verify.md gives the measured noise behind these.
-_LOGP_TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.2}
-_GRADIENT_TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.02, torch.bfloat16: 0.05}
 _LEAST_IMAGE_EFFECT = 1e-5
 _GRADIENT_TOKENS = 8
 ROW = "vlfix_row"
@@ -35,21 +39,9 @@ class CannotCheck(Exception):
     pass
 
 
-def _allows_tf32() -> bool:
-    """Newer torch raises on the old flags once the new ones have been set."""
-    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
-    if hasattr(cudnn, "conv"):
-        return "tf32" in (matmul.fp32_precision, cudnn.conv.fp32_precision)
-    return bool(matmul.allow_tf32 or cudnn.allow_tf32)
-
-
-def _precision(model: Module, mixed_precision: str) -> Any:
-    """The coarsest type that the model computes in."""
-    dtypes = {weight.dtype for weight in model.parameters()}
-    if mixed_precision in ("bf16", "fp8") or dtypes - {torch.float64, torch.float32, torch.float16}:
-        return torch.bfloat16
-    uses_tf32 = torch.cuda.is_available() and _allows_tf32()
-    return torch.float16 if mixed_precision == "fp16" or torch.float16 in dtypes or uses_tf32 else torch.float32
+def pad_id(trainer: Any) -> int:
+    own = getattr(trainer.processing_class, "tokenizer", trainer.processing_class).pad_token_id
+    return -1 if own is None else int(own)
 
 
 @dataclass
@@ -60,14 +52,29 @@ class Checks:
     call: Call
     batch: dict[str, Any]
     record: RolloutRecord
-    data_has_images: bool
     is_the_loss_call: bool
     is_sharded: bool
+    _misplaced: list[str] = field(default_factory=list)
+    _clashes: list[int] = field(default_factory=list)
+    _shared: set[str] = field(default_factory=set)
+
+    def _scored(self, mends_types: bool = False) -> Tensor:
+        image_id = token_id(bare_model(self.trainer).config, "image")
+        with steady(self.policy), watching_token_types(self.policy, image_id, self._misplaced, mends_types):
+            return self.call.run()[0].float()
 
     @functools.cached_property
     def _logps(self) -> Tensor:
-        with steady(self.policy):
-            return self.call.run()[0].float()
+        with watching_patch_positions(self.policy, self._clashes), sharing.within(shared=self._shared):
+            return self._scored()
+
+    def _of_each_rank(self, value: Any) -> list[Any]:
+        """Where the ranks must agree on whether to make a pass."""
+        return gather_object([value]) if self.is_sharded else [value]
+
+    @functools.cached_property
+    def _row(self) -> int:
+        return telling_rows(self.call, pad_id(self.trainer))[0]
 
     @functools.cached_property
     def _dropout_noise(self) -> float:
@@ -78,12 +85,12 @@ class Checks:
         return self._gap(noisy, self._logps, completion_mask(self.call))
 
     def _tolerance(self, *models: Module) -> float:
-        precisions = [_precision(model, self.trainer.accelerator.mixed_precision) for model in models]
-        return max(_LOGP_TOLERANCE[dtype] for dtype in precisions) / min(self.record.temperature, 1)
+        precisions = [precision_of(model, self.trainer.accelerator.mixed_precision) for model in models]
+        return max(LOGP_TOLERANCE[dtype] for dtype in precisions) / min(self.record.temperature, 1)
 
     @functools.cached_property
     def gradient_tolerance(self) -> float:
-        return _GRADIENT_TOLERANCE[_precision(self.policy, self.trainer.accelerator.mixed_precision)]
+        return GRADIENT_TOLERANCE[precision_of(self.policy, self.trainer.accelerator.mixed_precision)]
 
     @staticmethod
     def _gap(found: Tensor, right: Tensor, mask: Tensor) -> float:
@@ -100,12 +107,35 @@ class Checks:
 
     @functools.cached_property
     def _scored_alone(self) -> tuple[int, Call, Tensor]:
-        row = telling_rows(self.call)[0]
         with steady(self.policy):
-            return row, (single := self._alone(row)), logps_alone(single)
+            return self._row, (single := self._alone(self._row)), logps_alone(single)
+
+    def _types_matter(self) -> bool:
+        """Some models take token types and never read them."""
+        if not any(self._of_each_rank(bool(self._misplaced))):
+            return False
+        noise, effect = ((self._scored(mends) - self._logps).abs().max() for mends in (False, True))
+        return bool(self._misplaced) and bool(effect > _LEAST_IMAGE_EFFECT + 4 * noise)
+
+    def _own_sample(self) -> own_sample.OwnSample | None:
+        samples, found = self.record.samples, None
+        ids, mask = (self.call.get(name)[self._row] for name in ("input_ids", "attention_mask"))
+        kept = self.call.get("logits_to_keep")
+        number = int(self.batch[ROW][self._row]) if ROW in self.batch else len(samples)
+        if number < len(samples) and self.call.get("sampling_mask") is None:
+            parts = ids[:-kept][mask[:-kept].bool()], ids[-kept:][mask[-kept:].cumprod(0).bool()]
+            # The call is ours, and the trainer's own went through. No fix of the rollout may edit it.
+            with contextlib.suppress(Exception), outside_the_rollout():
+                found = own_sample.encode(self.trainer, samples[number], *parts)
+        kinds = self._of_each_rank(found and sorted(samples[number].kinds))
+        return found if all(own == kinds[0] for own in kinds) else None
 
     def rollout(self) -> Check:
         logps, noise, mask = self._logps, self._dropout_noise, completion_mask(self.call)
+        if self._types_matter():
+            return Check(
+                "rollout", FAILED, detail=f"The loss's `{self._misplaced[0]}` lie beside the picture's tokens."
+            )
         if self.record.other_prompts:
             ours, theirs = self.record.other_prompts[0]
             return Check("rollout", FAILED, detail=f"The loss scores {ours} prompt tokens, and vLLM had {theirs}.")
@@ -129,7 +159,7 @@ class Checks:
         sampled = sampled[:, : mask.shape[1]]
         of_the_policy: Tensor = self.batch.get("tool_mask", mask)
         mask = mask & sampled.isfinite() & of_the_policy[:, : mask.shape[1]].bool()
-        of_the_engine = _LOGP_TOLERANCE[engine_dtype(self.trainer)] / min(self.record.temperature, 1)
+        of_the_engine = LOGP_TOLERANCE[engine_dtype(self.trainer)] / min(self.record.temperature, 1)
         tolerance = max(self._tolerance(self.policy), of_the_engine)
         return at_most("rollout", self._gap(sampled.minimum(logps), logps, mask), tolerance)
 
@@ -143,26 +173,43 @@ class Checks:
         return at_most("rollout", figure, earlier.tolerance or 0, earlier.detail)
 
     def alone(self) -> Check:
-        row, single, logps = self._scored_alone
-        together = self._logps[row : row + 1, : logps.shape[1]]
-        if len(self._logps) == 1 and single.get("input_ids").shape == self.call.get("input_ids").shape:
-            raise CannotCheck("the micro-batch is one unpadded sample")
-        return at_most("alone", self._gap(logps, together, completion_mask(single)), self._tolerance(self.policy))
+        together, tolerance, gaps = self._logps[self._row : self._row + 1], self._tolerance(self.policy), []
+        if own := self._own_sample():
+            with steady(self.policy):
+                logps = own.logps(self.trainer, self.call.get("model"), self.record.temperature, self.record.head)
+            gaps.append(float((logps.to(together) - together[:, : logps.shape[1]]).abs().mean()))
+        try:
+            _, single, logps = self._scored_alone
+            if len(self._logps) == 1 and single.get("input_ids").shape == self.call.get("input_ids").shape:
+                raise CannotCheck("the micro-batch is one unpadded sample")
+            gaps.append(self._gap(logps, together[:, : logps.shape[1]], completion_mask(single)))
+        except Exception as error:
+            if not gaps or (self.is_sharded and not isinstance(error, CannotCheck)):
+                raise
+        if own and own.attended_pads:
+            return Check("alone", FAILED, detail=f"Its prompt has {own.attended_pads} pad tokens that are not masked.")
+        figure = float(torch.tensor(gaps).max())  # unlike Python's, it keeps a NaN
+        return at_most("alone", figure, tolerance, "" if own else "with the trainer's own inputs")
 
     def image(self) -> Check:
         _, single, logps = self._scored_alone
         with steady(self.policy):
             effect = float((logps_with_other_pixels(single) - logps).abs().max())
+        if any(self._clashes):
+            return Check("image", FAILED, detail="The tower gives different patches of a picture the same position.")
         if has_pixels(single.by_name()):
             return Check("image", PASSED if effect > _LEAST_IMAGE_EFFECT else FAILED, effect, _LEAST_IMAGE_EFFECT)
-        if self.data_has_images and self.call.get("pixel_values") is None:
+        if (columns := self.record.unseen_columns) and not self.record.has_images:
+            remedy = "Rename it to `image`, put its videos in the prompts, or name it in the reward that reads it."
+            return Check("image", FAILED, detail=f"The model never sees the column `{columns[0]}`. {remedy}")
+        if self.record.has_images and self.call.get("pixel_values") is None:
             return Check("image", FAILED, detail="The rows have images, but the loss gets no pixels.")
         raise CannotCheck("the batch has no image")
 
     def gradients(self) -> Check:
         if self.is_sharded:
             raise CannotCheck("with sharded weights it needs the step's own backward pass")
-        single = self._alone(telling_rows(self.call)[0], _GRADIENT_TOKENS)
+        single = self._alone(self._row, _GRADIENT_TOKENS)
         score = functools.partial(logps_alone, single)
         replays = is_checkpointed(self.policy)
         with steady(self.policy):
@@ -179,29 +226,47 @@ class Checks:
             raise CannotCheck("the unscaled gradients overflow")
         return at_most("gradients", figure, tolerance, "" if replays else "checkpointing is off")
 
+    def shared(self) -> Check:
+        mask, logps = completion_mask(self.call), self._logps
+        with sharing.within(is_off=True):
+            figure = self._gap(logps, self._scored(), mask)
+        if not self._shared:
+            raise CannotCheck("nothing in the micro-batch is shared")
+        if not self.is_sharded:
+            found, right = (self._gradients_of_the_batch(is_off) for is_off in (False, True))
+            # The sums change their order, which checkpointing's do not.
+            if (gap := distance(found, right)) > (tolerance := 4 * self.gradient_tolerance):
+                return Check("shared", FAILED, gap, tolerance, "The gradients differ.")
+        return at_most("shared", figure, self._tolerance(self.policy), ", ".join(sorted(self._shared)))
+
+    def _gradients_of_the_batch(self, is_off: bool) -> dict[str, Tensor]:
+        with steady(self.policy), sharing.within(is_off=is_off):
+            return sampled_gradients(
+                self.policy, lambda: self.call.run()[0].float().where(completion_mask(self.call), 0)
+            )
+
+    @property
+    def _reference(self) -> Module:
+        return getattr(self.trainer, "ref_model", None)
+
     def reference(self) -> Check:
         if (logps := self.batch.get("ref_per_token_logps")) is None:
-            raise CannotCheck("there is no reference model")
+            has_one = getattr(self.trainer, "beta", 0) and not hasattr(self.trainer, "teacher_model")
+            raise CannotCheck("the batch holds no reference log-probs" if has_one else "there is no reference model")
         if self.trainer.state.global_step:
             raise CannotCheck("the run is resumed")
-        tolerance = self._tolerance(self.policy, self.trainer.ref_model or self.policy) + 4 * self._dropout_noise
+        tolerance = self._tolerance(self.policy, self._reference or self.policy) + 4 * self._dropout_noise
         figure = self._gap(logps.float(), self._logps, completion_mask(self.call))
         return at_most("reference", figure, tolerance, otherwise=WARNING)
 
     def rotary(self) -> Check:
-        models = {"": self.policy} | ({"reference": self.trainer.ref_model} if self.trainer.ref_model else {})
+        models = {"": self.policy} | ({"reference": self._reference} if self._reference else {})
         buffers = [pair for prefix, model in models.items() for pair in model.named_buffers(prefix)]
         frequencies = {name: value for name, value in buffers if name.endswith("inv_freq")}
         if not frequencies:
             raise CannotCheck("the model keeps no rotary frequencies")
-        rounded = [name for name, value in frequencies.items() if _is_rounded(value)]
+        rounded = [name for name, value in frequencies.items() if is_rounded(value)]
         return at_most("rotary", len(rounded), 0, f"The first is {rounded[0]}." if rounded else "")
-
-
-def _is_rounded(values: Tensor) -> bool:
-    """Also after a cast back to fp32. Powers of two prove nothing, since half precision holds them exactly."""
-    telling = values[(values != 0) & (values.float().frexp().mantissa != 0.5)].float()
-    return len(telling) > 0 and any(telling.to(half).float().equal(telling) for half in (torch.bfloat16, torch.float16))
 
 
 def run_one(checks: Checks, name: str) -> Check:

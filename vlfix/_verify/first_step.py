@@ -1,35 +1,41 @@
 """Steps into the trainer's first training step, runs the checks, and steps out again."""
 
 import contextlib
-import sys
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from accelerate.utils import gather_object
 
-from vlfix._engine.messages import is_first_rank, warn
+from vlfix._engine import registry
+from vlfix._engine.call import Call
+from vlfix._engine.report import in_force
 from vlfix._engine.selection import status
 from vlfix._seams.models import Module, Tensor, submodules
 from vlfix._seams.trainers.adapters import uses_fsdp
 from vlfix._seams.trainers.rows import images_of
-from vlfix._verify.checks import ROW, Checks, run_one
+from vlfix._verify.checks import ROW, Checks, pad_id, run_one
+from vlfix._verify.conclusion import conclude
+from vlfix._verify.evidence import unseen_columns
 from vlfix._verify.gradients import named, noting_severed_layers
+from vlfix._verify.own_sample import noting_samples
+from vlfix._verify.resuming import check_loaded
 from vlfix._verify.rollout import RolloutRecord
 from vlfix._verify.scoring import call_from_batch, call_of_the_loss, completion_mask, has_pixels, noting_results
 from vlfix._verify.sharded_gradients import RecordedPass
 from vlfix._verify.state import overridden, same_bookkeeping, same_randomness, steady
 from vlfix._verify.verdicts import (
-    CHECKS,
+    EVERY_RUN,
     FAILED,
     PASSED,
-    WARNING,
     Check,
     Verification,
     VerificationError,
-    explain,
     worst_of_ranks,
 )
 from vlfix._verify.vllm_rollout import noting_other_prompts
+
+_ROLLOUT = "_generate_and_score_completions"
 
 
 def _unwrapped(model: Module) -> Module:
@@ -43,39 +49,53 @@ def _of_all_ranks(own: dict[str, Check]) -> list[Check]:
 
 
 class FirstStep:
+    """For GRPO and RLOO. Other trainers differ in their hooks, and in how they score."""
+
     ATTRIBUTE = "_vlfix_first_step"
 
     def __init__(self, trainer: Any, base: type) -> None:
         self.trainer, self.base, self.on_failure = trainer, base, "raise"
         self.verification = Verification()
-        self._record, self._data_has_images = RolloutRecord(1.0), False
-        self._generate, self._compute_loss = trainer._generate_and_score_completions, trainer.compute_loss
-        self._training_step = trainer.training_step
+        self._record, self._resume = RolloutRecord(1.0), dict[str, Check]()
         self._armed = contextlib.ExitStack()
         self._after_backward: contextlib.ExitStack | None = None
-        self._hooks = {
-            "training_step": self._step,
-            "_generate_and_score_completions": self._watch_rollout,
-            "compute_loss": self._check_then_compute,
-        }
+        self._hooks = self._own_hooks() | {"_load_from_checkpoint": self._load_then_check}
+        self._stock = {name: getattr(trainer, name) for name in self._hooks}
         self._armed.enter_context(overridden(trainer, **self._hooks, **{self.ATTRIBUTE: self}))
         self._is_done = False
+
+    def _own_hooks(self) -> dict[str, Any]:
+        return {"training_step": self._step, _ROLLOUT: self._watch_rollout, "compute_loss": self._check_then_compute}
+
+    def _new_record(self) -> RolloutRecord:
+        return RolloutRecord(getattr(self.trainer, "temperature", None) or 1.0)
+
+    def _load_then_check(self, folder: str, *args: Any, **kwargs: Any) -> Any:
+        result = self._stock["_load_from_checkpoint"](folder, *args, **kwargs)
+        if not self._is_done and not (self.trainer.is_deepspeed_enabled or self.trainer.is_fsdp_enabled):
+            self._resume = {"resume": check_loaded(_unwrapped(self.trainer.model), folder)}
+        return result
 
     def _step(self, *args: Any, **kwargs: Any) -> Any:
         try:
             with contextlib.ExitStack() as self._after_backward:
-                return self._training_step(*args, **kwargs)
+                return self._stock["training_step"](*args, **kwargs)
         finally:
             self._after_backward = None
 
+    @contextlib.contextmanager
+    def _recording(self, rows: list[dict[str, Any]]) -> Iterator[None]:
+        self._record = record = self._new_record()
+        record.has_images, record.unseen_columns = any(map(images_of, rows)), unseen_columns(self.trainer, rows)
+        generator = next(module for module in submodules(self.trainer.model) if hasattr(type(module), "_sample"))
+        with record.watching(generator), noting_other_prompts(self.trainer, record.other_prompts):
+            yield
+
     def _watch_rollout(self, inputs: Any) -> Any:
         if self._is_done or not self.trainer.model.training:
-            return self._generate(inputs)
-        self._data_has_images = any(map(images_of, inputs))
-        self._record = RolloutRecord(getattr(self.trainer, "temperature", None) or 1.0)
-        generator = next(module for module in submodules(self.trainer.model) if hasattr(type(module), "_sample"))
-        with self._record.watching(generator), noting_other_prompts(self.trainer, self._record.other_prompts):
-            batch = self._generate(inputs)
+            return self._stock[_ROLLOUT](inputs)
+        with self._recording(inputs), noting_samples(self.trainer, self._record.samples):
+            batch = self._stock[_ROLLOUT](inputs)
         # The number follows its row through the trainer's shuffling and splitting.
         return batch | {ROW: torch.arange(len(batch["completion_ids"]), device=batch["completion_ids"].device)}
 
@@ -90,27 +110,25 @@ class FirstStep:
 
     def _check_then_compute(self, model: Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         if self._is_done or not self.trainer.model.training:
-            return self._compute_loss(model, inputs, *args, **kwargs)
+            return self._stock["compute_loss"](model, inputs, *args, **kwargs)
         self._disarm()
         trainer, policy = self.trainer, _unwrapped(self.trainer.model)
         batches = [inputs, *(getattr(trainer, "_buffered_inputs", None) or ())]
-        batch = dict(next(filter(has_pixels, batches), inputs))
+        batch = dict(max(batches, key=self._how_telling))
         rows = inputs.get(ROW)
         for each in batches:
             each.pop(ROW, None)
         is_sharded = trainer.is_deepspeed_enabled or uses_fsdp(model)
-        with same_randomness(trainer.accelerator.device), same_bookkeeping(policy):
-            checks = self._checks(model if is_sharded else policy, policy, batch, is_sharded)
-            results = {name: run_one(checks, name) for name in CHECKS}
+        checks, results = self._run_checks(model, batch, is_sharded)
         # The ranks must agree on whether to go on. The real loss could crash, and hide what has been found.
         if any(check.verdict == FAILED for check in _of_all_ranks(results)):
             self._conclude(results)
-            return self._compute_loss(model, inputs, *args, **kwargs)
+            return self._stock["compute_loss"](model, inputs, *args, **kwargs)
         severed: list[str] = []
         watched = RecordedPass(policy) if is_sharded and self._after_backward else None
         watching = watched.forward() if watched else noting_severed_layers(policy, severed)
         with watching, noting_results(trainer) as scored:
-            loss = self._compute_loss(model, inputs, *args, **kwargs)
+            loss = self._stock["compute_loss"](model, inputs, *args, **kwargs)
         if severed:
             results["gradients"] = Check("gradients", FAILED, detail=named(severed))
         if scored and results["rollout"].verdict == PASSED:
@@ -120,6 +138,20 @@ class FirstStep:
         else:
             self._conclude(results)
         return loss
+
+    def _how_telling(self, batch: dict[str, Any]) -> tuple[bool, int]:
+        """Most faults need a picture, and many need padding."""
+        return has_pixels(batch), int((batch["prompt_ids"] == pad_id(self.trainer)).sum(1).max())
+
+    def _run_checks(self, model: Module, batch: dict[str, Any], is_sharded: bool) -> tuple[Checks, dict[str, Check]]:
+        policy = _unwrapped(self.trainer.model)
+        shares = not {fault.id for fault in registry.faults() if fault.kind == "speed-up"}.isdisjoint(
+            in_force(status())
+        )
+        with same_randomness(self.trainer.accelerator.device), same_bookkeeping(policy):
+            call, is_the_loss_call = self._scoring_call(model if is_sharded else policy, batch)
+            checks = Checks(self.trainer, policy, call, batch, self._record, is_the_loss_call, is_sharded)
+            return checks, {name: run_one(checks, name) for name in (*EVERY_RUN, *["shared"] * shares)} | self._resume
 
     def _conclude_after_backward(
         self, watched: RecordedPass, checks: Checks, results: dict[str, Check], loss: Tensor
@@ -132,7 +164,7 @@ class FirstStep:
             watched.find_cut_off(loss, lambda: checks.call.run()[0].float().where(mask, 0))
 
         @pending.push
-        def conclude(error: Any, *_: Any) -> None:
+        def finish(error: Any, *_: Any) -> None:
             if error is not None:  # the other ranks may never come to the exchange
                 return
             try:
@@ -151,22 +183,13 @@ class FirstStep:
 
             pending.enter_context(overridden(engine, step=step))
 
-    def _checks(self, model: Module, policy: Module, batch: dict[str, Any], is_sharded: bool) -> Checks:
+    def _scoring_call(self, model: Module, batch: dict[str, Any]) -> tuple[Call, bool]:
+        """With whether the loss takes its log-probs that way."""
         trainer, call = self.trainer, None
         if not (getattr(trainer, "use_liger_loss", False) or getattr(trainer, "use_liger_kernel", False)):
-            call = call_of_the_loss(trainer, self.base, lambda: self._compute_loss(model, dict(batch)), model)
-        chosen = call or call_from_batch(trainer, self.base, batch, model)
-        return Checks(trainer, policy, chosen, batch, self._record, self._data_has_images, bool(call), is_sharded)
+            call = call_of_the_loss(trainer, self.base, lambda: self._stock["compute_loss"](model, dict(batch)), model)
+        return call or call_from_batch(trainer, self.base, batch, model), bool(call)
 
     def _conclude(self, own: dict[str, Check]) -> None:
-        self.verification.checks = checks = _of_all_ranks(own)
-        self._record = RolloutRecord(1.0)
-        if is_first_rank():
-            print(f"vlfix: the first step\n{self.verification}", file=sys.stderr, flush=True)
-        failed, doubtful = ([check for check in checks if check.verdict == verdict] for verdict in (FAILED, WARNING))
-        if doubtful:
-            warn(f"{explain(doubtful, status())}\nThat is fine if the reference is meant to differ.")
-        if failed and self.on_failure == "raise":
-            raise VerificationError(f"vlfix: this run would not train correctly.\n{explain(failed, status())}", checks)
-        if failed:
-            warn(f"this run will not train correctly.\n{explain(failed, status())}")
+        self.verification.checks, self._record = _of_all_ranks(own), RolloutRecord(1.0)
+        conclude(self.verification, self.trainer, _unwrapped(self.trainer.model), self.on_failure)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from vlfix._seams.checkpointing import FLAG, FUNCTION, is_flagged, layers_behind
 from vlfix._seams.models import Module, Tensor, submodules
@@ -34,8 +35,19 @@ def without_checkpointing(model: Module, device: Any) -> Iterator[None]:
         for module in filter(is_flagged, submodules(model)):
             stack.enter_context(overridden(module, **{FLAG: False}))
         if device.type != "cpu":  # the activations that checkpointing would have saved may not fit
-            stack.enter_context(torch.autograd.graph.save_on_cpu())
+            stack.enter_context(activations_on_the_host(model))
         yield
+
+
+def activations_on_the_host(model: Module) -> Any:
+    """A tensor in a weight's shape stays where it is: it is that weight, or its transpose or its cast."""
+    shapes = {tuple(sorted(weight.shape)) for weight in model.parameters()}
+
+    def pack(tensor: Tensor) -> tuple[Any, Tensor]:
+        is_a_weight = tuple(sorted(tensor.shape)) in shapes
+        return tensor.device, tensor.detach() if is_a_weight else tensor.detach().to("cpu", copy=True)
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, lambda packed: packed[1].to(packed[0]))
 
 
 def sampled_gradients(model: Module, score: Callable[[], Tensor]) -> dict[str, Tensor]:
@@ -77,18 +89,36 @@ def by_owner(model: Module, without: set[str]) -> dict[Module, list[str]]:
     return owners
 
 
-def affecting_the_logps(owners: dict[Module, list[str]], score: Callable[[], Tensor]) -> dict[Module, list[str]]:
-    """Those that run, if the log-probs depend on any of them. A tower's unused last layer is no fault."""
+def affecting_the_logps(
+    model: Module, owners: dict[Module, list[str]], score: Callable[[], Tensor]
+) -> dict[Module, list[str]]:
+    """Those that run, if the log-probs depend on any of them.
+
+    A tower's unused last layer is no fault. Nor is a part that only picks indices, which has no gradient to lose.
+    """
     reached: list[Module] = []
+    pickers: set[Module] = set()
+
+    def note_a_picker(module: Module, _: Any, output: Any) -> None:
+        tensors = list(filter(torch.is_tensor, tree_leaves(output)))
+        if tensors and not any(value.is_floating_point() or value.is_complex() for value in tensors):
+            pickers.update(submodules(module))
 
     def disturb(module: Module, _: Any, output: Any) -> Any:
-        if not torch.is_tensor(output) or len(owners[module]) < len(list(module.parameters(recurse=False))):
+        if (
+            module in pickers
+            or not torch.is_tensor(output)
+            or len(owners[module]) < len(list(module.parameters(recurse=False)))
+        ):
             return None
         reached.append(module)
         return output + torch.arange(output.shape[-1], device=output.device).cos().to(output.dtype)
 
     with contextlib.ExitStack() as stack, torch.no_grad():
-        plain = score()
+        with contextlib.ExitStack() as watching:
+            for module in submodules(model):
+                watching.enter_context(module.register_forward_hook(note_a_picker))
+            plain = score()
         noise = float((score() - plain).abs().max())  # some GPU kernels do not repeat their bits
         for module in owners:
             stack.enter_context(module.register_forward_hook(disturb))
@@ -99,7 +129,7 @@ def affecting_the_logps(owners: dict[Module, list[str]], score: Callable[[], Ten
 def cut_off(model: Module, with_gradient: set[str], score: Callable[[], Tensor]) -> list[str]:
     """Trainable weights with no gradient, if the log-probs depend on them."""
     owners = by_owner(model, without=with_gradient)
-    return [name for names in affecting_the_logps(owners, score).values() for name in names] if owners else []
+    return [name for names in affecting_the_logps(model, owners, score).values() for name in names] if owners else []
 
 
 def named(weights: Sequence[str]) -> str:

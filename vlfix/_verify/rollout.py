@@ -8,12 +8,18 @@ import torch
 from transformers import StoppingCriteriaList
 
 from vlfix._seams.models import Module, Tensor
+from vlfix._seams.trainers.samples import Sample
 from vlfix._verify.state import overridden
 
 
 class RolloutRecord:
-    def __init__(self, temperature: float) -> None:
+    def __init__(self, temperature: float, head: Module = None) -> None:
         self.temperature = temperature
+        self.head = head
+        """Where its output counts, before any scale or cap: a loss on hidden states has no log-probs of its own."""
+        self.samples: list[Sample] = []
+        self.has_images = False
+        self.unseen_columns: list[str] = []
         self.calls = 0
         self.other_prompts: list[tuple[int, int]] = []
         self.tokens: list[Tensor] = []
@@ -21,7 +27,7 @@ class RolloutRecord:
         self._latest: Tensor = None
 
     def _see_logits(self, _: Module, __: Any, output: Any) -> None:
-        logits = getattr(output, "logits", None)
+        logits = output if torch.is_tensor(output) else getattr(output, "logits", None)
         self._latest = None if logits is None else (logits[:, -1].float() / self.temperature).log_softmax(-1)
 
     def _see_tokens(self, ids: Tensor, *_: Any, **__: Any) -> Tensor:
@@ -39,7 +45,7 @@ class RolloutRecord:
         def generate(*args: Any, stopping_criteria: Any = None, **options: Any) -> Any:
             self.calls += 1
             criteria = StoppingCriteriaList([*(stopping_criteria or ()), self._see_tokens])
-            with model.register_forward_hook(self._see_logits):
+            with (model if self.head is None else self.head).register_forward_hook(self._see_logits):
                 return stock(*args, stopping_criteria=criteria, **options)
 
         with overridden(model, generate=generate):

@@ -12,6 +12,7 @@ from vlfix._engine.call import Call, Parameters
 from vlfix._seams.models import Module, Tensor
 from vlfix._seams.trainers import tickets
 from vlfix._seams.trainers.adapters import GRPO
+from vlfix._verify.evidence import on_the_placeholders
 from vlfix._verify.rows import one_row
 from vlfix._verify.state import overridden
 
@@ -48,7 +49,10 @@ def call_of_the_loss(trainer: Any, base: type, compute_loss: Callable[[], Any], 
 
 @contextlib.contextmanager
 def noting_results(trainer: Any) -> Iterator[list[Tensor]]:
-    method, results = getattr(trainer, SCORING), []
+    method, results = getattr(trainer, SCORING, None), []
+    if method is None:
+        yield []
+        return
 
     def noted(*args: Any, **kwargs: Any) -> Any:
         result = method(*args, **kwargs)
@@ -62,27 +66,28 @@ def noting_results(trainer: Any) -> Iterator[list[Tensor]]:
 def call_from_batch(trainer: Any, base: type, batch: dict[str, Any], model: Module) -> Call:
     """For a loss that works out its log-probs elsewhere, as Liger's does."""
     parameters = _parameters(trainer, base)
-    ids, mask = (torch.cat([batch[f"prompt_{part}"], batch[f"completion_{part}"]], 1) for part in ("ids", "mask"))
     own = {name: value for name, value in batch.items() if name in parameters.names}
-    return Call(getattr(trainer, SCORING), parameters, (model, ids, mask, batch["completion_ids"].shape[1]), own)
+    return Call(getattr(trainer, SCORING), parameters, (model, *joined(batch)), own)
+
+
+def joined(batch: dict[str, Any]) -> tuple[Tensor, Tensor, int]:
+    """A scoring method's ids, mask and `logits_to_keep`."""
+    ids, mask = (torch.cat([batch[f"prompt_{part}"], batch[f"completion_{part}"]], 1) for part in ("ids", "mask"))
+    return ids, mask, batch["completion_ids"].shape[1]
 
 
 def completion_mask(call: Call) -> Tensor:
     return call.get("attention_mask")[:, -call.get("logits_to_keep") :].bool()
 
 
-def telling_rows(call: Call) -> list[int]:
-    """Rows with a completion and an image come first, and of those the most padded."""
-    padding = (call.get("attention_mask") == 0).sum(1).tolist()
+def telling_rows(call: Call, pad_id: int) -> list[int]:
+    """Rows with a completion and an image come first, and of those the most padded, whatever their mask says."""
+    is_pad = (call.get("attention_mask") == 0) | (call.get("input_ids") == pad_id)
+    padding = list(zip(is_pad[:, : -call.get("logits_to_keep")].sum(1).tolist(), is_pad.sum(1).tolist(), strict=True))
     has_completion, images = completion_mask(call).any(1).tolist(), call.get("num_images") or [1] * len(padding)
     if tickets.are_tickets(call.get("pixel_values")):
         images = [len(stub.sample.kinds) for stub in tickets.stubs_of(call.get("pixel_values"))]
     return sorted(range(len(padding)), key=lambda row: (has_completion[row], images[row] > 0, padding[row]))[::-1]
-
-
-def _on_the_placeholders(types: Tensor, is_image: Tensor) -> Tensor:
-    """Alone, a sample has no padding to shift its image marks. Marks of another count mean something else."""
-    return is_image.to(types.dtype) if types.count_nonzero() == is_image.sum() else types
 
 
 def row_alone(call: Call, row: int, image_id: int | None, most_tokens: int | None = None) -> Call | None:
@@ -96,7 +101,7 @@ def row_alone(call: Call, row: int, image_id: int | None, most_tokens: int | Non
     for name in _PER_TOKEN:
         if (value := single.get(name)) is not None:
             value = value[:, -len(mask) :]
-            value = _on_the_placeholders(value, is_image) if name.endswith("token_type_ids") else value
+            value = on_the_placeholders(value, is_image) if name.endswith("token_type_ids") else value
             single.set(name, value[:, int(used[0]) : len(mask) - kept + length])
     if (support := single.get("sampling_mask")) is not None:
         single.set("sampling_mask", support[:, :length])

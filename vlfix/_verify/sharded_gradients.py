@@ -80,7 +80,7 @@ class RecordedPass:
         outside = {each: self._owners[each] for each in self._nodes if each in self._owners and each not in reached}
         self._nodes.clear()
         if any(gather_object([bool(outside)])):
-            self._cut_off = affecting_the_logps(outside, score)
+            self._cut_off = affecting_the_logps(self._model, outside, score)
 
     def verdict(self, tolerance: float) -> Check:
         gaps = [_gap(replay, self._forwards[module]) for module, replays in self._replays.items() for replay in replays]

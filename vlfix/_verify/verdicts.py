@@ -7,22 +7,30 @@ from vlfix._engine.report import Report, describe_stack
 
 PASSED, NOT_CHECKED, WARNING, FAILED = "passed", "not checked", "warning", "failed"
 _SEVERITY = (NOT_CHECKED, PASSED, WARNING, FAILED)
-_SCORING = ("token-type-padding", "token-type-shift", "pixel-routing", "missing-token-types", "stale-positions")
-_DECODING: tuple[str, ...] = (
-    "rollout-checkpointing",
-    "decode-positions",
-    "legacy-merging",
-    "sliding-cache",
-    "uncached-rollout",
+_SCORING = (
+    "token-type-padding token-type-shift pixel-routing missing-token-types stale-positions dropped-inputs "
+    "prefix-attention left-padding image-numbering batch-statistics fused-head mixed-tiles"
 )
-_DECODING += ("vllm-prompts", "vllm-settings")
+_DECODING = (
+    "rollout-checkpointing decode-positions legacy-merging sliding-cache uncached-rollout training-positions "
+    "shared-keys dropped-video inline-pictures vllm-prompts vllm-settings vllm-stale-features"
+)
+EVERY_RUN = ("rollout", "alone", "image", "gradients", "reference", "rotary")
 CHECKS = {
-    "rollout": ("The rollout and the loss give different log-probs", (*_DECODING, *_SCORING, "training-positions")),
-    "alone": ("A sample scores differently alone and in its batch", (*_SCORING, "merger-mismatch")),
-    "image": ("The completion's log-probs do not depend on the image", ("ignored-images", "pixel-routing")),
-    "gradients": ("Gradients are wrong or missing", ("reentrant-gradients", "checkpoint-replay")),
-    "reference": ("The reference model disagrees with the policy", ("rotary-precision", *_SCORING)),
-    "rotary": ("Rotary frequencies have been rounded", ("rotary-precision",)),
+    "rollout": ("The rollout and the loss give different log-probs", f"{_DECODING} {_SCORING}"),
+    "alone": (
+        "A sample scores differently alone and in its batch",
+        f"{_SCORING} prompt-padding merger-mismatch tower-attention padded-images dropped-video",
+    ),
+    "image": (
+        "The image does not reach the completion's log-probs as it should",
+        "ignored-images unseen-columns pixel-routing inline-pictures patch-positions",
+    ),
+    "gradients": ("Gradients are wrong or missing", "reentrant-gradients checkpoint-replay"),
+    "reference": ("The reference model disagrees with the policy", f"rotary-precision {_SCORING}"),
+    "rotary": ("Rotary frequencies have been rounded", "rotary-precision"),
+    "shared": ("The speed-ups change the result; turn them off, and report it", ""),
+    "resume": ("Trained weights of the checkpoint were not loaded", "resume-weights"),
 }
 """Each check's complaint, and the known faults that would cause it."""
 
@@ -49,6 +57,8 @@ def worst_of_ranks(ranks: Sequence[Sequence[Check]]) -> list[Check]:
 class Verification:
     checks: list[Check] = field(default_factory=list)
     """Empty until the first step has run."""
+    unpatched: list[str] = field(default_factory=list)
+    """Known silent faults that can harm this model on this stack, and are not patched."""
 
     def __getitem__(self, name: str) -> Check:
         return {check.name: check for check in self.checks}[name]
@@ -74,15 +84,16 @@ class VerificationError(Exception):
         self.checks = list(checks)
 
 
-def explain(checks: Sequence[Check], report: Report) -> str:
+def explain(checks: Sequence[Check], report: Report, suspects: Sequence[str]) -> str:
+    """`suspects` are the unpatched faults that can harm this model."""
     lines = []
     for check in checks:
         complaint, causes = CHECKS[check.name]
         figures = "" if check.figure is None else f" ({check.figure:.2g}, against a tolerance of {check.tolerance:.2g})"
         lines.append(f"{complaint}{figures}. {check.detail}".strip())
-        if unpatched := [name for name in causes if report[name].state not in ("applied", "not needed")]:
+        if unpatched := [name for name in causes.split() if name in suspects]:
             lines.append(f"  Known faults that this stack has and that would explain it: {', '.join(unpatched)}.")
             lines.append("  Call vlfix.apply() before building the model.")
-        else:
+        elif check.figure is not None or check.name != "image":
             lines.append("  No known fault explains it. Look at your model, processor and overrides, or report it.")
     return "\n".join([*lines, f"Versions: {describe_stack(report)}"])

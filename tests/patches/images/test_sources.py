@@ -109,10 +109,10 @@ def test_verify_passes_the_own_route(patched, family):
 
 
 @needs(trl=">=0.24")
-def test_a_trainer_that_cannot_be_verified_is_named():
+def test_apply_verifies_another_trainer_too(capsys):
     report = vlfix.apply(verify=True)
-    with pytest.warns(vlfix.VlfixWarning, match="RLOOTrainer is patched, but will not be verified"):
-        take_step(Plan("llava", ["s", "s"], "RLOO"))
+    take_step(Plan("llava", ["s", "s"], "RLOO"))
+    assert "vlfix: the first step" in capsys.readouterr().err
     assert report["token-type-shift"].trainers[:2] == ("GRPOTrainer", "RLOOTrainer")
     assert report["rotary-precision"].trainers == ()
 

@@ -30,6 +30,10 @@ _SIZES = {
     r"eos_token_id": EOS,
     r".*(dropout|drop_path|jitter).*|num_nextn_predict_layers|num_kv_shared_layers": 0,
 }
+# What a real processor's output must agree with.
+_OF_THE_INPUTS = re.compile(
+    r".*(vocab|_token_|image_size|patch|pooling|_latents|codebook|num_embeddings|num_position_embeddings|downsample_rat).*"
+)
 _LAYER_PICKS = ("deepstack_visual_indexes", "fullatt_block_indexes", "intermediate_layers_indices")
 
 
@@ -94,6 +98,21 @@ def _shrunk(settings: Settings, is_m_rope: bool) -> Settings:
         side = tile_side({"patch_size": small["patch_size"]})
         small["image_size"] = side if isinstance(small["image_size"], int) else [side, side]
     return small | (_rotary(small, is_m_rope) if {"vocab_size", "num_key_value_heads"} <= small.keys() else {})
+
+
+def with_the_inputs_of(real: Settings, small: Settings) -> Settings:
+    """The small settings, with the real vocabulary and the real geometry of pictures."""
+    merged = dict(small)
+    for key in small.keys() & real.keys():
+        if isinstance(small[key], dict) and isinstance(real[key], dict) and key.endswith("config"):
+            merged[key] = with_the_inputs_of(real[key], small[key])
+        elif _OF_THE_INPUTS.fullmatch(key) or key in (
+            "image_grid_pinpoints",
+            "image_seq_length",
+            "mm_tokens_per_image",
+        ):
+            merged[key] = real[key]
+    return merged
 
 
 def small_settings(default: Any, cls: type, hints: Hints) -> Settings:

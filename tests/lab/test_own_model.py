@@ -1,0 +1,136 @@
+"""`status --model` and `doctor --model`, on folders as users save them."""
+
+import json
+import sys
+
+import pytest
+import transformers
+from stacks import affected, needs
+
+from vlfix._cli import main
+from vlfix._lab.shrinking import tiny
+
+pytestmark = needs(transformers=">=4.53", trl=">=0.20")
+REMOTE_CODE = """
+import pathlib
+import transformers
+
+pathlib.Path({marker!r}).touch()
+
+
+class NovelConfig(transformers.LlavaConfig):
+    model_type = "novel"
+
+
+class NovelModel(transformers.LlavaForConditionalGeneration):
+    config_class = NovelConfig
+"""
+
+
+def saved(family, folder, with_processor=True, **text_sizes):
+    model, processor = tiny(family)
+    model.config.architectures = [type(model).__name__]
+    model.config.get_text_config().update(text_sizes)
+    for part in (model.config, model.generation_config, *[processor] * with_processor):
+        part.save_pretrained(folder)
+    (folder / "model.safetensors").write_text("whoever reads the weights fails")
+    return folder
+
+
+def answer(capsys, *arguments):
+    code = main([*map(str, arguments), "--json"])
+    return code, json.loads(capsys.readouterr().out)
+
+
+def harming(capsys, folder):
+    return [fault["id"] for fault in answer(capsys, "status", "--model", folder)[1]["faults"] if fault["present"]]
+
+
+@pytest.mark.parametrize("with_processor", [True, False])
+@pytest.mark.parametrize(
+    ("family", "own", "others"),
+    [
+        ("llava", ["sampled-markers"], ["video-positions", "patch-positions", "token-type-shift", "dropped-inputs"]),
+        ("gemma3", ["token-type-shift"], ["packed-samples", "merger-mismatch", "tower-features", "shared-keys"]),
+        ("qwen2_5_vl", ["packed-samples"], ["token-type-shift", "pixel-routing", "prefix-attention", "fused-head"]),
+        ("idefics3", ["patch-positions", "merger-mismatch"], ["mask-length", "padded-images", "batch-statistics"]),
+    ],
+)
+def test_status_lists_only_what_can_harm_the_model(capsys, tmp_path, family, own, others, with_processor):
+    found = harming(capsys, saved(family, tmp_path, with_processor))
+    assert set(filter(affected, own)) <= set(found) and set(others).isdisjoint(found)
+    assert not any(name.startswith("shared-p") for name in found)
+
+
+def test_status_puts_the_silent_faults_first_and_says_where_the_family_stands(capsys, tmp_path):
+    record = answer(capsys, "status", "--model", saved("llava", tmp_path))[1]
+    kinds = [fault["kind"] for fault in record["faults"] if fault["present"]]
+    assert kinds[0] == "wrong" and "wrong" not in kinds[kinds.count("wrong") :]
+    assert main(["status", "--model", str(tmp_path / "config.json")]) == 0
+    text = " ".join(capsys.readouterr().out.split())
+    assert text.index("Resuming after the first epoch.") < text.index("Crashes") < text.index("The family llava")
+    assert record["model"]["standing"] == "proved right" and record["model"]["stacks"]
+
+
+@pytest.mark.skipif(not affected("stop-tokens"), reason="this TRL knows a checkpoint's stop tokens")
+def test_status_reads_the_checkpoints_own_settings(capsys, tmp_path):
+    assert "stop-tokens" not in harming(capsys, saved("llava", tmp_path))
+    transformers.GenerationConfig(eos_token_id=[258, 259]).save_pretrained(tmp_path)
+    assert "stop-tokens" in harming(capsys, tmp_path)
+
+
+@pytest.mark.parametrize("command", ["status", "doctor"])
+@pytest.mark.parametrize(
+    ("files", "words"),
+    [
+        (None, "is no folder"),
+        ({}, "has no config.json"),
+        ({"adapter_config.json": "{}"}, "name its base model"),
+        ({"config.json": "{"}, "no model config can be read"),
+        ({"config.json": '{"model_type": "tomorrow"}'}, "Upgrade it"),
+    ],
+)
+def test_what_is_no_model_gets_the_cause(capsys, tmp_path, command, files, words):
+    for name, text in (files or {}).items():
+        (tmp_path / name).write_text(text)
+    code, record = answer(capsys, command, "--model", tmp_path if files is not None else tmp_path / "gone")
+    assert code == 2 and record["ok"] is False and words in record["error"]
+
+
+def test_doctor_shrinks_a_large_config(capsys, tmp_path):
+    folder = saved("gemma3", tmp_path, hidden_size=4096, intermediate_size=16384)
+    code, record = answer(capsys, "doctor", "--model", folder)
+    assert (
+        code == 0
+        and record["ok"]
+        and (record["steps"][0]["stock"], record["steps"][0]["patched"]) == ("silently wrong", "right")
+    )
+
+
+def test_doctor_fails_where_the_patched_step_is_wrong(capsys, tmp_path, monkeypatch):
+    monkeypatch.setenv("VLFIX", "0")
+    code, record = answer(capsys, "doctor", "--model", saved("gemma3", tmp_path))
+    assert code == 1 and not record["ok"] and record["steps"][0]["patched"] == "silently wrong"
+
+
+def test_doctor_says_when_the_copy_takes_no_sample(capsys, tmp_path):
+    config = json.loads((saved("llava", tmp_path) / "config.json").read_text())
+    config["vision_config"]["image_size"] *= 2
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    code, record = answer(capsys, "doctor", "--model", tmp_path)
+    assert code == 2 and "cannot be shrunk" in record["error"] and "vlfix.verify" in record["error"]
+
+
+def test_a_new_family_whose_code_runs_only_when_trusted(capsys, tmp_path, monkeypatch):
+    monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    folder, marker = saved("llava", tmp_path / "novel"), tmp_path / "has run"
+    (folder / "novel.py").write_text(REMOTE_CODE.format(marker=str(marker)))
+    classes = {"AutoConfig": "novel.NovelConfig", "AutoModelForImageTextToText": "novel.NovelModel"}
+    config = json.loads((folder / "config.json").read_text()) | {"model_type": "novel", "auto_map": classes}
+    (folder / "config.json").write_text(json.dumps(config))
+    code, record = answer(capsys, "status", "--model", folder)
+    assert code == 2 and "--trust-remote-code" in record["error"] and not marker.exists()
+    assert answer(capsys, "status", "--model", folder, "--trust-remote-code")[1]["model"]["standing"] == "untested"
+    code, record = answer(capsys, "doctor", "--model", folder, "--trust-remote-code")
+    assert marker.exists() and code == 0 and record["steps"][0]["patched"] == "right"

@@ -1,0 +1,106 @@
+"""A GRPO step on a small copy of the user's model, with its real processor."""
+
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from vlfix._advice.loading import NoModel, Saved, brief
+from vlfix._engine import selection
+from vlfix._engine.stack import version_of
+from vlfix._lab.shrinking import randomise
+from vlfix._lab.shrinking.configs import small_settings, with_the_inputs_of
+from vlfix._lab.shrinking.hints import HINTS, Hints
+from vlfix._lab.steps.cases import CASES, NOT_RUN, judged, side_by_side
+from vlfix._lab.steps.plan import Plan, Spelling, letters
+
+_SMALL_ALREADY, _MOST_WEIGHTS = 5e6, 200e6
+_DRAWS = range(4)
+
+
+def _weights(saved: Saved, config: Any) -> tuple[int, type]:
+    with torch.device("meta"):
+        model = saved.build(config)
+    return sum(weight.numel() for weight in model.parameters()), type(model)
+
+
+def _small_config(saved: Saved) -> Any:
+    config = copy.deepcopy(saved.config)
+    vars(config).pop("quantization_config", None)
+    count, cls = _weights(saved, config)
+    if count <= _SMALL_ALREADY:
+        return config
+    try:
+        small = small_settings(config, cls, HINTS.get(config.model_type, Hints()))
+        config = type(config)(**with_the_inputs_of(config.to_dict(), small))
+        count = _weights(saved, config)[0]
+    except Exception as error:
+        raise NoModel(_cannot_shrink(saved, brief(error))) from error
+    if count > _MOST_WEIGHTS:
+        raise NoModel(_cannot_shrink(saved, f"it still has {count:,} weights"))
+    return config
+
+
+def _cannot_shrink(saved: Saved, cause: str) -> str:
+    return (
+        f"{saved.source} cannot be shrunk to a model that takes a sample ({cause}). "
+        "Use vlfix.verify(trainer), which checks the real model in its first step."
+    )
+
+
+def _spelling(processor: Any) -> Spelling:
+    turn = {"role": "user", "content": [{"type": "text", "text": "Hi"}]}
+    try:
+        prompt = processor.apply_chat_template([turn], add_generation_prompt=True, tokenize=False)
+    except Exception as error:
+        raise NoModel(f"the processor's chat template takes no question: {brief(error)}") from error
+    tokenizer = processor.tokenizer
+    for spelling in (Spelling(lead, gap, prompt) for lead, gap in ((" ", " "), ("", " "), ("", ""))):
+        spelt = [[tokenizer.decode(token).strip() for token in spelling.ids(tokenizer, draw)[:-1]] for draw in _DRAWS]
+        if spelt == [list(letters(draw)) for draw in _DRAWS]:
+            return spelling
+    raise NoModel(
+        "this tokenizer has no token for a single letter, which the step's completions need. Use vlfix.verify."
+    )
+
+
+def _maker(saved: Saved, processor: Any) -> Callable[[], tuple[Any, Any]]:
+    with torch.random.fork_rng([]):
+        config = _small_config(saved)
+    for part in (config, *(value for value in vars(config).values() if hasattr(value, "to_dict"))):
+        vars(part).update({name: torch.float32 for name in ("dtype", "torch_dtype") if name in vars(part)})
+        vars(part).update({name: 0.0 for name, rate in vars(part).items() if "drop" in name and type(rate) is float})
+
+    def make() -> tuple[Any, Any]:
+        with torch.random.fork_rng([]):
+            torch.manual_seed(0)
+            return randomise(saved.build(config).float()).eval(), copy.deepcopy(processor)
+
+    return make
+
+
+def take_steps(saved: Saved, progress: Callable[[str], None]) -> dict[str, dict[str, Any]]:
+    """Call inside `test_bench`. Each case's verdicts, stock and patched."""
+    processor = saved.processor()
+    if not hasattr(processor, "image_processor"):
+        raise NoModel(f"{saved.source} has no image processor. Save the model's processor beside its config.")
+    plan = functools.partial(
+        Plan, saved.config.model_type, maker=_maker(saved, processor), spelling=_spelling(processor)
+    )
+    names = ["unequal pictures", *["several pictures"] * bool(version_of("peft"))]
+    plans = {name: plan(**CASES[name]) for name in names}
+    selection.undo()
+    stock = {}
+    for name in names:
+        progress(f"stock: {name}")
+        stock[name] = judged(plans[name])
+    selection.apply()
+    cases = {}
+    for name in names:
+        progress(f"patched: {name}")
+        cases[name] = side_by_side(stock[name], judged(plans[name]))
+    if all(case["patched"] == NOT_RUN for case in cases.values()):
+        raise NoModel(_cannot_shrink(saved, cases[names[0]]["patched detail"]))
+    return cases

@@ -1,0 +1,67 @@
+"""Errors in what a model is given. They are exact, so half precision cannot hide them."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from vlfix._seams.models import Module, Tensor, is_model, submodules
+from vlfix._seams.trainers.columns import media_in, named_by_the_rewards
+from vlfix._seams.trainers.samples import sample_of
+
+
+def on_the_placeholders(types: Tensor, is_image: Tensor) -> Tensor:
+    """Marks of another count than the placeholders mean something else, and stay."""
+    return is_image.to(types.dtype) if types.count_nonzero() == is_image.sum() else types
+
+
+@contextlib.contextmanager
+def watching_token_types(model: Module, image_id: int | None, misplaced: list[str], mends: bool) -> Iterator[None]:
+    def look(_: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        ids = kwargs.get("input_ids", args[0] if args else None)
+        for name in ("token_type_ids", "mm_token_type_ids"):
+            types = kwargs.get(name)
+            if image_id is None or getattr(ids, "ndim", 0) != 2 or getattr(types, "ndim", 0) != 2:
+                continue
+            right = on_the_placeholders(types, ids == image_id)
+            if right is not types and not right.bool().equal(types[:, : ids.shape[1]].bool()):
+                misplaced.append(name)
+                kwargs = kwargs | {name: right} if mends else kwargs
+        return args, kwargs
+
+    with contextlib.ExitStack() as stack:
+        for module in {model, *(part for part in submodules(model) if is_model(type(part)))}:
+            stack.enter_context(module.register_forward_pre_hook(look, with_kwargs=True))
+        yield
+
+
+@contextlib.contextmanager
+def watching_patch_positions(model: Module, clashes: list[int]) -> Iterator[None]:
+    """In a picture that fits a tower's table, no two patches share a place. Padding takes the first."""
+    fits: list[bool] = []
+
+    def see_pixels(layer: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        pixels = kwargs.get("pixel_values", args[0] if args else None)
+        fits[:] = [max(pixels.shape[-2:]) // layer.patch_size <= layer.num_patches_per_side]
+
+    def see_ids(_: Module, args: tuple[Any, ...]) -> None:
+        if any(fits) and args[0].ndim == 2:
+            ids = args[0].sort(1).values
+            clashes.append(int(((ids[:, 1:] == ids[:, :-1]) & (ids[:, 1:] > 0)).sum()))
+
+    with contextlib.ExitStack() as stack:
+        for layer in submodules(model):
+            if {"num_patches_per_side", "patch_size"} <= vars(layer).keys() and "position_embedding" in layer._modules:
+                stack.enter_context(layer.register_forward_pre_hook(see_pixels, with_kwargs=True))
+                stack.enter_context(layer.position_embedding.register_forward_pre_hook(see_ids))
+        yield
+
+
+def unseen_columns(trainer: Any, rows: Sequence[Mapping[str, Any]]) -> list[str]:
+    """Those that hold pictures or videos, where no prompt has any and no reward function names them."""
+    has_own_way = any(getattr(trainer, name, None) for name in ("rollout_func", "environments", "tools"))
+    if has_own_way or not hasattr(trainer.processing_class, "image_processor"):
+        return []
+    if any(sample_of(row.get("prompt"), []).kinds for row in rows):
+        return []
+    excused = {"prompt", "image", "images", *named_by_the_rewards(trainer)}
+    return sorted({name for row in rows for name, cell in row.items() if name not in excused and media_in(cell)})

@@ -1,0 +1,34 @@
+"""The coarsest type that a run computes in, and the noise that it may then show."""
+
+from typing import Any
+
+import torch
+
+from vlfix._seams.models import Module, Tensor
+
+# docs/verify.md gives the measured noise behind these.
+LOGP_TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.2}
+GRADIENT_TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.02, torch.bfloat16: 0.05}
+
+
+def _allows_tf32() -> bool:
+    """Newer torch raises on the old flags once the new ones have been set."""
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    if hasattr(cudnn, "conv"):
+        return "tf32" in (matmul.fp32_precision, cudnn.conv.fp32_precision)
+    return bool(matmul.allow_tf32 or cudnn.allow_tf32)
+
+
+def precision_of(model: Module, mixed_precision: str) -> Any:
+    """The coarsest type that the model computes in."""
+    dtypes = {weight.dtype for weight in model.parameters()}
+    if mixed_precision in ("bf16", "fp8") or dtypes - {torch.float64, torch.float32, torch.float16}:
+        return torch.bfloat16
+    uses_tf32 = torch.cuda.is_available() and _allows_tf32()
+    return torch.float16 if mixed_precision == "fp16" or torch.float16 in dtypes or uses_tf32 else torch.float32
+
+
+def is_rounded(values: Tensor) -> bool:
+    """Also after a cast back to fp32. Powers of two prove nothing, since half precision holds them exactly."""
+    telling = values[(values != 0) & (values.float().frexp().mantissa != 0.5)].float()
+    return len(telling) > 0 and any(telling.to(half).float().equal(telling) for half in (torch.bfloat16, torch.float16))

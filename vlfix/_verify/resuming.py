@@ -1,0 +1,46 @@
+"""Whether a resume has loaded the checkpoint's weights, whatever names they were saved under."""
+
+import contextlib
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import torch
+
+from vlfix._seams.models import Module, Tensor
+from vlfix._verify.verdicts import NOT_CHECKED, Check, at_most
+
+_SAMPLED_WEIGHTS = 48
+
+
+def _place(name: str) -> tuple[str, ...]:
+    """What renaming leaves: a weight's layer numbers, and the end of its name."""
+    parts = [part for part in name.split(".") if part != "default"]
+    return (*filter(str.isdigit, parts), *parts[-2:])
+
+
+def _fingerprint(values: Tensor) -> int:
+    """It is exact, and blind to order, since loading may permute a weight."""
+    return sum(int(part.sum()) for part in values.detach().flatten().view(torch.uint8).split(2**22))
+
+
+def check_loaded(model: Module, folder: str) -> Check:
+    with contextlib.ExitStack() as stack:
+        saved: dict[Any, list[tuple[Any, str]]] = defaultdict(list)
+        for path in Path(folder).glob("*model*.safetensors"):
+            file = stack.enter_context(safetensors.safe_open(path, "pt"))
+            for name in list(file.keys()):
+                saved[_place(name), tuple(file.get_slice(name).get_shape())].append((file, name))
+        trained = [(name, weight) for name, weight in model.named_parameters() if weight.requires_grad]
+        found = [
+            (name, weight, own) for name, weight in trained if (own := saved.get((_place(name), tuple(weight.shape))))
+        ]
+        lost = [
+            name
+            for name, weight, own in found[:: len(found) // _SAMPLED_WEIGHTS + 1]
+            if _fingerprint(weight) not in (_fingerprint(file.get_tensor(key).to(weight.dtype)) for file, key in own)
+        ]
+    if not found:
+        return Check("resume", NOT_CHECKED, detail="the checkpoint holds no safetensors of the trained weights")
+    return at_most("resume", len(lost), 0, f"The first is {lost[0]}." if lost else "")
