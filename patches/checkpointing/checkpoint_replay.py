@@ -11,7 +11,8 @@ from collections.abc import Callable
 from typing import Any
 
 from vlfix._engine.call import Call
-from vlfix._engine.records import EachClass, Fault, Wrap
+from vlfix._engine.records import EachClass, Fault, Signature, Wrap
+from vlfix._seams import errors
 from vlfix._seams.checkpointing import is_hooked
 from vlfix._seams.forward import CACHE
 from vlfix._seams.models import Overlay, Tensor, cache_of, is_model, submodules, takes
@@ -96,8 +97,18 @@ FAULT = Fault(
     affects={"transformers": ">=4.45"},
     stock_runs=(),
     errors=[
-        "The expanded size of the tensor (46) must match the existing size (23) at non-singleton dimension 3",
-        "Recomputed values for the following tensors have different metadata than during the forward pass",
+        Signature(
+            "The expanded size of the tensor (46) must match the existing size (23) at non-singleton dimension 3",
+            inside=errors.IN_A_REPLAY,
+            sizes=lambda keys, mask, _: keys == 2 * mask,
+        ),
+        Signature(
+            errors.TENSOR_SIZES,
+            inside=errors.IN_A_REPLAY,
+            needs_a_traceback=True,
+            sizes=lambda keys, mask, _: keys == 2 * mask,
+        ),
+        errors.RECOMPUTED,
     ],
     upstream=["https://github.com/huggingface/transformers/issues/36040"],
     fixes=[

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from vlfix._engine.call import Call
-from vlfix._engine.records import Fault, Wrap
+from vlfix._engine.records import Fault, Signature, Wrap
 from vlfix._seams.checkpointing import REENTRANT, is_tracked, layers_behind
 from vlfix._seams.models import Tensor
 from vlfix.patches.checkpointing._containers import needs_carrying, with_containers_flattened
@@ -104,7 +104,11 @@ FAULT = Fault(
     stock_runs=[{"transformers": "<5"}],
     errors=[
         "None of the inputs have requires_grad=True. Gradients will be None",
-        "Trying to backward through the graph a second time",
+        Signature(
+            "Trying to backward through the graph a second time",
+            inside=["checkpoint.py:backward"],
+            needs_a_traceback=True,
+        ),
     ],
     upstream=["https://github.com/huggingface/peft/issues/2880"],
     fixes=[Wrap(REENTRANT, around=connect_to_the_graph)],

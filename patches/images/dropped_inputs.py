@@ -7,7 +7,7 @@ with pictures, blank ones show whether this processor's output survives that rou
 from typing import Any
 
 from vlfix._engine.messages import announce
-from vlfix._engine.records import Fault
+from vlfix._engine.records import Fault, Signature
 from vlfix._seams.models import token_id
 from vlfix._seams.subject import Subject
 from vlfix._seams.trainers.adapters import adapter_of, bare_model, names_in_the_rollout, state_of
@@ -96,6 +96,12 @@ FAULT = Fault(
     remedy="The model's inputs come from its own processor, for exactly the rows that are scored.",
     affects={"trl": ">=0.20"},
     harms=_loses_inputs,
-    errors=["`aspect_ratio_ids` must be provided if `pixel_values` is provided", "KeyError: 'num_patches'"],
+    errors=[
+        "`aspect_ratio_ids` must be provided if `pixel_values` is provided",
+        "KeyError: 'num_patches'",
+        "Prompt contained 0 image tokens but received 1 images",
+        Signature("split_with_sizes expects split_sizes to sum exactly to 6", inside=["get_image_features"]),
+        Signature("Got unsupported ScalarType BFloat16", inside=["_generate_single_turn"]),
+    ],
     fixes=own_route(would_be_dropped, order=0),
 )

@@ -3,7 +3,8 @@
 The loss scores the completion against placeholders with nothing behind them. Sound goes the same way.
 """
 
-from vlfix._engine.records import Fault
+from vlfix._engine.records import Fault, Signature
+from vlfix._seams import errors
 from vlfix._seams.trainers.adapters import BATCHED, state_of
 from vlfix._seams.trainers.own_route import own_route
 from vlfix._seams.trainers.rollout import Rollout
@@ -23,5 +24,12 @@ FAULT = Fault(
     affects={"trl": ">=0.25"},
     harms=lambda subject: subject.takes("video", "audio") or hasattr(subject.processor, "video_processor"),
     trainers=BATCHED,
+    errors=[
+        Signature(
+            "The size of tensor a (2) must match the size of tensor b (0) at non-singleton dimension 1",
+            inside=errors.IN_SCORING,
+            sizes=lambda _, other, __: other == 0,
+        )
+    ],
     fixes=own_route(has_more_than_pictures, order=1),
 )

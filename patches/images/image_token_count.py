@@ -1,7 +1,8 @@
 """LLaVA compares the first row's image tokens with one image's features, and so rejects most multi-image batches."""
 
 from vlfix._engine.call import Call
-from vlfix._engine.records import Fault, Wrap
+from vlfix._engine.records import Fault, Signature, Wrap
+from vlfix._seams import errors
 from vlfix._seams.forward import EMBEDDINGS
 from vlfix._seams.subject import built_on
 from vlfix.patches.images._mergers import scatter_checked
@@ -31,7 +32,7 @@ FAULT = Fault(
     affects={"transformers": ">=4.46,<4.46.2"},
     harms=built_on("llava"),
     stock_runs=(),
-    errors=["Image features and image tokens do not match: tokens: 8, features 4"],
+    errors=[Signature(errors.IMAGE_COUNTS, inside=["modeling_llava.py"], near=["modeling_llava.py"])],
     fixes=[
         Wrap(
             "transformers.models.llava.modeling_llava:LlavaForConditionalGeneration.forward",

@@ -4,7 +4,7 @@ fp32 weights with `bf16=True` are GRPOConfig's defaults.
 """
 
 from vlfix._engine.call import Call
-from vlfix._engine.records import EachClass, Fault
+from vlfix._engine.records import EachClass, Fault, Signature
 from vlfix.patches.images._mergers import MERGERS, writes_into_the_embeddings
 
 
@@ -21,6 +21,11 @@ FAULT = Fault(
     effect="In mixed precision with fp32 weights, SmolVLM and other models of the Idefics line crash on any image.",
     remedy="Image features take the dtype of the embeddings.",
     affects={"transformers": ">=4.45"},
-    errors=["Index put requires the source and destination dtypes match, got Float for the destination and BFloat16"],
+    errors=[
+        Signature(
+            "Index put requires the source and destination dtypes match, got Float for the destination and BFloat16",
+            inside=["inputs_merger", "modeling_idefics", "modeling_smolvlm"],
+        )
+    ],
     fixes=[EachClass("inputs_merger", where=writes_into_the_embeddings, expects=MERGERS, prepare=cast_features)],
 )

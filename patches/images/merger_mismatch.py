@@ -8,7 +8,8 @@ from typing import Any
 
 from vlfix._engine.call import Call
 from vlfix._engine.messages import warn
-from vlfix._engine.records import EachClass, Fault
+from vlfix._engine.records import EachClass, Fault, Signature
+from vlfix._seams import errors
 from vlfix._seams.forward import assert_in_graph, holds_no_values, is_compiling
 from vlfix._seams.models import is_built_in, is_decoding, names_used, takes
 from vlfix.patches.images._merger_copies import is_plain_copy, scatter_when_compiling
@@ -120,7 +121,7 @@ FAULT = Fault(
     remedy="Images and placeholders are counted row by row, and a mismatch is refused with its likely cause.",
     affects={"transformers": ">=4.45"},
     errors=[
-        "shape mismatch: value tensor of shape [8, 48] cannot be broadcast to indexing result of shape [4, 48]",
+        Signature(errors.VALUE_SHAPE, inside=["inputs_merger"], sizes=lambda _, width, __, room: width == room),
         "Error detected in IndexPutBackward0",
     ],
     fixes=[

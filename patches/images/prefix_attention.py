@@ -4,7 +4,7 @@ Each scored token then sees the ones that follow it.
 """
 
 from vlfix._engine.call import Call
-from vlfix._engine.records import EachClass, Fault
+from vlfix._engine.records import EachClass, Fault, Signature
 from vlfix._seams.forward import TOKEN_TYPES
 from vlfix._seams.models import names_used
 from vlfix._seams.trainers.adapters import state_of
@@ -36,6 +36,13 @@ FAULT = Fault(
     remedy="A completion gets the suffix's token type.",
     affects={"trl": ">=0.20"},
     harms=lambda subject: subject.is_built_on("paligemma") or has_two_way_prefix(subject.processor),
+    errors=[
+        Signature(
+            "setting an array element with a sequence. The requested array has an inhomogeneous shape",
+            inside=["_tokenize_prompts", "apply_chat_template"],
+            near=["processing_paligemma.py"],
+        ),
+    ],
     fixes=[
         *own_route(has_a_prefix, order=3),
         EachClass(

@@ -8,7 +8,8 @@ from typing import Any
 
 from vlfix._engine.call import Call
 from vlfix._engine.messages import announce
-from vlfix._engine.records import Fault
+from vlfix._engine.records import Fault, Signature
+from vlfix._seams import errors
 from vlfix._seams.models import token_id
 from vlfix._seams.subject import Subject
 from vlfix._seams.trainers.adapters import GRPO, AtTrainer, bare_model, sees_images, state_of
@@ -89,7 +90,15 @@ FAULT = Fault(
     remedy="Such a cut is refused, with the prompt's length.",
     affects={"trl": ">=0.20,<0.26"},
     harms=Subject.sees_pictures,
-    errors=["Mismatch in `image` token count between text and `input_ids`", "is too small for the protected tokens"],
+    errors=[
+        "Mismatch in `image` token count between text and `input_ids`",
+        "is too small for the protected tokens",
+        Signature(
+            f"{errors.IMAGE_TOKENS}: tokens: 500, features 1024",
+            near=errors.IN_A_ROLLOUT,
+            sizes=lambda tokens, features: tokens < features,
+        ),
+    ],
     fixes=[
         *at_processor("__call__", check_the_batch, TRUNCATION),
         AtTrainer("rollout", check=check_opening_rows, order=1, needs=("inputs",)),

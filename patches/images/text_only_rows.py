@@ -7,8 +7,9 @@ import itertools
 from typing import Any
 
 from vlfix._engine.call import Call
-from vlfix._engine.records import DECLINED, Fault
+from vlfix._engine.records import DECLINED, Fault, Signature
 from vlfix._engine.stack import is_loaded_within
+from vlfix._seams import errors
 from vlfix._seams.subject import Subject
 from vlfix._seams.trainers.adapters import BATCHED, AtTrainer, adapter_of, sees_images, state_of
 from vlfix._seams.trainers.encodings import token_fields, token_rows, with_blank_rows
@@ -114,9 +115,16 @@ FAULT = Fault(
     affects={"trl": ">=0.24"},
     harms=Subject.sees_pictures,
     errors=[
-        "object of type 'NoneType' has no len()",
+        Signature("object of type 'NoneType' has no len()", inside=errors.IN_A_TRAINER),
         "only a single or a list of entries is supported but got type=<class 'NoneType'>",
-        "torch.cat(): expected a non-empty list of Tensors",
+        Signature("torch.cat(): expected a non-empty list of Tensors", inside=["get_image_features", "rot_pos_emb"]),
+        Signature("string indices must be integers", inside=["processing_utils.py:apply_chat_template"]),
+        Signature(
+            errors.OUT_OF_BOUNDS,
+            inside=["modeling_idefics", "modeling_smolvlm"],
+            needs_a_traceback=True,
+            sizes=lambda index, _, size: index == size,
+        ),
     ],
     trainers=BATCHED,
     fixes=[

@@ -6,8 +6,9 @@ The loss then looks for the image in the wrong place. The policy and the referen
 from typing import Any
 
 from vlfix._engine.call import Call
-from vlfix._engine.records import Fault
+from vlfix._engine.records import Fault, Signature
 from vlfix._engine.stack import is_loaded_within
+from vlfix._seams import errors
 from vlfix._seams.subject import Subject
 from vlfix._seams.trainers.encodings import PER_TOKEN, token_fields, token_rows
 from vlfix._seams.trainers.rollout import PADDING, Rollout, at_processor
@@ -46,6 +47,18 @@ FAULT = Fault(
     remedy="The trainer's processor calls all pad on the left.",
     affects={"trl": ">=0.24"},
     harms=_has_types_on_the_wrong_side,
+    errors=[
+        Signature(
+            "shape mismatch: value tensor of shape [3, 42] cannot be broadcast to indexing result of shape [3, 44]",
+            inside=errors.IN_POSITIONS,
+            near=["compute_3d_position_ids"],
+            sizes=lambda axes, *_: axes == 3,
+        ),
+        Signature(
+            "setting an array element with a sequence. The requested array has an inhomogeneous shape",
+            inside=["_tokenize_prompts", "apply_chat_template"],
+        ),
+    ],
     upstream=["https://github.com/huggingface/trl/issues/5785"],
     fixes=[*at_processor("__call__", pad_left, PADDING)],
 )

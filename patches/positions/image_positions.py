@@ -4,7 +4,7 @@ Qwen2.5-VL multiplies an image's time row by the video pace. GLM-4V's first rele
 first row's grids.
 """
 
-from vlfix._engine.records import EachClass, Fault
+from vlfix._engine.records import EachClass, Fault, Signature
 from vlfix._seams.models import takes
 from vlfix._seams.rope_index import has_plain_rope_index, recompute_positions
 
@@ -15,6 +15,14 @@ FAULT = Fault(
     effect="Image tokens get wrong M-RoPE positions in Qwen2.5-VL or GLM-4V.",
     remedy="Their positions come from the M-RoPE rule.",
     affects={"transformers": ">=4.53,<4.53.2 or >=5.3,<5.5.4"},
+    errors=[
+        Signature(
+            "shape mismatch: value tensor of shape [3, 10] cannot be broadcast to indexing result of shape [3, 8]",
+            inside=["modeling_glm4v.py"],
+            near=["modeling_glm4v.py:get_rope_index"],
+            sizes=lambda axes, *_: axes == 3,
+        )
+    ],
     upstream=["https://github.com/huggingface/transformers/issues/45325"],
     fixes=[
         EachClass(

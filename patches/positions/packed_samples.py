@@ -9,7 +9,7 @@ import inspect
 from typing import Any
 
 from vlfix._engine.call import Call
-from vlfix._engine.records import EachClass, Fault
+from vlfix._engine.records import EachClass, Fault, Signature
 from vlfix._seams.forward import PACK_MASK, PACK_POSITIONS, assert_in_graph, holds_no_values, is_one_graph
 from vlfix._seams.models import Module, Tensor, cache_of, is_decode_step, is_decoding, is_model, names_used, takes
 from vlfix._seams.rope_index import POSITION_MODELS, VIDEO, computes_positions, has_grids, kinds_of
@@ -232,9 +232,14 @@ FAULT = Fault(
     harms=having(computes_positions),
     stock_runs=(),
     errors=[
-        "expand(torch.LongTensor{[3, 1, 25]}, size=[1, -1]): the number of sizes provided (2) must be greater or "
-        "equal to the number of dimensions in the tensor (3)",
-        "'VisionAttention' object has no attribute 'is_causal'",
+        "expand(torch....Tensor{[3, 1, 25]}, size=[1, -1]): the number of sizes provided (2) must be greater or equal",
+        "...VisionAttention' object has no attribute 'is_causal'",
+        Signature(
+            "The size of tensor a (3) must match the size of tensor b (4) at non-singleton dimension 0",
+            inside=["modeling_qwen2_vl.py", "modeling_qwen2_5_vl.py"],
+            needs_a_traceback=True,
+            sizes=lambda *sizes: sizes == (3, 4, 0),
+        ),
     ],
     upstream=[
         "https://github.com/volcengine/verl/issues/2958",

@@ -1,7 +1,8 @@
 """An M-RoPE model keeps `rope_deltas` from its last batch, and takes a new sequence for that one's continuation."""
 
 from vlfix._engine.call import Call
-from vlfix._engine.records import EachClass, Fault
+from vlfix._engine.records import EachClass, Fault, Signature
+from vlfix._seams import errors
 from vlfix._seams.forward import STALE_OFFSETS
 from vlfix._seams.models import is_decoding
 from vlfix._seams.rope_index import POSITION_MODELS, computes_positions
@@ -22,7 +23,13 @@ FAULT = Fault(
     effect="After any earlier batch, an M-RoPE model's forward uses flat positions or crashes.",
     remedy="A forward that starts a new sequence forgets the last one's offsets.",
     affects={"transformers": ">=4.47,<4.49 or >=5.2,<5.4"},
-    errors=["mat1 and mat2 shapes cannot be multiplied (7x0 and 48x48)"],
+    errors=[
+        Signature(
+            "mat1 and mat2 shapes cannot be multiplied (7x0 and 48x48)",
+            inside=errors.IN_A_MODEL,
+            sizes=lambda _, width, *__: width == 0,
+        )
+    ],
     upstream=["https://github.com/huggingface/transformers/issues/44873"],
     fixes=[
         EachClass(

@@ -5,7 +5,7 @@ Embeddings skip that path.
 """
 
 from vlfix._engine.call import Call
-from vlfix._engine.records import EachClass, Fault
+from vlfix._engine.records import EachClass, Fault, Signature
 from vlfix._seams.forward import EMBEDDINGS
 from vlfix._seams.models import cache_of, is_built_in, names_used
 
@@ -29,7 +29,9 @@ FAULT = Fault(
     remedy="Inputs with no image stay out of the path for old-style prompts.",
     affects={"transformers": ">=4.46,<4.48"},
     stock_runs=(),
-    errors=["'NoneType' object has no attribute 'shape'"],
+    errors=[
+        Signature("'NoneType' object has no attribute 'shape'", inside=["modeling_llava.py"], needs_a_traceback=True)
+    ],
     fixes=[
         EachClass(
             "forward",

@@ -12,7 +12,8 @@ from collections import Counter
 from typing import Any
 
 from vlfix._engine.call import Call
-from vlfix._engine.records import EachClass, Fault, Wrap
+from vlfix._engine.records import EachClass, Fault, Signature, Wrap
+from vlfix._seams import errors
 from vlfix._seams.checkpointing import FLAG, FUNCTION, is_flagged, is_wrapped
 from vlfix._seams.forward import is_compiling
 from vlfix._seams.generate import GENERATE, KEEP_CACHE, NO_CHECKPOINTING, with_settings
@@ -89,8 +90,28 @@ FAULT = Fault(
     affects={"transformers": ">=4.45"},
     stock_runs=[{"trl": "<0.22"}],
     errors=[
-        "The shape of the mask [15] at index 0 does not match the shape of the indexed tensor [1] at index 0",
-        "shape mismatch: value tensor of shape [9600, 4096] cannot be broadcast to indexing result of shape [0, 4096]",
+        Signature(
+            "The shape of the mask [15] at index 0 does not match the shape of the indexed tensor [1] at index 0",
+            inside=errors.IN_POSITIONS + errors.IN_A_ROLLOUT,
+            near=errors.IN_A_ROLLOUT,
+            sizes=lambda mask, _, ids, __: mask > ids == 1,
+        ),
+        Signature(
+            "shape mismatch: value tensor of shape [9600, 4096] cannot be broadcast to indexing result of shape [0, 4096]",
+            near=errors.IN_A_ROLLOUT + ("inputs_merger",),
+            sizes=lambda _, width, slots, room: slots == 0 and width == room,
+        ),
+        Signature(
+            "output with shape [2, 2, 1, 1] doesn't match the broadcast shape [2, 2, 1, 10]",
+            inside=errors.IN_A_ROLLOUT,
+            sizes=lambda *sizes: sizes[2] == sizes[3] == 1,
+        ),
+        Signature(
+            "index 14 is out of bounds for dimension 1 with size 1",
+            inside=errors.IN_A_ROLLOUT + ("_trace_wrapped_higher_order_op",),
+            needs_a_traceback=True,
+            sizes=lambda _, __, size: size == 1,
+        ),
     ],
     upstream=[
         "https://github.com/huggingface/trl/issues/3683",

@@ -8,7 +8,8 @@ import threading
 from typing import Any
 
 from vlfix._engine.call import Call
-from vlfix._engine.records import EachClass, Fault, Wrap
+from vlfix._engine.records import EachClass, Fault, Signature, Wrap
+from vlfix._seams import errors
 from vlfix._seams.generate import GENERATE, MIXIN, PREPARE_INPUTS, RANK_STATE
 from vlfix._seams.models import cache_of
 
@@ -62,7 +63,25 @@ FAULT = Fault(
     effect="Under ZeRO-3 or FSDP, a rank whose rollout ends first crashes.",
     remedy="A finished rank's ids keep pace with its mask.",
     affects={"transformers": ">=4.45"},
-    errors=["The shape of the mask [588] at index 0 does not match the shape of the indexed tensor [587] at index 0"],
+    errors=[
+        Signature(
+            errors.MASK_SHAPE,
+            inside=errors.IN_POSITIONS + errors.IN_A_ROLLOUT,
+            near=errors.IN_A_ROLLOUT,
+            sizes=lambda mask, _, ids, __: mask == ids + 1,
+        ),
+        Signature(
+            "The size of tensor a (18) must match the size of tensor b (19) at non-singleton dimension 3",
+            inside=errors.IN_A_ROLLOUT,
+            sizes=lambda ids, mask, _: mask == ids + 1 > 8,
+        ),
+        Signature(
+            errors.OUT_OF_BOUNDS,
+            inside=["prepare_inputs_for_generation"],
+            needs_a_traceback=True,
+            sizes=lambda index, _, size: index == size,
+        ),
+    ],
     upstream=["https://github.com/EvolvingLMMs-Lab/open-r1-multimodal/issues/8"],
     fixes=[
         Wrap(GENERATE, around=forget_afterwards, order=RANK_STATE),

@@ -5,7 +5,8 @@ Where TRL has a guard of its own, a user's `suppress_tokens` replaces it. This o
 
 from vlfix._engine.call import Call
 from vlfix._engine.messages import announce
-from vlfix._engine.records import Fault
+from vlfix._engine.records import Fault, Signature
+from vlfix._seams import errors
 from vlfix._seams.generate import MARKERS, with_settings
 from vlfix._seams.subject import Subject
 from vlfix._seams.trainers.adapters import sees_images, state_of
@@ -50,7 +51,18 @@ FAULT = Fault(
     remedy="Those tokens are suppressed in rollouts, beside the user's own list.",
     affects={"trl": ">=0.20"},
     harms=Subject.sees_pictures,
-    errors=["Image features and image tokens do not match", "index 590 is out of bounds for dimension 0 with size 590"],
+    errors=[
+        errors.IMAGE_TOKENS,
+        Signature(
+            errors.IMAGE_COUNTS, near=errors.IN_SCORING, sizes=lambda tokens, features: 0 < tokens - features < 16
+        ),
+        Signature(errors.OUT_OF_BOUNDS, inside=errors.IN_POSITIONS, sizes=lambda index, _, size: index == size),
+        Signature(
+            "shape mismatch: value tensor of shape [3, 339] cannot be broadcast to indexing result of shape [3, 336]",
+            inside=errors.IN_POSITIONS,
+            sizes=lambda axes, placed, _, tokens: axes == 3 and placed > tokens,
+        ),
+    ],
     upstream=["https://github.com/StarsfieldAI/R1-V/issues/91"],
     fixes=[*at_sampling(suppress_markers, MARKERS)],
 )

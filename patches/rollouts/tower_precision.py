@@ -7,7 +7,8 @@ accelerate never wrapped. FSDP1's blocks then compute in half precision, and the
 from typing import Any
 
 from vlfix._engine.call import Call
-from vlfix._engine.records import EachClass, Fault, Wrap
+from vlfix._engine.records import EachClass, Fault, Signature, Wrap
+from vlfix._seams import errors
 from vlfix._seams.generate import AUTOCAST, GENERATE
 from vlfix._seams.models import Module, submodules
 from vlfix._seams.trainers.rollout import FOLLOW_ROLLOUTS, rollout_by
@@ -37,7 +38,9 @@ FAULT = Fault(
     effect="The rollout crashes in the vision tower, or with LoRA in any block, on tensors of two dtypes.",
     remedy="That part of the rollout runs under the trainer's autocast.",
     affects={"trl": ">=0.20"},
-    errors=["mat1 and mat2 must have the same dtype, but got Float and BFloat16"],
+    errors=[
+        Signature("mat1 and mat2 must have the same dtype, but got Float and BFloat16", inside=errors.IN_A_ROLLOUT)
+    ],
     fixes=[
         *FOLLOW_ROLLOUTS,
         EachClass("_prepare_multimodal_encoder_kwargs_for_generation", around=under_autocast),

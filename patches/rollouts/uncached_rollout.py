@@ -3,7 +3,7 @@
 from typing import Any
 
 from vlfix._engine.call import Call
-from vlfix._engine.records import EachClass, Fault, Wrap
+from vlfix._engine.records import EachClass, Fault, Signature, Wrap
 from vlfix._seams.generate import PREPARE_INPUTS
 from vlfix._seams.models import is_decoding, takes
 from vlfix._seams.subject import having
@@ -40,7 +40,9 @@ FAULT = Fault(
     affects={"transformers": ">=4.45,<4.46 or >=5.0,<5.4"},
     harms=having(_is_idefics),
     stock_runs=(),
-    errors=["'tuple' object has no attribute 'get_seq_length'"],
+    errors=[
+        Signature("'tuple' object has no attribute 'get_seq_length'", inside=["modeling_idefics", "modeling_smolvlm"])
+    ],
     fixes=[
         EachClass(
             PREPARE_INPUTS,

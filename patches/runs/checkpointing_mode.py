@@ -9,7 +9,8 @@ from typing import Any
 
 from vlfix._engine.call import Call
 from vlfix._engine.messages import announce
-from vlfix._engine.records import Fault, Wrap
+from vlfix._engine.records import Fault, Signature, Wrap
+from vlfix._seams import errors
 from vlfix._seams.trainers.adapters import uses_fsdp
 from vlfix._seams.training import BEFORE_DISTRIBUTING, checkpointed_layers, chosen_mode, set_reentrant
 
@@ -56,7 +57,7 @@ FAULT = Fault(
     requires=["checkpointing-settings", "rollout-checkpointing"],
     errors=[
         "Expected to mark a variable ready only once",
-        "Recomputed values for the following tensors have different metadata than during the forward pass",
+        Signature(errors.RECOMPUTED, near=["engine.py:backward"]),
     ],
     upstream=["https://github.com/huggingface/transformers/issues/47254"],
     fixes=[

@@ -108,7 +108,7 @@ FAULT = Fault(
     affects={"trl": ">=1.15"},
     harms=lambda subject: difference(subject.model),
     requires=["dropped-inputs"],
-    errors=["'Llama4CausalLMOutputWithPast' object has no attribute 'last_hidden_state'"],
+    errors=["...OutputWithPast' object has no attribute 'last_hidden_state'"],
     fixes=[
         *(
             Wrap(

@@ -7,7 +7,8 @@ rank now adds one row with a blank picture or video, and drops that row's result
 from typing import Any
 
 from vlfix._engine.call import Call
-from vlfix._engine.records import DECLINED, Fault, Wrap
+from vlfix._engine.records import DECLINED, Fault, Signature, Wrap
+from vlfix._seams import errors
 from vlfix._seams.generate import BLANK_ROW, GENERATE
 from vlfix._seams.subject import Subject
 from vlfix._seams.trainers import tickets
@@ -150,7 +151,10 @@ FAULT = Fault(
     affects={"trl": ">=0.24"},
     harms=Subject.sees_pictures,
     requires=["text-only-rows"],
-    errors=["Detected a disagreement on list length between rank0 and rank1"],
+    errors=[
+        "Detected a disagreement on list length between rank0 and rank1",
+        Signature(errors.TIMED_OUT, inside=errors.IN_A_TRAINER),
+    ],
     upstream=["https://github.com/huggingface/trl/issues/3934"],
     trainers=BATCHED,
     fixes=[

@@ -49,6 +49,6 @@ FAULT = Fault(
     harms=_is_asked_for_one,
     requires=["dropped-inputs", "fused-head"],
     trainers=(GRPO.name, RLOO.name),
-    errors=["'Llama4CausalLMOutputWithPast' object has no attribute 'aux_loss'"],
+    errors=["...OutputWithPast' object has no attribute 'aux_loss'"],
     fixes=[AtTrainer("constructor", after=ask_for_none, order=5)],
 )

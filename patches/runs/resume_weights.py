@@ -104,7 +104,7 @@ FAULT = Fault(
     remedy="They are loaded under the model's own names, or the run stops and names them.",
     affects={"trl": ">=0.20"},
     requires=["stale-positions"],
-    errors=["There were missing keys in the checkpoint model loaded"],
+    errors=["There were missing keys in the checkpoint model loaded: ['...', '"],
     upstream=["https://github.com/huggingface/transformers/issues/43701"],
     fixes=[
         Wrap(f"{TRAINER}.{method}", replace=load_under_the_right_names, after=load_the_main_adapter)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from vlfix._engine.call import Call
-from vlfix._engine.records import DECLINED, Fault, Wrap
+from vlfix._engine.records import DECLINED, Fault, Signature, Wrap
 from vlfix._seams.models import is_fsdp
 
 
@@ -25,6 +25,9 @@ FAULT = Fault(
     effect="The trainer crashes while it prepares the reference model.",
     remedy="The reference model is sharded as the policy is.",
     affects={"trl": ">=0.20,<0.29"},
-    errors=["'MixedPrecisionPolicy' object has no attribute '_module_classes_to_ignore'"],
+    errors=[
+        "'MixedPrecisionPolicy' object has no attribute '_module_classes_to_ignore'",
+        Signature("KeyError: True", inside=["prepare_fsdp"]),
+    ],
     fixes=[Wrap("trl.models.utils:prepare_fsdp", replace=shard_like_the_policy, needs=("model", "accelerator"))],
 )

@@ -6,7 +6,8 @@ Here the pictures wait until the rollout's end, where every rank can take part.
 from typing import Any
 
 from vlfix._engine.call import Call
-from vlfix._engine.records import DECLINED, Fault, Wrap
+from vlfix._engine.records import DECLINED, Fault, Signature, Wrap
+from vlfix._seams import errors
 from vlfix._seams.subject import Subject
 from vlfix._seams.trainers.adapters import BATCHED, AtTrainer, state_of
 from vlfix._seams.trainers.planning import PLAN
@@ -53,6 +54,7 @@ FAULT = Fault(
     harms=Subject.sees_pictures,
     requires=["vllm-prompts", "imageless-rank", "text-only-rows"],
     trainers=BATCHED,
+    errors=[Signature(errors.TIMED_OUT, inside=errors.IN_A_TRAINER, near=["vllm_generation.py"])],
     fixes=[
         *PLAN,
         AtTrainer("rollout", around=gather_at_the_end, order=4),

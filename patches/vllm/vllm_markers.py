@@ -9,7 +9,8 @@ from typing import Any
 
 from vlfix._engine.call import Call
 from vlfix._engine.messages import announce
-from vlfix._engine.records import Fault
+from vlfix._engine.records import Fault, Signature
+from vlfix._seams import errors
 from vlfix._seams.subject import Subject
 from vlfix._seams.trainers.adapters import state_of
 from vlfix._seams.trainers.markers import markers_of
@@ -69,6 +70,11 @@ FAULT = Fault(
     affects={"trl": ">=0.20", "vllm": ">=0.10"},
     harms=Subject.sees_pictures,
     requires=["vllm-prompts"],
-    errors=["Image features and image tokens do not match"],
+    errors=[
+        errors.IMAGE_TOKENS,
+        Signature(
+            errors.IMAGE_COUNTS, near=errors.IN_SCORING, sizes=lambda tokens, features: 0 < tokens - features < 16
+        ),
+    ],
     fixes=[*at_the_engine(in_the_engine, MARKERS), *at_the_client(in_the_request, MARKERS)],
 )

@@ -30,6 +30,6 @@ FAULT = Fault(
     affects={"transformers": ">=5.6", "trl": ">=0.28", "vllm": ">=0.10"},
     harms=built_on("siglip", "siglip2", "clip"),
     requires=["vllm-prompts"],
-    errors=["There is no module or parameter named 'vision_tower.embeddings' in Gemma3ForConditionalGeneration"],
+    errors=["There is no module or parameter named 'vision_tower.embeddings' in"],
     fixes=[Wrap("trl.generation.vllm_generation:VLLMGeneration._fix_param_name_to_vllm", after=as_in_the_checkpoint)],
 )

@@ -88,8 +88,13 @@ class Signature:
     """An error text that other causes print too, with what tells this cause from them."""
 
     text: str
+    """`...` stands for any words."""
     inside: Sequence[str] = ()
-    """One of these words must stand in the error's traceback: the name of a function or a file."""
+    """Parts of `file.py:function`. A traceback that has none of them rules this cause out."""
+    near: Sequence[str] = ()
+    """The same, but they only make it likelier."""
+    needs_a_traceback: bool = False
+    """The text alone is too common to be even a hint."""
     sizes: Callable[..., bool] | None = None
     """Gets the numbers of the message, and says whether they fit this cause."""
 

@@ -1,0 +1,92 @@
+"""Finds the faults whose error texts stand in a log."""
+
+import itertools
+import re
+from collections.abc import Container, Iterator
+from dataclasses import dataclass
+from typing import TextIO
+
+from vlfix._advice import logs
+from vlfix._engine import registry
+from vlfix._engine.records import Fault, Signature
+
+_VARYING = re.compile(
+    r"(?P<dtype>\b(?:torch\.b?float\d+|BFloat16|Float)\b)"
+    r"|(?P<size>(?<![A-Za-wyz_\d])\d+)|(?P<digit>\d+)|(?P<words>\.\.\.)|(?P<gap> )|(?P<stop>[:,])|(?P<other>.)"
+)
+_PATTERNS = {
+    "dtype": r"[\w.:]+",
+    "size": r"(\d{1,18})",
+    "digit": r"\d+",
+    "words": r".{0,300}?",
+    "gap": logs.GAP,
+    "stop": "[:,]?",  # releases move them about
+}
+_TRIES = 16
+"""From each end of a passage, so that a message that fills the log is not weighed a million times."""
+
+
+@dataclass(frozen=True)
+class Match:
+    fault: Fault
+    line: str
+    is_an_error: bool
+    evidence: int
+    """From the places and sizes that fit."""
+    lacks_a_traceback: bool
+    """Other causes print this text too, and there were no frames to tell them apart."""
+
+
+class _Finder:
+    def __init__(self, fault: Fault, signature: Signature) -> None:
+        self.fault, self.signature = fault, signature
+        text = signature.text.removeprefix("...")
+        parts = [(part.lastgroup or "", part[0]) for part in _VARYING.finditer(text)]
+        self.pattern = re.compile("".join(_PATTERNS.get(kind) or re.escape(part) for kind, part in parts))
+        fixed = "".join(part if kind == "other" else " " for kind, part in parts)
+        self.anchor = max(fixed.split(), key=len)
+
+    def weigh(self, text: str, found: re.Match[str]) -> Match | None:
+        signature = self.signature
+        has_places = signature.inside or signature.near
+        frames = " ".join(logs.frames_before(text, found.start(), self.pattern)) if has_places else ""
+        is_inside, is_near = (any(word in frames for word in words) for words in (signature.inside, signature.near))
+        if signature.inside and not is_inside and (frames or signature.needs_a_traceback):
+            return None
+        return Match(
+            self.fault,
+            " ".join(re.sub(logs.GAP, " ", found[0]).split()),
+            is_an_error=logs.is_an_error(text, found.start()),
+            evidence=2 * is_near + is_inside + bool(signature.sizes),
+            lacks_a_traceback=bool(signature.inside) and not frames,
+        )
+
+    def search(self, text: str, start: int) -> Iterator[tuple[int, Match]]:
+        if text.find(self.anchor, start) < 0:
+            return
+        fits = self.signature.sizes or (lambda *_: True)
+        fitting = [found for found in self.pattern.finditer(text, start) if fits(*map(int, found.groups()))]
+        for found in fitting[:_TRIES] + fitting[_TRIES:][-_TRIES:]:
+            if match := self.weigh(text, found):
+                yield logs.line_start(text, found.start()), match
+
+
+def faults_in(log: TextIO, installed: Container[str] = ()) -> list[Match]:
+    """Best first: errors before warnings, then the log's first, since later ones tend to follow from it.
+
+    Among the faults that fit one line, the evidence decides, and then whether the installed releases have the fault.
+    """
+    finders = [
+        _Finder(fault, each if isinstance(each, Signature) else Signature(each))
+        for fault in registry.faults()
+        for each in fault.errors
+    ]
+    best: dict[str, tuple[tuple[int, ...], Match]] = {}
+    for number, (text, start) in enumerate(logs.passages(log)):
+        for place, match in itertools.chain.from_iterable(finder.search(text, start) for finder in finders):
+            name = match.fault.id
+            is_unlikely = (name not in installed, not match.fault.stock_runs)
+            rank = (not match.is_an_error, number, place, -match.evidence, match.lacks_a_traceback, *is_unlikely)
+            if name not in best or rank < best[name][0]:
+                best[name] = rank, match
+    return [match for _, match in sorted(best.values(), key=lambda pair: pair[0])]

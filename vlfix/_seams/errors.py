@@ -1,0 +1,18 @@
+"""Error texts and traceback frames that the signatures of several faults share."""
+
+MASK_SHAPE = "The shape of the mask [588] at index 0 does not match the shape of the indexed tensor [587] at index 0"
+VALUE_SHAPE = "shape mismatch: value tensor of shape [8, 48] cannot be broadcast to indexing result of shape [4, 48]"
+TENSOR_SIZES = "The size of tensor a (32) must match the size of tensor b (16) at non-singleton dimension 3"
+OUT_OF_BOUNDS = "index 590 is out of bounds for dimension 0 with size 590"
+IMAGE_TOKENS = "Image features and image tokens do not match"
+IMAGE_COUNTS = f"{IMAGE_TOKENS}: tokens: 29, features 28"
+RECOMPUTED = "Recomputed values for the following tensors have different metadata than during the forward pass"
+TIMED_OUT = "Timed out waiting 5000ms for ... operation to complete"
+
+IN_A_MODEL = ("modeling_",)
+IN_A_ROLLOUT = ("utils.py:generate", "utils.py:_sample")
+IN_THE_LOSS = ("compute_loss", "_get_per_token_logps")
+IN_SCORING = ("_get_per_token_logps",)
+IN_A_TRAINER = ("grpo_trainer.py", "rloo_trainer.py", "distillation_trainer.py", "online_dpo_trainer.py")
+IN_POSITIONS = ("get_rope_index", "compute_3d_position_ids")
+IN_A_REPLAY = ("recompute_fn", "unpack_hook")
