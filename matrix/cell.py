@@ -26,6 +26,12 @@ def _side(outcomes: dict[str, doctor.Outcome]) -> dict[str, Any]:
 
 
 def main(output: str, *fault_ids: str) -> None:
+    seen = []
+
+    def note(fault_id: str, error: Exception) -> None:
+        if not crashes.is_the_recorders_own(error):
+            seen.append(crashes.described(fault_id, error))
+
     with doctor.test_bench():
         from .answers import answers
         from .resumed import record_problem
@@ -34,8 +40,8 @@ def main(output: str, *fault_ids: str) -> None:
             from trl import GRPOTrainer  # noqa: F401  (a release that cannot be imported is recorded as such)
 
         stock_answers = answers()
-        chosen, seen = [fault for fault in registry.faults() if fault.id in fault_ids], []
-        findings = doctor.examine(chosen, lambda *_: None, lambda *crash: seen.append(crashes.described(*crash)))
+        chosen = [fault for fault in registry.faults() if fault.id in fault_ids]
+        findings = doctor.examine(chosen, lambda *_: None, note)
         vlfix.apply(skip=[fault.id for fault in chosen if fault.kind == "speed-up"])
         patched_answers = answers()
         problem = record_problem()

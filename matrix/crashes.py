@@ -15,6 +15,11 @@ _KEPT_FRAMES = 14
 _lock = threading.Lock()
 
 
+def is_the_recorders_own(error: Exception) -> bool:
+    """A stock step can be so wrong that the lab cannot read it. No user meets that error."""
+    return traceback.extract_tb(error.__traceback__)[-1].filename.endswith("_lab/steps/recorded.py")
+
+
 def described(fault_id: str, error: Exception) -> dict[str, Any]:
     """With the libraries' innermost frames. A crash in another process has its traceback in its cause."""
     is_remote = type(error.__cause__).__name__ in ("ProcessRaisedException", "_RemoteTraceback")

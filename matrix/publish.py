@@ -1,26 +1,23 @@
 """Writes the docs that come from the fault records, the matrix's results and the benchmarks."""
 
 import itertools
-import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from vlfix._engine import registry
 from vlfix._engine.records import Fault
 
-from . import audit, benchmarks, charts, releases, results
+from . import audit, benchmarks, charts, headline, releases, results, shipped
 from .audit import BAD, Records
 from .census import page as census_page
 from .environments import ROOT
+from .markdown import NOTICE, filled, table
 from .stacks import Stack, release
 
-_NOTICE = "<!-- Written by `make docs`. Edit the records or the results, not this page. -->"
 
-
-def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    lines = [header, ["---"] * len(header), *rows]
-    return "\n".join("| " + " | ".join(str(cell).replace("|", "\\|") for cell in line) + " |" for line in lines)
+def _without_speedups() -> list[Fault]:
+    return [fault for fault in registry.faults() if fault.kind != "speed-up"]
 
 
 def _releases(fault: Fault) -> str:
@@ -33,46 +30,42 @@ def _harm(records: Records, fault: Fault) -> str:
     return f"{len(stacks)} of {len(audit.usable(records))} stacks" + f", with {', '.join(families)}" * bool(families)
 
 
+def _reach(fault: Fault) -> list[str]:
+    if not fault.stock_runs:
+        return ["- A stock GRPO run with ordinary settings does not meet it."]
+    spans = [" with ".join(f"{package} `{text}`" for package, text in each.items()) for each in fault.stock_runs]
+    return [f"- A stock GRPO run meets it only on {', or on '.join(spans)}."] * all(spans)
+
+
 def _faults(records: Records) -> str:
     parts = [
         "# Faults",
-        _NOTICE,
-        "`vlfix status` lists those that your stack has. Each heading is an id for `only` and `skip`.",
+        NOTICE,
+        "`vlfix status --model PATH` lists those that harm your model. Each heading is an id for `only` and `skip`.",
         "A fault's kind is `wrong` (the result is wrong, perhaps silently), `crash`, `waste` (right but slow), or "
         "`guard` (the input cannot be made right, so the run stops with the cause).",
     ]
     parts.append(
-        _table(
+        table(
             ("Fault", "Kind", "What it does to a run"),
-            [(f"[{f.id}](#{f.id})", f.kind, f.effect) for f in registry.faults()],
+            [(f"[{f.id}](#{f.id})", f.kind, f.effect) for f in _without_speedups()],
         )
     )
-    for fault in registry.faults():
+    for fault in _without_speedups():
         source = registry.modules()[fault.id].removeprefix("vlfix.").replace(".", "/") + ".py"
-        facts = [f"- Met when: {fault.trigger}", f"- Shown on: {_harm(records, fault)}"]
+        facts = [f"- Met when: {fault.trigger}", *_reach(fault), f"- Shown on: {_harm(records, fault)}"]
         facts += [f"- Patched on: {_releases(fault)}", f"- Fix: {fault.remedy} ([source](../{source}))"]
         facts += [f"- Upstream: {', '.join(f'<{url}>' for url in fault.upstream)}"] * bool(fault.upstream)
         parts += [f"## {fault.id}", fault.effect, "\n".join(facts)]
         if fault.errors:
-            parts += ["Where stock complains, it says (sizes vary):", "\n".join(["```", *fault.errors, "```"])]
+            texts = dict.fromkeys(map(str, fault.errors))
+            parts += ["Where stock complains, it says (sizes vary):", "\n".join(["```", *texts, "```"])]
     return "\n\n".join(parts) + "\n"
 
 
 def _shown(record: dict[str, Any], side: str) -> list[str]:
-    return [name for name, cell in record["faults"].items() if cell[side]["verdict"] in BAD]
-
-
-def _headline(records: Records) -> str:
-    cells = [cell for record in audit.usable(records).values() for cell in record["faults"].values() if cell["cases"]]
-    stock, patched = (sum(cell[side]["verdict"] in BAD for cell in cells) for side in ("stock", "patched"))
-    silent = sum(cell["stock"]["verdict"] == "silently wrong" for cell in cells)
-    transformers = {stack.transformers for stack in audit.usable(records)}
-    trl = {stack.trl for stack in audit.usable(records) if stack.trl and release(stack.trl) >= (0, 20)}
-    return (
-        f"Across {len(transformers)} transformers releases and {len(trl)} TRL releases from 0.20, stock fails "
-        f"**{stock:,}** of {len(cells):,} cells (a cell is one fault on one stack), {silent:,} of them silently. "
-        f"With vlfix, **{patched}** fail."
-    )
+    cells = {fault.id: record["faults"].get(fault.id) for fault in _without_speedups()}
+    return [name for name, cell in cells.items() if cell and cell[side]["verdict"] in BAD]
 
 
 def _stack_row(stack: Stack, records: Records, hardware: list[str]) -> Sequence[object]:
@@ -83,7 +76,9 @@ def _stack_row(stack: Stack, records: Records, hardware: list[str]) -> Sequence[
         return name, stack.trl or "", "", "", "", record.get("unusable", "not run")
     on_stock, remaining = _shown(record, "stock"), _shown(record, "patched")
     machine = chr(ord("A") + hardware.index(record["hardware"]))
-    return name, f"{stack.trl or ''} {extra}".strip(), machine, len(on_stock), len(remaining), ", ".join(on_stock)
+    met = headline.reachable(stack, record)
+    listed = ", ".join(f"**{fault}**" if fault in met else fault for fault in on_stock)
+    return name, f"{stack.trl or ''} {extra}".strip(), machine, f"{len(on_stock)} ({len(met)})", len(remaining), listed
 
 
 def _spans(records: Records, family: str, side: str) -> str:
@@ -106,21 +101,21 @@ def _compatibility(records: Records) -> str:
     ]
     parts = [
         "# Compatibility",
-        _NOTICE,
-        _headline(records),
-        "Search this page for your release, or run `vlfix status`. [matrix.md](matrix.md) gives the method.",
+        NOTICE,
+        "Search this page for your release, or run `vlfix status`. [matrix.md](matrix.md) gives the method. The faults "
+        "that a stock GRPO run with ordinary settings can meet are in bold, and counted in brackets.",
         "![Releases by faults, stock beside patched](heatmap.svg)",
         "## Releases",
         f"Produced by commit {', '.join(sorted({record['commit'] for record in records.values() if record}))}.",
         "Hardware: " + "; ".join(f"{chr(ord('A') + index)} is {name}" for index, name in enumerate(hardware)) + ".",
-        _table(
+        table(
             ("transformers", "TRL", "Hardware", "Stock fails", "Patched fails", "[Faults](faults.md) on stock"),
             [_stack_row(stack, records, hardware) for stack in stacks],
         ),
         "## One model, one answer",
         f"Releases on which a family's fixed checkpoint crashes, or gives log-probs {audit.SAME_ANSWER} or more from "
         "the median of all patched releases. A GRPO step is compared by its loss and its gradient.",
-        _table(("Family", "Stock", "Patched"), answers),
+        table(("Family", "Stock", "Patched"), answers),
     ]
     return "\n\n".join(parts) + "\n"
 
@@ -131,13 +126,7 @@ def _benchmarks(*topics: str) -> str:
         (row["what"], key.split()[1], row["figure"], row["target"]) for key in chosen for row in chosen[key]["rows"]
     ]
     hardware = "; ".join(sorted({result["hardware"] for result in chosen.values()}))
-    return f"{_table(('What', 'Stack', 'Measured', 'Target'), rows)}\n\nHardware: {hardware}."
-
-
-def _filled(path: Path, **blocks: str) -> str:
-    """The page, with the text between each `<!-- name -->` and `<!-- end -->` replaced."""
-    pattern = re.compile(r"(<!-- (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
-    return pattern.sub(lambda match: f"{match[1]}{blocks[match[2]]}\n{match[3]}", path.read_text())
+    return f"{table(('What', 'Stack', 'Measured', 'Target'), rows)}\n\nHardware: {hardware}."
 
 
 def pages() -> dict[Path, str]:
@@ -147,14 +136,18 @@ def pages() -> dict[Path, str]:
     tables = {topic: _benchmarks(topic) for topic in topics}
     return {
         docs / "faults.md": _faults(records),
-        docs / "models.md": census_page.page(_table, _NOTICE),
+        docs / "models.md": census_page.page(),
         docs / "compatibility.md": _compatibility(records),
-        docs / "heatmap.svg": charts.heat_map(records, [fault.id for fault in registry.faults()]),
+        docs / "heatmap.svg": charts.heat_map(records, [fault.id for fault in _without_speedups()]),
         docs / "reward.svg": charts.rewards(*(row["curve"] for row in learning["rows"])),
-        docs / "benchmarks.md": _filled(docs / "benchmarks.md", **tables),
-        docs / "verify.md": _filled(docs / "verify.md", alarms=_benchmarks("alarms")),
-        docs / "vllm.md": _filled(docs / "vllm.md", measured=_benchmarks("vllm_rollouts")),
-        ROOT / "README.md": _filled(ROOT / "README.md", headline=_headline(records)),
+        docs / "benchmarks.md": filled(docs / "benchmarks.md", **tables),
+        docs / "verify.md": filled(docs / "verify.md", alarms=_benchmarks("alarms"), census=census_page.stops()),
+        docs / "speedups.md": filled(docs / "speedups.md", measured=_benchmarks("sharing")),
+        ROOT / "vlfix/_advice/measured.json": shipped.text(records),
+        docs / "vllm.md": filled(docs / "vllm.md", measured=_benchmarks("vllm_rollouts")),
+        ROOT / "README.md": filled(
+            ROOT / "README.md", headline=headline.summary(records), stacks=headline.by_stack(records)
+        ),
     }
 
 

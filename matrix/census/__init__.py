@@ -10,6 +10,7 @@ from .. import environments
 from ..stacks import Stack
 
 STACKS = tuple(map(Stack.parse, ("5.27.1+1.20.0", "5.17.0+1.10.0", "4.57.6+0.24.0", "4.53.2+0.20.0")))
+SAME_GRADIENT = 1e-5
 RIGHT, REFUSED, CRASH, WRONG, NOT_RUN = "right", "refused", "crash", "silently wrong", "not run"
 
 
@@ -35,6 +36,12 @@ def problems(stack: Stack) -> list[str]:
                 found.append(f"{stack}: {family}, {name}, is silently wrong after patching")
             elif case["stock"] == RIGHT and not case.get("same bits"):
                 found.append(f"{stack}: {family}, {name}, is right on stock, and differs with vlfix")
+            alarmed = [side for side, checks in case["verify"].items() if checks and case[side] == RIGHT]
+            found += [f"{stack}: {family}, {name}, is right {side}, and verify stops it" for side in alarmed]
+        if "cases" in entry and entry["cases"]["unequal pictures"]["patched"] == RIGHT:
+            shared = entry["speed-ups"]
+            if shared["verdict"] != RIGHT or shared["gradient"] > SAME_GRADIENT or shared["verify"]:
+                found.append(f"{stack}: {family} gives another result with the speed-ups")
     return found
 
 

@@ -1,12 +1,11 @@
 """docs/models.md, from the census's results."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from ..markdown import NOTICE, table
 from . import CRASH, NOT_RUN, REFUSED, RIGHT, STACKS, WRONG, load, verdict
 
-Table = Callable[[Sequence[str], Iterable[Sequence[object]]], str]
 _METHOD = """\
 `make census` builds each architecture in transformers' image-text-to-text mapping tiny, with its real processor class.
 It takes a step of a stock `GRPOTrainer` with checkpointing on, in fp32 on a CPU, and compares the log-probs of the
@@ -21,7 +20,10 @@ wrong. Where stock is right, the patched step must have its bits. A family's ver
 | a text-only row | Left padding, LoRA, and reentrant checkpointing |
 
 A case is not run where the family cannot take its rows even one at a time. TRL 0.20 takes exactly one picture a row, so
-there the last two cases are refused, and are left out of the verdicts."""
+there the last two cases are refused, and are left out of the verdicts.
+
+The case of unequal pictures then runs again with the speed-ups, in one micro-batch. Its gradient must be within 1e-5 of
+the one without them."""
 
 
 def _without_known_limits(entry: dict[str, Any], trl: str | None) -> dict[str, Any]:
@@ -46,7 +48,42 @@ def results() -> dict[str, dict[str, dict[str, Any]]]:
     return {str(s): {name: _without_known_limits(entry, s.trl) for name, entry in load(s).items()} for s in STACKS}
 
 
-def page(table: Table, notice: str) -> str:
+def _shared(entries: list[dict[str, Any]]) -> str:
+    """On the newest stack where it ran."""
+    runs = [run for entry in entries if (run := entry.get("speed-ups", {})).get("verdict") == RIGHT]
+    return (", ".join(name.removeprefix("shared-") for name in runs[0]["shared"]) or "none") if runs else ""
+
+
+def _row(family: str, entries: list[dict[str, Any] | None]) -> list[str]:
+    return [family, *map(_cell, entries), _shared([entry for entry in entries if entry])]
+
+
+def stops() -> str:
+    """How many runs `verify` stopped, of those that it should have and those that it should not."""
+    rows, missed = [], []
+    for stack in STACKS:
+        runs = [
+            (family, name, case)
+            for family, entry in load(stack).items()
+            for name, case in entry.get("cases", {}).items()
+        ]
+        groups = [
+            [bool(case["verify"][side]) for *_, case in runs if case[side] == wanted]
+            for side, wanted in (("stock", WRONG), ("stock", RIGHT), ("patched", RIGHT))
+        ]
+        rows.append((str(stack), groups))
+        missed += [
+            f"{family} ({name}) on {stack}"
+            for family, name, case in runs
+            if case["stock"] == WRONG and not case["verify"]["stock"]
+        ]
+    rows.append(("All", [[each for _, groups in rows for each in groups[place]] for place in range(3)]))
+    header = ("Stack", "Silently wrong on stock", "Right on stock", "Right with vlfix")
+    counts = table(header, [(stack, *(f"{sum(own)} of {len(own)}" for own in groups)) for stack, groups in rows])
+    return f"{counts}\n\nMissed: {'; '.join(missed) or 'none'}."
+
+
+def page() -> str:
     found = results()
     totals, remarks = [], []
     unbuilt: dict[str, tuple[str, str, str]] = {}
@@ -71,12 +108,15 @@ def page(table: Table, notice: str) -> str:
     commits = sorted({entry["commit"] for entries in found.values() for entry in entries.values()})
     parts = [
         "# Models",
-        notice,
+        NOTICE,
         "Which VLMs train correctly with GRPO? Each cell gives stock, then vlfix. A stack is transformers+TRL.",
         table(("Stack", "Listed", "Built", "Right", "Refused", "Crash", "Silently wrong"), totals),
         "## Families",
-        "An empty cell means that the release lacks the family. One that is not built, or not listed, is untested.",
-        table(("Family", *found), [(name, *(_cell(own.get(name)) for own in found.values())) for name in families]),
+        "An empty cell means that the release lacks the family. One that is not built, or not listed, is untested. "
+        "The last column is the work that the [speed-ups](speedups.md) shared, on the newest stack where it ran.",
+        table(
+            ("Family", *found, "Shared"), [_row(name, [own.get(name) for own in found.values()]) for name in families]
+        ),
         "## Method",
         _METHOD,
         f"Produced by commit {', '.join(commits)}.",

@@ -1,4 +1,4 @@
-"""Runs everything in processes of its own, several at once, and writes the record that docs/gpu.md is made from."""
+"""Runs everything in processes of its own, several at once. `--results` keeps a record of them."""
 
 import argparse
 import concurrent.futures

@@ -41,7 +41,11 @@ def verified(attention: str, sharding: str = "", half: str = "bfloat16") -> floa
     from vlfix._lab.models import build
     from vlfix._lab.training import RecordingTrainer, arguments
 
-    settings = recipe(sharding, half == "bfloat16") | {"fp16": half == "float16", "max_steps": 2, "learning_rate": 1e-3}
+    settings: dict[str, Any] = recipe(sharding, half == "bfloat16") | {
+        "fp16": half == "float16",
+        "max_steps": 2,
+        "learning_rate": 1e-3,
+    }
     settings |= {"per_device_train_batch_size": 4}
     with tempfile.TemporaryDirectory() as folder:
         (source := build("qwen2_5_vl")).save_pretrained(folder)
@@ -106,7 +110,8 @@ def _with_liger() -> float:
         raise Unavailable("this TRL gives Liger's loss no lists of images")
     switch = "use_liger_kernel" if has_trl(">=0.25") else "use_liger_loss"
     sizes: dict[str, Any] = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4, "loss_type": "dapo"}
-    runs = [RecordingTrainer("qwen2_5_vl", dataset((1, 0, 2, 0)), **sizes | {switch: on}).run() for on in (False, True)]
+    both: list[dict[str, Any]] = [sizes | {switch: is_on} for is_on in (False, True)]
+    runs = [RecordingTrainer("qwen2_5_vl", dataset((1, 0, 2, 0)), **settings).run() for settings in both]
     return relative_gap(runs[1].recorder.steps[0], runs[0].recorder.steps[0])
 
 

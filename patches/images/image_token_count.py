@@ -32,7 +32,13 @@ FAULT = Fault(
     affects={"transformers": ">=4.46,<4.46.2"},
     harms=built_on("llava"),
     stock_runs=(),
-    errors=[Signature(errors.IMAGE_COUNTS, inside=["modeling_llava.py"], near=["modeling_llava.py"])],
+    errors=[
+        Signature(
+            errors.IMAGE_COUNTS,
+            inside=["modeling_llava.py"],
+            sizes=lambda *counts: 0 in counts or max(counts) % min(counts) == 0,
+        )
+    ],
     fixes=[
         Wrap(
             "transformers.models.llava.modeling_llava:LlavaForConditionalGeneration.forward",

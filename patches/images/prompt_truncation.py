@@ -94,7 +94,7 @@ FAULT = Fault(
         "Mismatch in `image` token count between text and `input_ids`",
         "is too small for the protected tokens",
         Signature(
-            f"{errors.IMAGE_TOKENS}: tokens: 500, features 1024",
+            f"{errors.IMAGE_TOKENS}: tokens: 500, features: 1024",
             near=errors.IN_A_ROLLOUT,
             sizes=lambda tokens, features: tokens < features,
         ),

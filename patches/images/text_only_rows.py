@@ -115,7 +115,9 @@ FAULT = Fault(
     affects={"trl": ">=0.24"},
     harms=Subject.sees_pictures,
     errors=[
-        Signature("object of type 'NoneType' has no len()", inside=errors.IN_A_TRAINER),
+        Signature(
+            "object of type 'NoneType' has no len()", inside=["_generate_single_turn", "prepare_multimodal_messages"]
+        ),
         "only a single or a list of entries is supported but got type=<class 'NoneType'>",
         Signature("torch.cat(): expected a non-empty list of Tensors", inside=["get_image_features", "rot_pos_emb"]),
         Signature("string indices must be integers", inside=["processing_utils.py:apply_chat_template"]),

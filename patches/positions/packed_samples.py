@@ -232,7 +232,7 @@ FAULT = Fault(
     harms=having(computes_positions),
     stock_runs=(),
     errors=[
-        "expand(torch....Tensor{[3, 1, 25]}, size=[1, -1]): the number of sizes provided (2) must be greater or equal",
+        "expand(...Tensor{[3, 1, 25]}, size=[1, -1]): the number of sizes provided (2) must be greater or equal",
         "...VisionAttention' object has no attribute 'is_causal'",
         Signature(
             "The size of tensor a (3) must match the size of tensor b (4) at non-singleton dimension 0",

@@ -97,7 +97,7 @@ FAULT = Fault(
             sizes=lambda mask, _, ids, __: mask > ids == 1,
         ),
         Signature(
-            "shape mismatch: value tensor of shape [9600, 4096] cannot be broadcast to indexing result of shape [0, 4096]",
+            "value tensor of shape [9600, 4096] cannot be broadcast to indexing result of shape [0, 4096]",
             near=errors.IN_A_ROLLOUT + ("inputs_merger",),
             sizes=lambda _, width, slots, room: slots == 0 and width == room,
         ),

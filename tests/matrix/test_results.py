@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from matrix import audit, census, publish, releases, results, sample
+from matrix import audit, census, headline, publish, releases, results, sample
 from matrix.stacks import Stack, release
 from vlfix._engine import registry, stack
 
@@ -20,6 +20,22 @@ def test_the_results_and_the_ranges_agree():
 @pytest.mark.parametrize("stack", census.STACKS, ids=str)
 def test_the_census_has_no_silent_error_and_no_harm(stack):
     assert census.load(stack) and census.problems(stack) == []
+
+
+def test_verify_stops_nineteen_in_twenty_of_the_census_runs_that_are_silently_wrong():
+    entries = [entry for stack in census.STACKS for entry in census.load(stack).values()]
+    wrong = [case for entry in entries for case in entry.get("cases", {}).values() if case["stock"] == census.WRONG]
+    assert sum(bool(case["verify"]["stock"]) for case in wrong) >= 0.95 * len(wrong) > 0
+
+
+def test_the_headline_counts_only_what_a_stock_run_can_meet():
+    met = headline.reachable(STACK, RECORDS[STACK])
+    assert met["sampling-defaults"] and not met["sampled-markers"]
+    apart = {"packed-samples", "prompt-truncation", "frozen-tower", "shared-prompt"}
+    assert all(RECORDS[STACK]["faults"][name]["stock"]["verdict"] in audit.BAD for name in apart)
+    assert apart.isdisjoint(met)
+    before_pictures = Stack.parse("4.49.0+0.15.2")
+    assert headline.reachable(before_pictures, RECORDS[before_pictures]) == {}
 
 
 def test_each_result_names_its_commit():

@@ -19,7 +19,7 @@ def _measured() -> dict[str, Any]:
 
 
 def stack_name(versions: Versions, with_trl: bool = True) -> str:
-    return "+".join(filter(None, (versions["transformers"], with_trl and versions["trl"])))
+    return "+".join(filter(None, (versions["transformers"], versions["trl"] if with_trl else None)))
 
 
 def is_spared(fault: Fault, family: str, versions: Versions) -> bool:

@@ -5,7 +5,7 @@ VALUE_SHAPE = "shape mismatch: value tensor of shape [8, 48] cannot be broadcast
 TENSOR_SIZES = "The size of tensor a (32) must match the size of tensor b (16) at non-singleton dimension 3"
 OUT_OF_BOUNDS = "index 590 is out of bounds for dimension 0 with size 590"
 IMAGE_TOKENS = "Image features and image tokens do not match"
-IMAGE_COUNTS = f"{IMAGE_TOKENS}: tokens: 29, features 28"
+IMAGE_COUNTS = f"{IMAGE_TOKENS}: tokens: 29, features: 28"
 RECOMPUTED = "Recomputed values for the following tensors have different metadata than during the forward pass"
 TIMED_OUT = "Timed out waiting 5000ms for ... operation to complete"
 

@@ -17,9 +17,9 @@ def on_the_placeholders(types: Tensor, is_image: Tensor) -> Tensor:
 @contextlib.contextmanager
 def watching_token_types(model: Module, image_id: int | None, misplaced: list[str], mends: bool) -> Iterator[None]:
     def look(_: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
-        ids = kwargs.get("input_ids", args[0] if args else None)
+        ids: Any = kwargs.get("input_ids", args[0] if args else None)
         for name in ("token_type_ids", "mm_token_type_ids"):
-            types = kwargs.get(name)
+            types: Any = kwargs.get(name)
             if image_id is None or getattr(ids, "ndim", 0) != 2 or getattr(types, "ndim", 0) != 2:
                 continue
             right = on_the_placeholders(types, ids == image_id)
@@ -40,7 +40,7 @@ def watching_patch_positions(model: Module, clashes: list[int]) -> Iterator[None
     fits: list[bool] = []
 
     def see_pixels(layer: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        pixels = kwargs.get("pixel_values", args[0] if args else None)
+        pixels: Any = kwargs.get("pixel_values", args[0] if args else None)
         fits[:] = [max(pixels.shape[-2:]) // layer.patch_size <= layer.num_patches_per_side]
 
     def see_ids(_: Module, args: tuple[Any, ...]) -> None:

@@ -53,7 +53,7 @@ class FirstStep:
 
     ATTRIBUTE = "_vlfix_first_step"
 
-    def __init__(self, trainer: Any, base: type) -> None:
+    def __init__(self, trainer: Any, base: Any) -> None:
         self.trainer, self.base, self.on_failure = trainer, base, "raise"
         self.verification = Verification()
         self._record, self._resume = RolloutRecord(1.0), dict[str, Check]()

@@ -96,6 +96,6 @@ class OnlineDpoStep(FirstStep):
             name: torch.nn.functional.pad(value, margin) if name.endswith("token_type_ids") else value
             for name, value in batch["media"].items()
         }
-        if are_tickets(pixels := media.get("pixel_values")):  # older releases repeat them along a new axis
-            media["pixel_values"] = pixels.flatten(0, -3)
+        if are_tickets(media.get("pixel_values")):  # older releases repeat them along a new axis
+            media["pixel_values"] = media["pixel_values"].flatten(0, -3)
         return _as_a_call(score, model, batch, media), True

@@ -1,0 +1,81 @@
+"""The README's figures. They count only what a stock GRPO run with ordinary settings can meet."""
+
+from typing import Any
+
+from vlfix._advice.harms import meets_a_stock_run
+from vlfix._engine import registry
+
+from . import audit, census
+from .audit import BAD, Records
+from .census import page as census_page
+from .markdown import table
+from .stacks import Stack, release
+
+_POPULAR = {
+    "qwen2_5_vl": "Qwen2.5-VL",
+    "qwen3_vl": "Qwen3-VL",
+    "gemma3": "Gemma3",
+    "smolvlm": "SmolVLM",
+    "llava": "LLaVA",
+    "internvl": "InternVL",
+}
+
+
+def _takes_pictures(stack: Stack) -> bool:
+    return bool(stack.trl and release(stack.trl) >= (0, 20))
+
+
+def reachable(stack: Stack, record: dict[str, Any]) -> dict[str, bool]:
+    """Each fault that stock shows here and that a stock run can meet, and whether it is silent."""
+    faults = [fault for fault in registry.faults() if fault.kind in ("wrong", "crash") and _takes_pictures(stack)]
+    cells = {fault.id: record["faults"].get(fault.id) for fault in faults if meets_a_stock_run(fault, stack.versions)}
+    verdicts = {name: cell["stock"]["verdict"] for name, cell in cells.items() if cell}
+    return {name: verdict == "silently wrong" for name, verdict in verdicts.items() if verdict in BAD}
+
+
+def _on(records: Records, stacks: list[Stack]) -> tuple[set[str], set[str]]:
+    """The reachable faults, and the silent ones among them."""
+    found = [pair for stack in stacks for pair in reachable(stack, records[stack]).items()]
+    return {name for name, _ in found}, {name for name, is_silent in found if is_silent}
+
+
+def _with_and_without_vllm(records: Records, like: Stack) -> list[Stack]:
+    return [
+        stack for stack in audit.usable(records) if (stack.transformers, stack.trl) == (like.transformers, like.trl)
+    ]
+
+
+def summary(records: Records) -> str:
+    usable = audit.usable(records)
+    stacks = list(filter(_takes_pictures, usable))
+    newest = max(stacks, key=lambda stack: (release(stack.transformers), release(stack.trl or "0")))
+    (met, silent), (left, left_silent) = _on(records, stacks), _on(records, _with_and_without_vllm(records, newest))
+    others = [fault.kind for fault in registry.faults() if fault.id not in met and fault.kind != "speed-up"]
+    guards, wastes = others.count("guard"), others.count("waste")
+    wrong = sum(cell["patched"]["verdict"] in BAD for record in usable.values() for cell in record["faults"].values())
+    return (
+        f"A stock GRPO run with ordinary settings can meet **{len(met)} faults, {len(silent)} of them silent**, over "
+        f"{len({stack.trl for stack in stacks})} TRL releases from 0.20. The newest stack, transformers "
+        f"{newest.transformers} with TRL {newest.trl}, still has **{len(left)}, {len(left_silent)} of them silent**. "
+        "Most touch only some families, or need vLLM, several GPUs or a resume.\n\n"
+        f"Counted apart: {len(others) - guards - wastes} faults that only other code or unusual settings reach, "
+        f"{guards} guards against inputs that cannot be made right, and {wastes} wastes of time. With vlfix, "
+        f"**{wrong}** of all these show, on {len(usable)} stacks that cover "
+        f"{len({stack.transformers for stack in usable})} transformers releases."
+    )
+
+
+def by_stack(records: Records) -> str:
+    rows = []
+    for stack, entries in zip(census.STACKS, census_page.results().values(), strict=True):
+        met, silent = _on(records, _with_and_without_vllm(records, stack))
+        built = {family: entry for family, entry in entries.items() if "cases" in entry}
+        stock, patched = (
+            [family for family, entry in built.items() if census.verdict(entry, side) != census.RIGHT]
+            for side in ("stock", "patched")
+        )
+        named = ", ".join(name for family, name in _POPULAR.items() if family in stock)
+        failing = f"{len(stock)} of {len(built)}" + f", such as {named}" * bool(named)
+        rows.append((f"{stack.transformers}, {stack.trl}", f"{len(met)} ({len(silent)})", failing, len(patched)))
+    header = ("transformers, TRL", "Faults (silent)", "Families that fail some case on stock", "With vlfix")
+    return table(header, rows)
