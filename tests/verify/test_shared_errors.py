@@ -1,5 +1,7 @@
 """Errors that the rollout and the loss share, or that lie outside the step, and the trainers other than GRPO."""
 
+import traceback
+
 import pytest
 import torch
 from PIL import ImageOps
@@ -140,8 +142,10 @@ def test_names_a_known_fault_that_the_step_does_not_show():
 
 
 def _double_while_decoding(trainer):
-    layer = trainer.model.model.language_model.layers[0].mlp
-    layer.register_forward_hook(lambda _, __, output: output * (2 if output.shape[1] == 1 else 1))
+    def double(_, __, output):  # online DPO decodes without a cache, so a step's length tells nothing
+        return output * (2 if any(frame.f_code.co_name == "_sample" for frame, _ in traceback.walk_stack(None)) else 1)
+
+    trainer.model.model.language_model.layers[0].mlp.register_forward_hook(double)
 
 
 @pytest.mark.parametrize("family", ["llava", "qwen2_5_vl"])
