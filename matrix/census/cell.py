@@ -31,13 +31,15 @@ def _with_speedups(family: str, plain: Judged) -> dict[str, Any]:
     """The case of unequal pictures again, in one micro-batch, so that it has something to share."""
     if plain.seen is None:
         return {"verdict": NOT_RUN}
-    vlfix.apply(speedups=True, strict=True)
     settings = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 1}
+    plan = Plan(family, **CASES["unequal pictures"], settings=settings)
+    unshared = take_step(plan)
+    vlfix.apply(speedups=True, strict=True)
     with sharing.within(shared=(shared := set[str]())):
-        outcome, stops = _verified(Plan(family, **CASES["unequal pictures"], settings=settings))
+        outcome, stops = _verified(plan)
     found: dict[str, Any] = {"verdict": outcome.verdict, "shared": sorted(shared), "verify": stops}
     if outcome.verdict == RIGHT and outcome.seen:
-        found["gradient"] = float(f"{gradient_gap(outcome.seen.gradient, plain.seen.gradient):.1g}")
+        found["gradient"] = float(f"{gradient_gap(outcome.seen.gradient, unshared.gradient):.1g}")
     reasons = {fault.id: own for fault in registry.faults() if (own := list(asides.reasons.get(fault.id, ())))}
     return found | {"asides": reasons} | ({"detail": outcome.detail} if outcome.detail else {})
 

@@ -94,15 +94,23 @@ def affecting_the_logps(
 ) -> dict[Module, list[str]]:
     """Those that run, if the log-probs depend on any of them.
 
-    A tower's unused last layer is no fault. Nor is a part that only picks indices, which has no gradient to lose.
+    A tower's unused last layer is no fault. Nor is a part that only picks indices, or feeds one that does: neither
+    has a gradient to lose.
     """
     reached: list[Module] = []
     pickers: set[Module] = set()
+    picks: dict[Module, list[Tensor]] = {}
 
     def note_a_picker(module: Module, _: Any, output: Any) -> None:
         tensors = list(filter(torch.is_tensor, tree_leaves(output)))
         if tensors and not any(value.is_floating_point() or value.is_complex() for value in tensors):
             pickers.update(submodules(module))
+            if torch.is_tensor(output):
+                picks.setdefault(module, []).append(output.clone())
+
+    def pick_as_before(module: Module, _: Any, output: Any) -> Any:
+        earlier = picks[module].pop(0) if picks[module] and torch.is_tensor(output) else None
+        return earlier if earlier is not None and earlier.shape == output.shape else None
 
     def disturb(module: Module, _: Any, output: Any) -> Any:
         if (
@@ -120,6 +128,8 @@ def affecting_the_logps(
                 watching.enter_context(module.register_forward_hook(note_a_picker))
             plain = score()
         noise = float((score() - plain).abs().max())  # some GPU kernels do not repeat their bits
+        for module in picks:
+            stack.enter_context(module.register_forward_hook(pick_as_before))
         for module in owners:
             stack.enter_context(module.register_forward_hook(disturb))
         matters = not torch.allclose(score(), plain, rtol=0, atol=1e-4 + 4 * noise)
