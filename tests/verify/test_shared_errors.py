@@ -61,6 +61,11 @@ def test_finds_pixels_that_are_wrong_on_both_sides(patched):
     assert stopped(trainer)[0] == {"alone"}
 
 
+@needs(transformers=">=5.27")
+def test_an_encoder_that_only_feeds_a_codebook_is_no_fault(patched):
+    assert verified(Plan("apertus1p5", ["s", "s"]))["gradients"].verdict == "passed"
+
+
 def test_a_subclass_may_change_the_pictures(patched):
     class Mirroring(RecordingTrainer):
         def _generate_and_score_completions(self, inputs):

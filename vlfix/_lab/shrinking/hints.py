@@ -119,7 +119,11 @@ HINTS = {
         },
     ),
     "cosmos3_edge": Hints(attributes={"return_mm_token_type_ids": True}),
-    "deepseek_ocr2": replace(_deepseek_ocr({}), images={"size": {"height": 1024, "width": 1024}, "tile_size": 768}),
+    # Its queries fit these sizes alone, at which global attention takes minutes.
+    "deepseek_ocr2": Hints(
+        config=_deepseek_ocr({}).config | {"vision.sam_config.global_attn_indexes": []},
+        images={"size": {"height": 1024, "width": 1024}, "tile_size": 768},
+    ),
     "deepseek_vl_hybrid": Hints(
         config=_sam("high_res_vision_config", image_size=256, output_channels=16),
         images={"high_res_size": {"height": 256, "width": 256}},
