@@ -101,6 +101,7 @@ FAULT = Fault(
         "KeyError: 'num_patches'",
         "Prompt contained 0 image tokens but received 1 images",
         Signature("split_with_sizes expects split_sizes to sum exactly to 6", inside=["get_image_features"]),
+        Signature("'list' object has no attribute 'shape'", inside=["_pad_for_batching"], needs_a_traceback=True),
         Signature("Got unsupported ScalarType BFloat16", inside=["_generate_single_turn"]),
     ],
     fixes=own_route(would_be_dropped, order=0),

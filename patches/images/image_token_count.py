@@ -34,7 +34,7 @@ FAULT = Fault(
     stock_runs=(),
     errors=[
         Signature(
-            errors.IMAGE_COUNTS,
+            f"{errors.IMAGE_TOKENS}: tokens: 576, features: 1152",
             inside=["modeling_llava.py"],
             sizes=lambda *counts: 0 in counts or max(counts) % min(counts) == 0,
         )

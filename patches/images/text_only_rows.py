@@ -120,6 +120,8 @@ FAULT = Fault(
         ),
         "only a single or a list of entries is supported but got type=<class 'NoneType'>",
         Signature("torch.cat(): expected a non-empty list of Tensors", inside=["get_image_features", "rot_pos_emb"]),
+        Signature("The number of images in the text [...] and images [", inside=["_tokenize_prompts"]),
+        Signature("Number of elements of source < number of ones in mask", inside=["inputs_merger"]),
         Signature("string indices must be integers", inside=["processing_utils.py:apply_chat_template"]),
         Signature(
             errors.OUT_OF_BOUNDS,

@@ -51,7 +51,7 @@ FAULT = Fault(
         Signature(
             "shape mismatch: value tensor of shape [3, 42] cannot be broadcast to indexing result of shape [3, 44]",
             inside=errors.IN_POSITIONS,
-            near=["compute_3d_position_ids"],
+            near=["compute_3d_position_ids", "_prepare_position_ids_for_generation"],
             sizes=lambda axes, *_: axes == 3,
         ),
         Signature(

@@ -28,7 +28,13 @@ FAULT = Fault(
             "mat1 and mat2 shapes cannot be multiplied (7x0 and 48x48)",
             inside=errors.IN_A_MODEL,
             sizes=lambda _, width, *__: width == 0,
-        )
+        ),
+        Signature(
+            "Sizes of tensors must match except in dimension 3. Expected size 0 but got size 1",
+            inside=["apply_rotary_pos_emb"],
+            needs_a_traceback=True,
+            sizes=lambda _, expected, __: expected == 0,
+        ),
     ],
     upstream=["https://github.com/huggingface/transformers/issues/44873"],
     fixes=[

@@ -18,7 +18,7 @@ _FRAME = re.compile(
     )(?:\w+\.)*([\w<>]+)""",
     re.VERBOSE,
 )
-_ERROR = re.compile(r"\w(?:Error|Exception)(?::|$)")
+_ERROR = re.compile(r"(?:\wError|\wException|StopIteration)(?::|$)", re.MULTILINE)
 GAP = rf"(?:\s|{_RANK.pattern}:?)+"
 """Between two words of a message, which a terminal may have wrapped."""
 
