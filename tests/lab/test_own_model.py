@@ -1,5 +1,6 @@
 """`status --model` and `doctor --model`, on folders as users save them."""
 
+import copy
 import json
 import sys
 
@@ -7,8 +8,10 @@ import pytest
 import transformers
 from stacks import affected, needs
 
+from vlfix._advice import own_step
 from vlfix._cli import main
 from vlfix._lab.shrinking import tiny
+from vlfix._lab.steps.plan import picture
 
 pytestmark = needs(transformers=">=4.53", trl=">=0.20")
 REMOTE_CODE = """
@@ -105,6 +108,20 @@ def test_doctor_shrinks_a_large_config(capsys, tmp_path):
         and record["ok"]
         and (record["steps"][0]["stock"], record["steps"][0]["patched"]) == ("silently wrong", "right")
     )
+
+
+def test_doctor_takes_few_tiles_and_leaves_other_processors_alone():
+    tiling = copy.deepcopy(tiny("idefics3")[1].image_processor)
+    others = transformers.AriaImageProcessor(), transformers.Qwen2VLImageProcessor()
+    tiling.size["longest_edge"] = 4 * tiling.max_image_size["longest_edge"]
+
+    def tiles():
+        return tiling([[picture(0, (64, 64))]], return_tensors="pt")["pixel_values"].shape[1]
+
+    before, settings = tiles(), [other.to_json_string() for other in others]
+    for images in (tiling, *others):
+        own_step._limit_tiles(images)
+    assert (before, tiles()) == (17, 5) and [other.to_json_string() for other in others] == settings
 
 
 def test_doctor_fails_where_the_patched_step_is_wrong(capsys, tmp_path, monkeypatch):

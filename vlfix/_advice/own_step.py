@@ -1,5 +1,6 @@
 """A GRPO step on a small copy of the user's model, with its real processor."""
 
+import contextlib
 import copy
 import functools
 from collections.abc import Callable
@@ -66,6 +67,12 @@ def _spelling(processor: Any) -> Spelling:
     )
 
 
+def _limit_tiles(images: Any) -> None:
+    """The Idefics line enlarges even a small picture to 17 tiles. Five take the same path, in far less time."""
+    with contextlib.suppress(AttributeError, KeyError, TypeError):  # other processors lack these sizes
+        images.size["longest_edge"] = min(images.size["longest_edge"], 2 * images.max_image_size["longest_edge"])
+
+
 def _maker(saved: Saved, processor: Any) -> Callable[[], tuple[Any, Any]]:
     with torch.random.fork_rng([]):
         config = _small_config(saved)
@@ -86,6 +93,7 @@ def take_steps(saved: Saved, progress: Callable[[str], None]) -> dict[str, dict[
     processor = saved.processor()
     if not hasattr(processor, "image_processor"):
         raise NoModel(f"{saved.source} has no image processor. Save the model's processor beside its config.")
+    _limit_tiles(processor.image_processor)
     plan = functools.partial(
         Plan, saved.config.model_type, maker=_maker(saved, processor), spelling=_spelling(processor)
     )
