@@ -1,5 +1,8 @@
 """The decoders whose layers treat each token by itself, apart from attention, and the rows that enter them alike."""
 
+import dis
+import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -68,6 +71,15 @@ def decoder_hazard(call: Call, scope: Scope) -> str | None:
     if any(getattr(parallelism, f"{kind}_size", 1) > 1 for kind in ("cp", "sp", "tp")):
         return "sequence, context and tensor parallelism are not proved"
     return hazard(decoder, scope.model)
+
+
+@functools.cache
+def hands_keywords_on(layer: type) -> bool:
+    """GLM-4V's first layers take any keyword, and give their attention none."""
+    forward = stock_function(layer.forward)  # type: ignore[attr-defined]
+    name = inspect.getfullargspec(forward).varkw
+    loaded = [step.argval for step in dis.get_instructions(forward) if step.opname.startswith("LOAD_FAST")]
+    return any(name in (own if isinstance(own, tuple) else [own]) for own in loaded)  # Python 3.13 loads two at once
 
 
 def hidden_states(layer_call: Call) -> Tensor:

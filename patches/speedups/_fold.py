@@ -11,6 +11,8 @@ Attend = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
 
 class Fold:
+    was_attended = False
+
     def __init__(self, repeats: Repeats, prompt_length: int, length: int, device: Any) -> None:
         import torch
 

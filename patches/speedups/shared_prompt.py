@@ -20,6 +20,7 @@ from vlfix.patches.speedups._fold import Fold
 ID = "shared-prompt"
 _FOR_LAYERS, _FOR_ATTENTION = "vlfix_pass", "vlfix_fold"
 _MODELING = "transformers.modeling_utils"
+_CANNOT_SHARE = f"vlfix: this attention cannot share prompts. Pass skip=['{ID}'] to vlfix.apply()."
 
 
 class _Pass:
@@ -61,6 +62,9 @@ def _fold_for(call: Call, scope: sharing.Scope) -> Fold | None:
     if _sees_its_completion(call.instance, call.kwargs.get("attention_mask"), prompt_length):
         stand_aside(ID, "a prompt attends to its completion")
         return None
+    if not _decoders.hands_keywords_on(class_of(call.instance)):
+        stand_aside(ID, "this release's decoder layers pass no keywords to their attention")
+        return None
     scope.shared.add(ID)
     return Fold(repeats, prompt_length, states.shape[1], states.device)
 
@@ -72,7 +76,10 @@ def run_folded(call: Call) -> Any:
         return call.run()
     call.kwargs |= {name: None for name in _decoders.CACHE_NAMES if name in call.kwargs}  # the loss never reads it
     call.kwargs[_FOR_ATTENTION] = own.fold
-    return _decoders.run_on(call, own.fold.fold, own.fold.unfold)
+    output = _decoders.run_on(call, own.fold.fold, own.fold.unfold)
+    if not own.fold.was_attended:  # each completion would have read the ones before it
+        raise RuntimeError(_CANNOT_SHARE)
+    return output
 
 
 class _Backend(str):
@@ -106,7 +113,8 @@ def attend_by_row(call: Call) -> Any:
     call.args[0] = Overlay(backend.module, config=Overlay(backend.module.config, _attn_implementation=backend))
     output = call.run()
     if not backend.was_used:
-        raise RuntimeError(f"vlfix: this attention cannot share prompts. Pass skip=['{ID}'] to vlfix.apply().")
+        raise RuntimeError(_CANNOT_SHARE)
+    fold.was_attended = True
     return output
 
 

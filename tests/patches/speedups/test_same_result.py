@@ -8,6 +8,7 @@ pytest.importorskip("trl")
 
 import hypothesis
 import torch
+import transformers
 from hypothesis import strategies as st
 from stacks import affected
 
@@ -128,6 +129,26 @@ def test_a_family_that_is_not_proved_is_left_alone():
 
     assert all(map(torch.equal, *map(gradient, (False, True))))
     assert all("not proved" in vlfix.status()[name].reason for name in SPEEDUPS if name != "grouped-rows")
+
+
+def test_layers_that_keep_their_keywords_from_attention_share_no_prompt():
+    def gradient(speedups):
+        vlfix.apply(strict=True, speedups=speedups)
+        return torch.cat([part.flatten() for part in take_step(Plan("glm4v", ["s"])).gradient.values()])
+
+    assert relative_gap(*map(gradient, (False, True))) < 1e-5
+    assert ("no keywords" in vlfix.status()["shared-prompt"].reason) is transformers.__version__.startswith("4.53")
+
+
+def test_a_folded_row_that_reaches_plain_attention_stops_the_run():
+    def with_a_hook(trainer):
+        def forget(_, args, kwargs):
+            return args, {name: None if name in ("vlfix_fold", "attention_mask") else kwargs[name] for name in kwargs}
+
+        trainer.model.model.language_model.layers[0].self_attn.register_forward_pre_hook(forget, with_kwargs=True)
+
+    with pytest.raises(RuntimeError, match="cannot share prompts"):
+        run(True, "llava", prepare=with_a_hook)
 
 
 def test_a_call_outside_a_trainer_keeps_its_bits_and_its_work():
