@@ -122,6 +122,12 @@ FAULT = Fault(
     affects={"transformers": ">=4.45"},
     errors=[
         Signature(errors.VALUE_SHAPE, inside=["inputs_merger"], sizes=lambda _, width, __, room: width == room),
+        Signature(
+            f"{errors.IMAGE_TOKENS}: tokens: 4, features: 8",
+            inside=["modeling_smolvlm.py", "modeling_idefics"],
+            needs_a_traceback=True,
+            sizes=lambda tokens, features: tokens < features,
+        ),
         "Error detected in IndexPutBackward0",
     ],
     fixes=[

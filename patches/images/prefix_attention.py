@@ -42,6 +42,11 @@ FAULT = Fault(
             inside=["_tokenize_prompts", "apply_chat_template"],
             near=["processing_paligemma.py"],
         ),
+        Signature(
+            "setting an array element with a sequence. The requested array has an inhomogeneous shape",
+            inside=["_generate_single_turn"],
+            needs_a_traceback=True,
+        ),
     ],
     fixes=[
         *own_route(has_a_prefix, order=3),

@@ -154,6 +154,8 @@ FAULT = Fault(
     errors=[
         "Detected a disagreement on list length between rank0 and rank1",
         Signature(errors.TIMED_OUT, inside=errors.IN_A_TRAINER),
+        # The other rank's view. Anywhere but at the start of a forward, it says only that some rank has died.
+        Signature("Connection closed by peer", inside=["_sync_buffers"], needs_a_traceback=True),
     ],
     upstream=["https://github.com/huggingface/trl/issues/3934"],
     trainers=BATCHED,

@@ -54,7 +54,10 @@ FAULT = Fault(
     harms=Subject.sees_pictures,
     requires=["vllm-prompts", "imageless-rank", "text-only-rows"],
     trainers=BATCHED,
-    errors=[Signature(errors.TIMED_OUT, inside=errors.IN_A_TRAINER, near=["vllm_generation.py"])],
+    errors=[
+        Signature(errors.TIMED_OUT, inside=errors.IN_A_TRAINER, near=["vllm_generation.py"]),
+        Signature("op.preamble.length <= op.nbytes", inside=errors.IN_A_TRAINER),
+    ],
     fixes=[
         *PLAN,
         AtTrainer("rollout", around=gather_at_the_end, order=4),

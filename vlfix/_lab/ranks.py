@@ -94,7 +94,8 @@ def on_two_ranks(
         except torch.multiprocessing.ProcessRaisedException as error:
             raise RuntimeError(re.split(r"\n  (?:.*\n  )*.*\n", str(error))[-1].strip()) from error  # after the frames
         except torch.multiprocessing.ProcessExitedException as error:  # gloo aborts on collectives that differ
-            raise RuntimeError(f"the ranks fell out of step: {error}") from error
+            last_words = (folder / f"{error.error_index}.log").read_text(errors="replace").strip().rpartition("\n")[2]
+            raise RuntimeError(f"the ranks fell out of step: {error}: {last_words.strip()}") from error
         finally:
             for process in ranks.processes:
                 process.kill()
