@@ -19,6 +19,7 @@ _POPULAR = {
     "llava": "LLaVA",
     "internvl": "InternVL",
 }
+_ONE_PICTURE_A_ROW = ("one picture", "unequal pictures")
 
 
 def _takes_pictures(stack: Stack) -> bool:
@@ -70,12 +71,17 @@ def by_stack(records: Records) -> str:
     for stack, entries in zip(census.STACKS, census_page.results().values(), strict=True):
         met, silent = _on(records, _with_and_without_vllm(records, stack))
         built = {family: entry for family, entry in entries.items() if "cases" in entry}
+        plain = [
+            family
+            for family, entry in built.items()
+            if any(entry["cases"][name]["stock"] not in (census.RIGHT, census.NOT_RUN) for name in _ONE_PICTURE_A_ROW)
+        ]
         stock, patched = (
-            [family for family, entry in built.items() if census.verdict(entry, side) != census.RIGHT]
+            sum(census.verdict(entry, side) != census.RIGHT for entry in built.values())
             for side in ("stock", "patched")
         )
-        named = ", ".join(name for family, name in _POPULAR.items() if family in stock)
-        failing = f"{len(stock)} of {len(built)}" + f", such as {named}" * bool(named)
-        rows.append((f"{stack.transformers}, {stack.trl}", f"{len(met)} ({len(silent)})", failing, len(patched)))
-    header = ("transformers, TRL", "Faults (silent)", "Families that fail some case on stock", "With vlfix")
-    return table(header, rows)
+        named = ", ".join(name for family, name in _POPULAR.items() if family in plain)
+        failing = f"{len(plain)} of {len(built)}" + f", such as {named}" * bool(named)
+        rows.append((f"{stack.transformers}, {stack.trl}", f"{len(met)} ({len(silent)})", failing, stock, patched))
+    header = ("transformers, TRL", "Faults (silent)", "Families that fail on stock, with one picture a row")
+    return table((*header, "If rows may have several, or none", "With vlfix"), rows)
