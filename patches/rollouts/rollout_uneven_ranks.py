@@ -76,6 +76,13 @@ FAULT = Fault(
             sizes=lambda ids, mask, _: mask == ids + 1 > 8,
         ),
         Signature(
+            "The size of tensor a (12) must match the size of tensor b (11) at non-singleton dimension 3",
+            inside=["modeling_mllama.py"],
+            near=errors.IN_A_ROLLOUT,
+            needs_a_traceback=True,
+            sizes=lambda mask, ids, _: mask == ids + 1,
+        ),
+        Signature(
             errors.OUT_OF_BOUNDS,
             inside=["prepare_inputs_for_generation"],
             needs_a_traceback=True,

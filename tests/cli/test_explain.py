@@ -26,6 +26,7 @@ MET_ON_THE_WAY = {
     "only a single or a list of entries": "text-only-rows",
     "setting an array element with a sequence": "token-type-padding",
     "`token_type_ids` is required": "missing-token-types",
+    "value tensor of shape [3, 30]": "image-positions",  # GLM-4V before 4.53.2 gives each row the first row's grids
 }
 FAULTS = {fault.id: fault for fault in registry.faults()}
 UNEVEN = (
