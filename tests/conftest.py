@@ -1,3 +1,4 @@
+import gc
 import os
 
 import hypothesis
@@ -18,10 +19,18 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 os.environ["OMP_NUM_THREADS"] = "1"  # fastest for tiny models, and safe to fork
+gc.set_threshold(50_000)  # the default walks the heap again and again while torch is imported
 
 
 def pytest_addoption(parser):
     parser.addoption("--fault", action="append", default=[], help="in the contract test, take only this fault")
+
+
+@pytest.fixture(autouse=True)
+def imports_out_of_the_collector():
+    """Each trainer collects garbage, and would walk all that has been imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
