@@ -8,6 +8,8 @@ import pytest
 import transformers
 from stacks import affected, needs
 
+pytest.importorskip("trl")
+
 from vlfix._advice import own_step
 from vlfix._cli import main
 from vlfix._lab.shrinking import tiny

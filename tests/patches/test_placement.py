@@ -7,6 +7,7 @@ from second_device import SecondDevice
 from stacks import affected
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+import vlfix
 from vlfix._engine import registry
 from vlfix._lab import doctor
 from vlfix._lab.families import MAIN, present
@@ -71,8 +72,11 @@ def test_the_stand_in_tells_the_devices_apart():
 
 
 @pytest.mark.parametrize("share", [1, pytest.param(None, marks=pytest.mark.slow)], ids=["first", "all"])
-def test_the_probes_on_a_second_device(patched, share):
+def test_the_probes_on_a_second_device(share):
+    outcomes = {}
     with doctor.test_bench(), SecondDevice() as second:
-        cases = [case for f in registry.faults() if affected(f.id) for case in doctor.cases_of(f)[:share]]
-        outcomes = {case.name: doctor.measure(case) for case in cases}
+        for speedups in (False, True):
+            vlfix.apply(strict=True, speedups=speedups)
+            faults = [f for f in registry.faults() if affected(f.id) and (f.kind == "speed-up") is speedups]
+            outcomes |= {case.name: doctor.measure(case) for f in faults for case in doctor.cases_of(f)[:share]}
     assert {name: outcome for name, outcome in outcomes.items() if outcome.is_bad} == {} and second.calls > 100

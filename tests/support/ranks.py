@@ -51,7 +51,7 @@ def assert_verify_changed_nothing(plain, checked):
 
 # Each is an edit of a module's output, and the words that the error must hold.
 PLANTED = {
-    "blind": ("multi_modal_projector", lambda output: output * 0, "do not depend on the image"),
+    "blind": ("multi_modal_projector", lambda output: output * 0, "The image does not reach"),
     "detached": ("multi_modal_projector", lambda output: output.detach(), "No gradient reaches"),
     "replay": (
         "language_model.layers.0.input_layernorm",

@@ -24,5 +24,5 @@ def test_verify_raises_no_false_alarm(patched, family, dtype):
     assert verification["reference"].verdict != "warning"
 
 
-def test_the_gpu_run_works_on_the_cpu():
+def test_the_gpu_run_works_on_the_cpu(patched):
     assert runs.verified("sdpa") < 0.2
