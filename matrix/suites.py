@@ -4,6 +4,7 @@ import concurrent.futures
 import functools
 import os
 import subprocess
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -68,6 +69,7 @@ def default(everything: bool) -> list[Suite]:
 
 
 def _run_suite(suite: Suite, with_slow: bool) -> bool:
+    started = time.monotonic()
     command = [str(suite.python()), "-m", "pytest", "-q", *_PATHS[suite.name]]
     command += [f"--fault={name}" for name in suite.faults]
     if not with_slow:
@@ -80,7 +82,8 @@ def _run_suite(suite: Suite, with_slow: bool) -> bool:
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
     )
-    print(f"\n{suite.name} on {suite.stack or 'no torch'}\n{done.stdout.rstrip()}", flush=True)
+    took = f"{time.monotonic() - started:.0f} s with its environment"
+    print(f"\n{suite.name} on {suite.stack or 'no torch'}, {took}\n{done.stdout.rstrip()}", flush=True)
     return done.returncode == 0
 
 
