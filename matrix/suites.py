@@ -54,18 +54,26 @@ def _with_deepspeed(stack: str, version: str) -> Suite:
 
 
 def default(everything: bool) -> list[Suite]:
-    """The longest come first, so that the workers finish together."""
-    return [
-        *(Suite("stack", stack) for stack in MAIN),
-        *_contracts(has_vllm=False),
-        *(Suite("no_harm", stack) for stack in MAIN[: 4 if everything else 2]),
+    """The longest come first, so that the workers finish together. The first two install different torches."""
+    newest, last_of_4, older, oldest = MAIN
+    in_ci = [
+        *(Suite("stack", stack) for stack in (newest, older)),
         Suite("core"),
         _with_deepspeed("5.27.1+1.20.0", "0.20.3"),
+        *_contracts(has_vllm=False),
+        Suite("no_harm", newest),
+        Suite("stack", oldest),
+        Suite("liger", last_of_4, ("liger-kernel==0.6.4",)),
+        *(Suite("flash", stack, **_FLASH) for stack in (newest, *_WITH_OWN_FLASH_FAULTS)),
+    ]
+    others = [
+        Suite("stack", last_of_4),
         _with_deepspeed("4.57.6+0.24.0", "0.18.2"),
         _with_deepspeed("4.49.0", "0.16.9"),
-        *(Suite("flash", stack, **_FLASH) for stack in MAIN + _WITH_OWN_FLASH_FAULTS),
-        Suite("liger", Stack.parse("4.57.6+0.24.0"), ("liger-kernel==0.6.4",)),
+        *(Suite("no_harm", stack) for stack in MAIN[1:]),
+        *(Suite("flash", stack, **_FLASH) for stack in MAIN[1:]),
     ]
+    return others + in_ci if everything else in_ci
 
 
 def _run_suite(suite: Suite, with_slow: bool) -> bool:

@@ -61,7 +61,9 @@ def test_what_the_wheel_holds(dist):
     assert "vlfix/py.typed" in names and any(name.endswith("LICENSE") for name in names)
 
 
-@pytest.mark.parametrize("source", ["wheel", "sdist", "git"])
+@pytest.mark.parametrize(
+    "source", ["wheel", *(pytest.param(each, marks=pytest.mark.slow) for each in ("sdist", "git"))]
+)
 def test_the_main_job_runs_outside_the_checkout(source, dist, tmp_path):
     python, target = beside_a_stack(tmp_path / "env"), next(dist.glob("*.whl" if source == "wheel" else "*.tar.gz"))
     if source == "git":
@@ -107,6 +109,6 @@ def test_bad_values_warn_once_and_stop_nothing(installed):
     assert installed("-m", "pip", "--version", VLFIX="1", VLFIX_SKIP="?", VLFIX_STRICT="?").returncode == 0
 
 
-@pytest.mark.parametrize("launcher", ["torchrun", "accelerate"])
+@pytest.mark.parametrize("launcher", ["torchrun", pytest.param("accelerate", marks=pytest.mark.slow)])
 def test_every_rank_and_child_is_patched(installed, launcher, tmp_path):
     launchers.check_every_rank_and_child(installed, launcher, tmp_path)

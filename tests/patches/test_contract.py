@@ -2,6 +2,7 @@
 
 import random
 
+import pytest
 from stacks import affected
 
 import vlfix
@@ -18,6 +19,22 @@ def bad(cases):
     return ((case, outcome) for case in cases if (outcome := doctor.measure(case)).is_bad)
 
 
+def test_its_first_failing_case(fault):
+    with doctor.test_bench():
+        witness, _ = next(bad(doctor.cases_of(fault)), (None, None))
+        assert witness, "stock passes the probe"
+
+        vlfix.apply(only=[fault.id, *fault.requires], strict=True)
+        assert doctor.measure(witness).verdict == doctor.OK, "it needs another fix, which `requires` does not name"
+
+        vlfix.apply(strict=True, speedups=fault.kind == "speed-up")
+        assert doctor.measure(witness).verdict == doctor.OK
+
+        vlfix.undo()
+        assert doctor.measure(witness).is_bad
+
+
+@pytest.mark.slow
 def test_alone_skipped_shuffled_and_undone(fault):
     with doctor.test_bench():
         cases = doctor.cases_of(fault)

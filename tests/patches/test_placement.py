@@ -4,7 +4,7 @@ import accelerate
 import pytest
 import torch
 from second_device import SecondDevice
-from stacks import affected
+from stacks import affected, slow_before_5
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import vlfix
@@ -72,6 +72,7 @@ def test_the_stand_in_tells_the_devices_apart():
 
 
 @pytest.mark.parametrize("share", [1, pytest.param(None, marks=pytest.mark.slow)], ids=["first", "all"])
+@slow_before_5
 def test_the_probes_on_a_second_device(share):
     outcomes = {}
     with doctor.test_bench(), SecondDevice() as second:

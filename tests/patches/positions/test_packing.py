@@ -17,7 +17,7 @@ def text_model(model):
     return getattr(model.model, "language_model", model.model)
 
 
-@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+@pytest.mark.parametrize("attention", [pytest.param("eager", marks=pytest.mark.slow), "sdpa"])
 @pytest.mark.parametrize("family", PACKABLE)
 @settings(max_examples=15)
 @given(layouts, pack_options)

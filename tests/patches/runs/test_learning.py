@@ -1,5 +1,5 @@
 import pytest
-from stacks import has
+from stacks import has, slow_before_5
 
 pytest.importorskip("trl")
 
@@ -18,6 +18,7 @@ def test_a_task_that_needs_the_image_after_the_first_token():
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "idefics3", "gemma3"])
+@slow_before_5
 def test_verify_raises_no_false_alarm(patched, family, dtype):
     verification, _ = healthy_run(family, dtype, seed=0)
     assert {check.verdict for check in verification.checks if check.name != "reference"} == {"passed"}

@@ -3,7 +3,7 @@ import logging
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from stacks import has, needs
+from stacks import has, needs, slow_before_5
 
 pytest.importorskip("trl")
 
@@ -75,6 +75,7 @@ def test_where_stock_is_right_gradients_keep_their_bits():
     assert RecordingTrainer("llava").run().recorder.steps[0].equal(stock)
 
 
+@slow_before_5
 def test_a_hundred_steps_add_no_hook_and_spare_the_frozen_tower(patched):
     counts, tracked = [], []
 

@@ -10,7 +10,7 @@ import hypothesis
 import torch
 import transformers
 from hypothesis import strategies as st
-from stacks import affected
+from stacks import affected, slow_before_5
 
 import vlfix
 from vlfix._engine import asides, registry
@@ -51,6 +51,7 @@ def work_saved(*args, **options):
     return whole / less
 
 
+@slow_before_5
 @hypothesis.settings(max_examples=10)
 @hypothesis.given(
     family=st.sampled_from(present("qwen2_5_vl", "qwen3_vl", "idefics3", "gemma3", "llava")),
@@ -111,6 +112,7 @@ def with_a_shut_projector(trainer):
         ({"loss_type": "bnpo"}, "grouped-rows", "loss_type"),
     ],
 )
+@slow_before_5
 def test_it_stands_aside_and_says_why(options, aside, why):
     work_saved("llava", **options)
     assert why in vlfix.status()[aside].reason
