@@ -77,6 +77,7 @@ def test_the_main_job_runs_outside_the_checkout(source, dist, tmp_path):
     assert done.stdout.splitlines()[-1].startswith(f"True {tmp_path}/env"), done.stderr
 
 
+@pytest.mark.slow
 def test_the_extra_moves_no_pin_and_uninstalling_leaves_nothing(dist, tmp_path):
     python, project = beside_a_stack(tmp_path / "env"), tmp_path / "project"
     shutil.copytree(environments.ROOT / "examples/host_project", project)

@@ -4,7 +4,7 @@ import accelerate
 import pytest
 import torch
 from second_device import SecondDevice
-from stacks import affected, slow_before_5
+from stacks import affected
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import vlfix
@@ -71,13 +71,12 @@ def test_the_stand_in_tells_the_devices_apart():
                 weight + stray
 
 
-@pytest.mark.parametrize("share", [1, pytest.param(None, marks=pytest.mark.slow)], ids=["first", "all"])
-@slow_before_5
-def test_the_probes_on_a_second_device(share):
+@pytest.mark.slow
+def test_the_probes_on_a_second_device():
     outcomes = {}
     with doctor.test_bench(), SecondDevice() as second:
         for speedups in (False, True):
             vlfix.apply(strict=True, speedups=speedups)
             faults = [f for f in registry.faults() if affected(f.id) and (f.kind == "speed-up") is speedups]
-            outcomes |= {case.name: doctor.measure(case) for f in faults for case in doctor.cases_of(f)[:share]}
+            outcomes |= {case.name: doctor.measure(case) for f in faults for case in doctor.cases_of(f)}
     assert {name: outcome for name, outcome in outcomes.items() if outcome.is_bad} == {} and second.calls > 100

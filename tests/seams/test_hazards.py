@@ -12,6 +12,7 @@ import peft
 import pytest
 import torch
 import transformers
+from stacks import slow_before_5
 
 import vlfix
 from vlfix._lab import outside
@@ -61,6 +62,7 @@ def test_apply_after_prepare_warns(accelerator):
     del model
 
 
+@slow_before_5
 def test_under_compile(patched):
     torch._dynamo.reset()
     assert is_mended(torch.compile(build("qwen2_vl"), backend="eager"))
@@ -118,6 +120,7 @@ def test_signatures_are_kept():
     assert [inspect.signature(method) for method in (model.forward, model.generate, model.model.forward)] == before
 
 
+@slow_before_5
 def test_applied_first_it_imports_no_torch_and_reaches_remote_code(tmp_path):
     source = inspect.getsource(outside)
     (tmp_path / "modeling_sketch.py").write_text(source)

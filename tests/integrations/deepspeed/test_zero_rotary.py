@@ -40,7 +40,7 @@ def train(model_class, folder, stage, buffers, rank):
     return logits, frequencies(model).tolist()
 
 
-@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.parametrize("stage", [pytest.param(2, marks=pytest.mark.slow), 3])
 def test_training_matches_a_model_with_exact_frequencies(stage, tmp_path):
     source = build(FAMILY)
     source.save_pretrained(tmp_path)
