@@ -1,5 +1,7 @@
 """Where the tensors that a fix makes or keeps would lie on a GPU."""
 
+import copy
+
 import accelerate
 import pytest
 import torch
@@ -71,12 +73,19 @@ def test_the_stand_in_tells_the_devices_apart():
                 weight + stray
 
 
+def test_the_stand_in_keeps_each_copy_on_its_side():
+    weight = torch.ones(3)
+    with SecondDevice(watched=(__name__,)) as second:
+        copies = copy.deepcopy([weight, weight.cpu()])
+    assert [each in second.on_host for each in copies] == [False, True]
+
+
 @pytest.mark.slow
 def test_the_probes_on_a_second_device():
-    outcomes = {}
+    outcomes = []
     with doctor.test_bench(), SecondDevice() as second:
         for speedups in (False, True):
             vlfix.apply(strict=True, speedups=speedups)
             faults = [f for f in registry.faults() if affected(f.id) and (f.kind == "speed-up") is speedups]
-            outcomes |= {case.name: doctor.measure(case) for f in faults for case in doctor.cases_of(f)}
-    assert {name: outcome for name, outcome in outcomes.items() if outcome.is_bad} == {} and second.calls > 100
+            outcomes += [(f.id, case.name, doctor.measure(case)) for f in faults for case in doctor.cases_of(f)]
+    assert [(fault, case, outcome) for fault, case, outcome in outcomes if outcome.is_bad] == [] and second.calls > 100

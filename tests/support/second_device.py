@@ -10,7 +10,8 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 DEVICE, HOST = torch.device("cpu", 0), torch.device("cpu")
-_CROSSING = ("__getitem__", "copy_", "__get__", "_has_compatible_shallow_copy_type")  # CUDA allows these too
+# CUDA allows these too. The other tensors of `__deepcopy__` are its memo.
+_CROSSING = ("__getitem__", "copy_", "__get__", "__deepcopy__", "_has_compatible_shallow_copy_type")
 
 
 def _caller():

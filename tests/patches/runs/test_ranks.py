@@ -18,7 +18,7 @@ from vlfix._engine import asides
 from vlfix._lab.ranks import on_two_ranks
 
 WRAPPINGS = ["ddp", "fsdp1", "fsdp2"] if has(torch=">=2.9") else ["ddp", "fsdp1"]
-SOME_WRAPPINGS = [pytest.param(each, marks=[pytest.mark.slow] * (each == "fsdp1")) for each in WRAPPINGS]
+WITH_FSDP1_SLOW = [pytest.param(each, marks=pytest.mark.slow) if each == "fsdp1" else each for each in WRAPPINGS]
 IMAGES = list(IMAGE_COUNTS) if has(trl=">=0.24") else ["all"]
 
 
@@ -81,7 +81,7 @@ def whole_weights(trainer):
 
 
 @needs(trl=">=1.10")
-@pytest.mark.parametrize("wrapping", SOME_WRAPPINGS)
+@pytest.mark.parametrize("wrapping", WITH_FSDP1_SLOW)
 @pytest.mark.parametrize("mix", mixed_ranks.MIXES)
 def test_ranks_with_unlike_media(patched, mix, wrapping):
     settings = lambda: {"ddp_find_unused_parameters": mix == "tiles"}  # noqa: E731  (its tower has unused weights)
@@ -115,7 +115,7 @@ def planted(wrapping, fault, rank):
 
 
 @pytest.mark.parametrize("fault", ranks.PLANTED)
-@pytest.mark.parametrize("wrapping", SOME_WRAPPINGS)
+@pytest.mark.parametrize("wrapping", WITH_FSDP1_SLOW)
 @slow_before_5
 def test_a_failure_is_raised_on_both_ranks(patched, wrapping, fault):
     first, second = on_two_ranks(functools.partial(planted, wrapping, fault))
