@@ -5,7 +5,6 @@ import json
 import os
 import socket
 import sys
-import tempfile
 import traceback
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
@@ -39,7 +38,7 @@ def verified(attention: str, sharding: str = "", half: str = "bfloat16") -> floa
     import torch
 
     from vlfix._lab.models import build
-    from vlfix._lab.training import RecordingTrainer, arguments
+    from vlfix._lab.training import RecordingTrainer, arguments, saved_model
 
     settings: dict[str, Any] = recipe(sharding, half == "bfloat16") | {
         "fp16": half == "float16",
@@ -47,11 +46,10 @@ def verified(attention: str, sharding: str = "", half: str = "bfloat16") -> floa
         "learning_rate": 1e-3,
     }
     settings |= {"per_device_train_batch_size": 4}
-    with tempfile.TemporaryDirectory() as folder:
-        (source := build("qwen2_5_vl")).save_pretrained(folder)
-        made_first = arguments(**settings)  # while these live, ZeRO-3's models are built under `zero.Init`
-        dtype = torch.bfloat16 if half == "bfloat16" else torch.float32
-        model = type(source).from_pretrained(folder, torch_dtype=dtype, attn_implementation=attention)
+    cls, folder = type(build("qwen2_5_vl")), saved_model("qwen2_5_vl")
+    made_first = arguments(**settings)  # while these live, ZeRO-3's models are built under `zero.Init`
+    dtype = torch.bfloat16 if half == "bfloat16" else torch.float32
+    model = cls.from_pretrained(folder, torch_dtype=dtype, attn_implementation=attention)
     if made_first.deepspeed and not all(hasattr(weight, "ds_id") for weight in model.parameters()):
         raise RuntimeError("the model was not built under zero.Init")
     trainer = RecordingTrainer("qwen2_5_vl", model=model, scripted=False, **settings)

@@ -4,15 +4,25 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from stacks import VERSIONS, slow_before_5
 
-from matrix import audit, results
+from matrix import audit, releases, results
 from matrix.stacks import Stack
 
 
 def doctor(*arguments, **variables):
     command = [sys.executable, "-m", "vlfix", "doctor", *arguments]
     return subprocess.run(command, capture_output=True, text=True, env=os.environ | variables, timeout=900)
+
+
+def recorded_cells(stack):
+    """The matrix has the oldest main stack only beside a TRL, whose faults cannot show here."""
+    if record := results.load(stack):
+        return record["faults"]
+    (with_trl,) = [each for each in releases.listed() if each.transformers == stack.transformers]
+    cells = results.load(with_trl)["faults"]
+    return {fault.id: cells[fault.id] for fault in results.faults_of(stack)}
 
 
 @pytest.mark.slow
@@ -23,9 +33,10 @@ def test_stock_shows_exactly_the_faults_that_the_matrix_saw_and_patched_shows_no
     assert [fault for fault in faults if fault["patched"]["verdict"] not in ("ok", "not run")] == []
     shown = {fault["id"] for fault in faults if fault["stock"]["verdict"] in ("crash", "silently wrong")}
     assert shown <= {fault["id"] for fault in faults if fault["state"] in ("applied", "pending")}
-    cells = results.load(Stack(VERSIONS["transformers"], VERSIONS["trl"]))["faults"]
+    cells = recorded_cells(Stack(VERSIONS["transformers"], VERSIONS["trl"]))
     assert shown == {name for name, cell in cells.items() if cell["stock"]["verdict"] in audit.BAD}
-    assert (done.returncode, record["ok"], record["versions"]) == (0, True, VERSIONS)
+    versions = VERSIONS | {"torch": torch.__version__}  # its build's tag shows only once it is imported
+    assert (done.returncode, record["ok"], record["versions"]) == (0, True, versions)
 
 
 @slow_before_5

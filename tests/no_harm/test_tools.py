@@ -10,13 +10,14 @@ import torch
 import transformers
 from architectures import llama, tiny
 from side_by_side import assert_unharmed
-from stacks import needs, slow_before_5
+from stacks import has, needs, slow_before_5
 
 from vlfix._lab.models import as_if_with_adapters, backward, build, enable_checkpointing, logits, noise, train_only
 from vlfix._lab.samples import two_prompts
 
 IDS = torch.arange(20, 32)[None]
 MODELS = {"llama": llama, "qwen2_vl": lambda: build("qwen2_vl")}
+OLD_TORCH = has(torch="<2.7")  # two of its tools fail on stock, and must fail alike with vlfix
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -79,7 +80,7 @@ def test_one_graph(name, tool):
             return torch.export.export(model, (), batch, strict=False).module()(**batch).logits
         return torch.compile(model, fullgraph=True, backend="eager")(**batch).logits
 
-    assert_unharmed(program)
+    assert_unharmed(program, raises="RuntimeError" if OLD_TORCH and tool == "export" else None)
 
 
 @needs(transformers=">=4.53")
@@ -90,7 +91,7 @@ def test_compiling_a_checkpointed_model_whose_tower_is_frozen():
         enable_checkpointing(model)
         return backward(model, logits(torch.compile(model, backend="aot_eager"), two_prompts("llava")[0].inputs))
 
-    assert_unharmed(program)
+    assert_unharmed(program, raises="BackendCompilerFailed" if OLD_TORCH else None)
 
 
 def test_a_module_that_refers_back_to_its_model():

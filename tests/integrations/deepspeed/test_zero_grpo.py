@@ -14,6 +14,7 @@ from matrix import mixed_ranks
 from matrix.on_device import runs
 from vlfix._lab.models import build
 from vlfix._lab.ranks import on_two_ranks
+from vlfix._lab.training import saved_model
 
 
 def step(family, images, gathers, rank):
@@ -88,5 +89,6 @@ def gpu_run(attention, with_deepspeed, rank):
 
 @pytest.mark.parametrize(("attention", "with_deepspeed"), [("flash_attention_2", False), ("sdpa", True)])
 @pytest.mark.slow
-def test_the_gpu_runs_work_on_the_cpu(attention, with_deepspeed):
+def test_the_gpu_runs_work_on_the_cpu(patched, attention, with_deepspeed):
+    saved_model("qwen2_5_vl")  # before the ranks start: on transformers 5, only the first would write it
     assert max(on_two_ranks(functools.partial(gpu_run, attention, with_deepspeed))) < 0.2
