@@ -2,7 +2,7 @@ PYTHON ?= python3
 MATRIX = $(PYTHON) -m matrix
 DEMO_PYTHON = $(MATRIX) python 4.53.2+0.20.0
 
-.PHONY: demo test test-vllm test-all lint test-gpu matrix census matrix-add docs bench
+.PHONY: demo test test-vllm test-all lint test-gpu matrix census check-results matrix-add docs bench
 
 demo:
 	@$(DEMO_PYTHON) -c ""
@@ -37,6 +37,9 @@ matrix:
 census:
 	$(MATRIX) census $(STACKS)
 	$(MATRIX) publish
+
+check-results:
+	$(MATRIX) check
 
 matrix-add:
 	$(MATRIX) add

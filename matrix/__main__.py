@@ -17,17 +17,18 @@ def _become(python: os.PathLike[str], *arguments: str, stack: Stack | None = Non
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m matrix")
     commands = parser.add_subparsers(dest="command", required=True)
-    run = commands.add_parser("run", help="probe the stacks that have no result from this commit")
+    run = commands.add_parser("run", help="probe the stacks that have no result from the present code")
     run.add_argument("stacks", nargs="*", help="such as 4.53.2 or 4.53.2+0.20.0; all listed ones by default")
     run.add_argument("--all", action="store_true", help="also those that have one")
     run.add_argument("--jobs", type=int)
     count = commands.add_parser(
-        "census", help="take a GRPO step on each architecture that has no result from this commit"
+        "census", help="take a GRPO step on each architecture that has no result from the present code"
     )
     count.add_argument("stacks", nargs="*")
     count.add_argument("--family", action="append", default=[], help="only this one, whatever its result")
     commands.add_parser("add", help="list the releases that the index has gained")
     commands.add_parser("publish", help="write the generated docs from the results")
+    commands.add_parser("check", help="fail unless every result comes from the present code")
     test = commands.add_parser("test", help="run the test suites, each in its own environment")
     test.add_argument("stacks", nargs="*", help="run the stack and flash suites on these instead")
     test.add_argument("--all", action="store_true", help="also run the tests marked slow")
@@ -58,9 +59,11 @@ def main() -> int:
 
         return publish()
     if options.command == "census":
-        from .results import current_commit
+        return census.run([Stack.parse(text) for text in options.stacks], options.family)
+    if options.command == "check":
+        from .publish import check
 
-        return census.run([Stack.parse(text) for text in options.stacks], options.family, current_commit())
+        return check()
     from .runner import run as run_stacks
 
     stacks, named = releases.listed(), [Stack.parse(text) for text in options.stacks]

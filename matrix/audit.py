@@ -6,6 +6,7 @@ from typing import Any
 
 from vlfix._engine import registry
 from vlfix._engine.releases import matches
+from vlfix._lab.case import as_distance
 
 from .stacks import Stack
 
@@ -26,7 +27,7 @@ def distances(records: Records, family: str, side: str) -> dict[Stack, float]:
     patched = [answer["patched"] for answer in answers.values() if isinstance(answer["patched"], list)]
     usual = [statistics.median(column) for column in zip(*patched, strict=True)]
     return {
-        stack: max(abs(a - b) for a, b in zip(answer[side], usual, strict=True))
+        stack: max(as_distance(abs(a - b)) for a, b in zip(answer[side], usual, strict=True))
         if isinstance(answer[side], list)
         else float("inf")
         for stack, answer in answers.items()

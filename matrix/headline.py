@@ -5,7 +5,7 @@ from typing import Any
 from vlfix._advice.harms import meets_a_stock_run
 from vlfix._engine import registry
 
-from . import audit, census
+from . import audit, census, provenance
 from .audit import BAD, Records
 from .census import page as census_page
 from .markdown import table
@@ -54,6 +54,8 @@ def summary(records: Records) -> str:
     others = [fault.kind for fault in registry.faults() if fault.id not in met and fault.kind != "speed-up"]
     guards, wastes = others.count("guard"), others.count("waste")
     wrong = sum(cell["patched"]["verdict"] in BAD for record in usable.values() for cell in record["faults"].values())
+    current = sum(map(provenance.is_current, usable.values()))
+    earlier = f" Of those, {current} have run on the present code, and the others on an earlier commit."
     return (
         f"A stock GRPO run with ordinary settings can meet **{len(met)} faults, {len(silent)} of them silent**, over "
         f"{len({stack.trl for stack in stacks})} TRL releases from 0.20. The newest stack, transformers "
@@ -62,7 +64,7 @@ def summary(records: Records) -> str:
         f"Counted apart: {len(others) - guards - wastes} faults that only other code or unusual settings reach, "
         f"{guards} guards against inputs that cannot be made right, and {wastes} wastes of time. With vlfix, "
         f"**{wrong}** of all these show, on {len(usable)} stacks that cover "
-        f"{len({stack.transformers for stack in usable})} transformers releases."
+        f"{len({stack.transformers for stack in usable})} transformers releases." + earlier * (current < len(usable))
     )
 
 
@@ -84,4 +86,6 @@ def by_stack(records: Records) -> str:
         failing = f"{len(plain)} of {len(built)}" + f", such as {named}" * bool(named)
         rows.append((f"{stack.transformers}, {stack.trl}", f"{len(met)} ({len(silent)})", failing, stock, patched))
     header = ("transformers, TRL", "Faults (silent)", "Families that fail on stock, with one picture a row")
-    return table((*header, "If rows may have several, or none", "With vlfix"), rows)
+    is_current = all(provenance.is_current(*census.load(stack).values()) for stack in census.STACKS)
+    earlier = "\n\nSome of these results are from an earlier commit, and have not been repeated on the present code."
+    return table((*header, "If rows may have several, or none", "With vlfix"), rows) + earlier * (not is_current)

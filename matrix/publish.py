@@ -8,7 +8,7 @@ from typing import Any
 from vlfix._engine import registry
 from vlfix._engine.records import Fault
 
-from . import audit, benchmarks, charts, headline, releases, results, shipped
+from . import audit, benchmarks, census, charts, headline, provenance, releases, results, shipped
 from .audit import BAD, Records
 from .census import page as census_page
 from .environments import ROOT
@@ -73,12 +73,14 @@ def _stack_row(stack: Stack, records: Records, hardware: list[str]) -> Sequence[
     name = f"[{stack.transformers}](../matrix/results/{stack.name}.json)"
     extra = " ".join(str(stack).split("@")[1:])
     if "faults" not in record:
-        return name, stack.trl or "", "", "", "", record.get("unusable", "not run")
+        return name, stack.trl or "", "", "", "", "", record.get("unusable", "not run")
     on_stock, remaining = _shown(record, "stock"), _shown(record, "patched")
     machine = chr(ord("A") + hardware.index(record["hardware"]))
     met = headline.reachable(stack, record)
     listed = ", ".join(f"**{fault}**" if fault in met else fault for fault in on_stock)
-    return name, f"{stack.trl or ''} {extra}".strip(), machine, f"{len(on_stock)} ({len(met)})", len(remaining), listed
+    code = "present" if provenance.is_current(record) else "earlier"
+    trl = f"{stack.trl or ''} {extra}".strip()
+    return name, trl, machine, code, f"{len(on_stock)} ({len(met)})", len(remaining), listed
 
 
 def _spans(records: Records, family: str, side: str) -> str:
@@ -106,10 +108,10 @@ def _compatibility(records: Records) -> str:
         "that a stock GRPO run with ordinary settings can meet are in bold, and counted in brackets.",
         "![Releases by faults, stock beside patched](heatmap.svg)",
         "## Releases",
-        f"Produced by commit {', '.join(sorted({record['commit'] for record in records.values() if record}))}.",
+        provenance.described(list(records.values()), "stacks"),
         "Hardware: " + "; ".join(f"{chr(ord('A') + index)} is {name}" for index, name in enumerate(hardware)) + ".",
         table(
-            ("transformers", "TRL", "Hardware", "Stock fails", "Patched fails", "[Faults](faults.md) on stock"),
+            ("transformers", "TRL", "Hardware", "Code", "Stock fails", "Patched fails", "[Faults](faults.md) on stock"),
             [_stack_row(stack, records, hardware) for stack in stacks],
         ),
         "## One model, one answer",
@@ -157,3 +159,13 @@ def publish() -> int:
     problems = audit.problems({stack: results.load(stack) for stack in releases.listed()})
     print("\n".join(problems) or "The results and the registry agree.")
     return int(bool(problems))
+
+
+def check() -> int:
+    """Fails on each result that earlier code produced, since it says nothing of the present code."""
+    stale = {"matrix": [s for s in releases.listed() if not provenance.is_current(results.load(s))]}
+    stale["census"] = [s for s in census.STACKS if not provenance.is_current(*census.load(s).values())]
+    for target, stacks in stale.items():
+        if stacks:
+            print(f"`make {target}` is due on {len(stacks)} stacks: {' '.join(map(str, stacks))}")
+    return int(any(stale.values()))

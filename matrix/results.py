@@ -1,7 +1,6 @@
-"""The result files. Each records the commit that produced it."""
+"""The result files. Each records the code that produced it."""
 
 import json
-import subprocess
 from typing import Any
 
 from vlfix._engine import registry
@@ -11,15 +10,6 @@ from .environments import ROOT
 from .stacks import Stack
 
 FOLDER = ROOT / "matrix/results"
-
-
-def current_commit() -> str:
-    """HEAD, marked when the code under test differs from it."""
-
-    def git(*arguments: str) -> str:
-        return subprocess.run(["git", *arguments], cwd=ROOT, capture_output=True, text=True, check=True).stdout.strip()
-
-    return git("rev-parse", "--short", "HEAD") + "-dirty" * bool(git("status", "--porcelain", "vlfix", "patches"))
 
 
 def faults_of(stack: Stack) -> list[Fault]:

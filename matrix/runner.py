@@ -1,4 +1,4 @@
-"""Runs the probes in each stack that has no result from this commit."""
+"""Runs the probes in each stack that has no result from the present code."""
 
 import concurrent.futures
 import json
@@ -11,7 +11,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from . import crashes, environments, results
+from . import crashes, environments, provenance, results
 from .audit import BAD
 from .stacks import Stack
 
@@ -23,13 +23,13 @@ def _reason(log: str) -> str:
     return re.sub(r"(https?:/)?(/[\w.@+-]+){2,}/?", "...", text)[-300:]
 
 
-def _run_stack(stack: Stack, commit: str) -> str:
+def _run_stack(stack: Stack, source: dict[str, str]) -> str:
     try:
         python = environments.build(stack)
     except environments.InstallError as error:
         if "No solution found" not in str(error) and results.load(stack):  # a network fault must not erase results
             return f"FAILED to install: {_reason(str(error))}"
-        results.save(stack, {"commit": commit, "unusable": f"cannot be installed: {_reason(str(error))}"})
+        results.save(stack, source | {"unusable": f"cannot be installed: {_reason(str(error))}"})
         return "cannot be installed"
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder) / "cell.json"
@@ -43,11 +43,11 @@ def _run_stack(stack: Stack, commit: str) -> str:
         if not output.exists():
             if "in examine" in done.stderr or "Traceback" not in done.stderr:
                 return f"FAILED with status {done.returncode}: {_reason(done.stderr)}"
-            results.save(stack, {"commit": commit, "unusable": f"cannot be imported: {_reason(done.stderr)}"})
+            results.save(stack, source | {"unusable": f"cannot be imported: {_reason(done.stderr)}"})
             return "cannot be imported"
         record = json.loads(output.read_text())
     crashes.add(str(stack), record.pop("crashes"))
-    results.save(stack, {"commit": commit} | record)
+    results.save(stack, source | record)
     cells = record["faults"]
     wrong = [name for name, cell in cells.items() if cell["patched"]["verdict"] in BAD]
     on_stock = sum(cell["stock"]["verdict"] in BAD for cell in cells.values())
@@ -55,12 +55,12 @@ def _run_stack(stack: Stack, commit: str) -> str:
 
 
 def run(stacks: Sequence[Stack], everything: bool, jobs: int | None) -> int:
-    commit = results.current_commit()
-    due = [stack for stack in stacks if everything or results.load(stack).get("commit") != commit]
+    source = provenance.current()
+    due = [stack for stack in stacks if everything or not provenance.is_current(results.load(stack))]
     print(f"{len(due)} of {len(stacks)} stacks to run", flush=True)
     start, failures = time.monotonic(), 0
     with concurrent.futures.ThreadPoolExecutor(jobs or min(os.cpu_count() or 1, 8)) as pool:
-        tasks = {pool.submit(_run_stack, stack, commit): stack for stack in due}
+        tasks = {pool.submit(_run_stack, stack, source): stack for stack in due}
         try:
             for count, task in enumerate(concurrent.futures.as_completed(tasks), 1):
                 minutes = (time.monotonic() - start) / 60

@@ -86,7 +86,7 @@ def real_overhead() -> Iterator[Row]:
 def own_route() -> Iterator[Row]:
     """Families that need this route have no right stock step to compare with, so SmolVLM is sent along it."""
     trainer = smolvlm.trainer(with_adapters=True)
-    state_of(trainer).notes["dropped-inputs 1"] = True
+    state_of(trainer).notes["dropped-inputs 1 False"] = "never"
     yield from _overhead(trainer, "SmolVLM-256M by vlfix's own route for pictures", "<= 1.02", pairs=6)
 
 

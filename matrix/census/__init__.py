@@ -3,6 +3,7 @@
 import json
 import subprocess
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,29 @@ from ..stacks import Stack
 STACKS = tuple(map(Stack.parse, ("5.27.1+1.20.0", "5.17.0+1.10.0", "4.57.6+0.24.0", "4.53.2+0.20.0")))
 SAME_GRADIENT = 1e-5
 RIGHT, REFUSED, CRASH, WRONG, NOT_RUN = "right", "refused", "crash", "silently wrong", "not run"
+
+
+@dataclass(frozen=True)
+class Limit:
+    """Cases that vlfix may leave unfinished. Any other refusal or crash fails the census."""
+
+    family: str | None
+    cases: tuple[str, ...]
+    verdict: str
+    words: str
+    """What the error must say."""
+    trl: str | None = None
+
+
+LIMITS = (
+    Limit(None, ("several pictures", "a text-only row"), REFUSED, "TRL 0.20.0 ignores the `images` column", "0.20.0"),
+    Limit("blip-2", ("several pictures",), REFUSED, "room for one picture"),
+    Limit("blip-2", ("several pictures",), CRASH, "missing 1 required positional argument: 'pixel_values'", "0.20.0"),
+    Limit("perception_lm", ("unequal pictures",), CRASH, "inhomogeneous shape"),
+    Limit("perception_lm", ("a text-only row",), CRASH, "stack expects each tensor to be equal size"),
+    Limit("mllama", ("a text-only row",), REFUSED, "gives a row with none another result"),
+    Limit("molmo3", ("a text-only row",), REFUSED, "gives a row with none another result"),
+)
 
 
 def path_of(stack: Stack) -> Path:
@@ -28,29 +52,49 @@ def verdict(entry: dict[str, Any], side: str) -> str:
     return max(verdicts, key=(NOT_RUN, RIGHT, REFUSED, CRASH, WRONG).index)
 
 
-def problems(stack: Stack) -> list[str]:
+def _is_known_limit(stack: Stack, family: str, name: str, case: dict[str, Any]) -> bool:
+    return any(
+        limit.family in (family, None)
+        and name in limit.cases
+        and limit.trl in (stack.trl, None)
+        and limit.verdict == case["patched"]
+        and limit.words in case["patched detail"]
+        for limit in LIMITS
+    )
+
+
+def _problem_of(stack: Stack, family: str, name: str, case: dict[str, Any]) -> str | None:
+    if case["patched"] == WRONG:
+        return "is silently wrong after patching"
+    if case["stock"] == RIGHT and not case.get("same bits"):
+        return "is right on stock, and differs with vlfix"
+    if case["stock"] == RIGHT and not case.get("same batch"):
+        return "is right on stock, and vlfix replaces the pixels in its batch"
+    if case["patched"] in (REFUSED, CRASH) and not _is_known_limit(stack, family, name, case):
+        return f"ends with an error that is no known limit: {case['patched detail']}"
+    alarmed = [side for side, checks in case["verify"].items() if checks and case[side] == RIGHT]
+    return f"is right {alarmed[0]}, and verify stops it" if alarmed else None
+
+
+def problems(stack: Stack, entries: dict[str, Any]) -> list[str]:
     found = []
-    for family, entry in load(stack).items():
+    for family, entry in entries.items():
         for name, case in entry.get("cases", {}).items():
-            if case["patched"] == WRONG:
-                found.append(f"{stack}: {family}, {name}, is silently wrong after patching")
-            elif case["stock"] == RIGHT and not case.get("same bits"):
-                found.append(f"{stack}: {family}, {name}, is right on stock, and differs with vlfix")
-            alarmed = [side for side, checks in case["verify"].items() if checks and case[side] == RIGHT]
-            found += [f"{stack}: {family}, {name}, is right {side}, and verify stops it" for side in alarmed]
-        if "cases" in entry and entry["cases"]["unequal pictures"]["patched"] == RIGHT:
-            shared = entry["speed-ups"]
-            if shared["verdict"] != RIGHT or shared["gradient"] > SAME_GRADIENT or shared["verify"]:
-                found.append(f"{stack}: {family} gives another result with the speed-ups")
+            if problem := _problem_of(stack, family, name, case):
+                found.append(f"{stack}: {family}, {name}, {problem}")
+        if not (shared := entry.get("speed-ups")) or entry["cases"]["unequal pictures"]["patched"] != RIGHT:
+            continue
+        if shared["verdict"] != RIGHT or not shared["gradient"] <= SAME_GRADIENT or shared["verify"]:
+            found.append(f"{stack}: {family} gives another result with the speed-ups")
     return found
 
 
-def run(stacks: Sequence[Stack], families: Sequence[str], commit: str) -> int:
+def run(stacks: Sequence[Stack], families: Sequence[str]) -> int:
     for stack in stacks or STACKS:
         python = environments.build(stack, ("timm", "scipy"))  # some towers need them
-        command = [str(python), "-m", "matrix.census.cell", str(path_of(stack)), commit, *families]
+        command = [str(python), "-m", "matrix.census.cell", str(path_of(stack)), *families]
         print(f"The census on {stack}", flush=True)
         subprocess.run(command, env=environments.variables(), check=True)
-    found = [problem for stack in stacks or STACKS for problem in problems(stack)]
+    found = [problem for stack in stacks or STACKS for problem in problems(stack, load(stack))]
     print("\n".join(found) or "None is silently wrong, and none is harmed.")
     return int(bool(found))

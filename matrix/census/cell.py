@@ -1,10 +1,13 @@
-"""Runs inside a stack: `python -m matrix.census.cell OUTPUT COMMIT [FAMILY ...]`. It goes on where it stopped."""
+"""Runs inside a stack: `python -m matrix.census.cell OUTPUT [FAMILY ...]`. It goes on where it stopped."""
 
 import contextlib
+import gc
 import io
 import json
 import multiprocessing
 import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,66 +15,99 @@ import vlfix
 from vlfix._engine import asides, registry
 from vlfix._lab import doctor, shrinking
 from vlfix._lab.steps.alone import gradient_gap
-from vlfix._lab.steps.cases import CASES, NOT_RUN, RIGHT, Judged, brief, judged, side_by_side
+from vlfix._lab.steps.cases import (
+    CASES,
+    FAULTS_OF_ONE_SAMPLE,
+    NOT_RUN,
+    Judged,
+    attempted,
+    brief,
+    judged,
+    keep_only,
+    side_by_side,
+)
 from vlfix._lab.steps.plan import Plan
-from vlfix._lab.steps.recorded import take_step
+from vlfix._lab.steps.recorded import Recorded, take_step
 from vlfix._seams import sharing
 
+from .. import provenance
 
-def _verified(plan: Plan) -> tuple[Judged, list[str] | None]:
-    """With the checks that would have stopped the run. None where it ended before they did."""
+
+@dataclass(frozen=True)
+class _Attempt:
+    step: Recorded | Judged
+    stops: list[str] | None
+    """The checks of `verify` that would have stopped the run. None where it ended before they were made."""
+
+
+def _verified(plan: Plan) -> _Attempt:
     armed = []
     with contextlib.redirect_stderr(io.StringIO()):
-        outcome = judged(plan, lambda trainer: armed.append(vlfix.verify(trainer, on_failure="warn")))
+        step = attempted(plan, lambda trainer: armed.append(vlfix.verify(trainer, on_failure="warn")))
     checks = armed[0].checks if armed else []
-    return outcome, [check.name for check in checks if check.verdict == "failed"] if checks else None
+    return _Attempt(step, [check.name for check in checks if check.verdict == "failed"] if checks else None)
 
 
-def _with_speedups(family: str, plain: Judged) -> dict[str, Any]:
-    """The case of unequal pictures again, in one micro-batch, so that it has something to share."""
-    if plain.seen is None:
-        return {"verdict": NOT_RUN}
-    settings = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 1}
-    plan = Plan(family, **CASES["unequal pictures"], settings=settings)
-    unshared = take_step(plan)
+def _with_speedups(plan: Plan) -> tuple[Recorded | Judged, dict[str, Any]]:
+    """Takes the step without the speed-ups and with them. Returns the second, and what it shared."""
+    if isinstance(unshared := attempted(plan), Judged):
+        return unshared, {}
     vlfix.apply(speedups=True, strict=True)
     with sharing.within(shared=(shared := set[str]())):
-        outcome, stops = _verified(plan)
-    found: dict[str, Any] = {"verdict": outcome.verdict, "shared": sorted(shared), "verify": stops}
-    if outcome.verdict == RIGHT and outcome.seen:
-        found["gradient"] = float(f"{gradient_gap(outcome.seen.gradient, unshared.gradient):.1g}")
+        attempt = _verified(plan)
+    found: dict[str, Any] = {"shared": sorted(shared), "verify": attempt.stops}
+    if isinstance(attempt.step, Recorded):
+        found["gradient"] = float(f"{gradient_gap(attempt.step.gradient, unshared.gradient):.1g}")
     reasons = {fault.id: own for fault in registry.faults() if (own := list(asides.reasons.get(fault.id, ())))}
-    return found | {"asides": reasons} | ({"detail": outcome.detail} if outcome.detail else {})
+    return attempt.step, found | {"asides": reasons}
 
 
-def _examine(family: str) -> tuple[str, dict[str, Any]]:
+def examine(family: str, cases: Sequence[str] = tuple(CASES), with_speedups: bool = True) -> dict[str, Any]:
+    """Returns the family's entry. Call it inside `test_bench`, with no fix applied."""
     try:
         shrinking.tiny(family)
     except Exception as error:
-        return family, {"not built": brief(error)}
-    stock = {name: _verified(Plan(family, **own)) for name, own in CASES.items()}
+        return {"not built": brief(error)}
+    plans = {name: Plan(family, **CASES[name]) for name in cases}
+    stock = {name: _verified(plan) for name, plan in plans.items()}
     vlfix.apply(strict=True)
-    patched = {name: _verified(Plan(family, **own)) for name, own in CASES.items()}
-    cases = {
-        name: side_by_side(stock[name][0], outcome) | {"verify": {"stock": stock[name][1], "patched": stops}}
-        for name, (outcome, stops) in patched.items()
-    }
-    if all(case["patched"] == NOT_RUN for case in cases.values()):
-        return family, {"not built": cases["one picture"]["patched detail"]}
-    return family, {"cases": cases, "speed-ups": _with_speedups(family, patched["unequal pictures"][0])}
+    patched = {name: _verified(plan) for name, plan in plans.items()}
+    # In one micro-batch, so that there is something to share.
+    sizes = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 1}
+    in_one_batch = Plan(family, **CASES["unequal pictures"], settings=sizes)
+    sped_up = _with_speedups(in_one_batch) if with_speedups else None
+
+    keep_only(fault for fault, families in FAULTS_OF_ONE_SAMPLE.items() if family in families)
+    entry: dict[str, Any] = {"cases": {}}
+    for name, plan in plans.items():
+        stops = {"stock": stock[name].stops, "patched": patched[name].stops}
+        entry["cases"][name] = side_by_side(*judged(plan, [stock[name].step, patched[name].step])) | {"verify": stops}
+    if all(case["patched"] == NOT_RUN for case in entry["cases"].values()):
+        return {"not built": entry["cases"][cases[0]]["patched detail"]}
+    if sped_up:
+        (outcome,) = judged(in_one_batch, [sped_up[0]])
+        detail = {"detail": outcome.detail} if outcome.detail else {}
+        entry["speed-ups"] = {"verdict": outcome.verdict} | sped_up[1] | detail
+    return entry
 
 
-def main(output: str, commit: str, *named: str) -> None:
+def _named_entry(family: str) -> tuple[str, dict[str, Any]]:
+    return family, examine(family)
+
+
+def main(output: str, *named: str) -> None:
+    source = provenance.current()
     path = Path(output)
     path.parent.mkdir(exist_ok=True)
     entries = json.loads(path.read_text()) if path.exists() else {}
     listed = list(shrinking.architectures())
-    due = [name for name in listed if (name in named if named else entries.get(name, {}).get("commit") != commit)]
+    due = [name for name in listed if (name in named if named else not provenance.is_current(entries.get(name, {})))]
     with doctor.test_bench():
         take_step(Plan("llava", ["s", "s"], is_lora=True))  # so that every fork starts with all imports done
+        gc.freeze()  # each trainer collects garbage, and would walk all that has been imported
         with multiprocessing.get_context("fork").Pool(maxtasksperchild=1) as pool:
-            for count, (family, entry) in enumerate(pool.imap_unordered(_examine, due), 1):
-                entries[family] = {"commit": commit} | entry
+            for count, (family, entry) in enumerate(pool.imap_unordered(_named_entry, due), 1):
+                entries[family] = source | entry
                 lines = [f" {json.dumps(name)}: {json.dumps(entries[name])}" for name in listed if name in entries]
                 path.with_suffix(".draft").write_text("{\n" + ",\n".join(lines) + "\n}\n")
                 path.with_suffix(".draft").replace(path)

@@ -3,6 +3,7 @@
 from collections import Counter
 from typing import Any
 
+from .. import provenance
 from ..markdown import NOTICE, table
 from . import CRASH, NOT_RUN, REFUSED, RIGHT, STACKS, WRONG, load, verdict
 
@@ -10,7 +11,11 @@ _METHOD = """\
 `make census` builds each architecture in transformers' image-text-to-text mapping tiny, with its real processor class.
 It takes a step of a stock `GRPOTrainer` with checkpointing on, in fp32 on a CPU, and compares the log-probs of the
 rollout and of the loss, and each weight's gradient, with one sample at a time and checkpointing off. A gap of 0.001 is
-wrong. Where stock is right, the patched step must have its bits. A family's verdict is that of its worst case:
+wrong, and so is a NaN. Where stock is right, the patched step must have its bits, and TRL's own pixels in its batch.
+
+Both steps are judged against the stock model. Only where stock is wrong even on one sample does the reference get a
+fix, and `vlfix/_lab/steps/cases.py` names each such family and fault. A refusal or a crash with vlfix fails the census
+unless `matrix/census/__init__.py` lists it, with its message. A family's verdict is that of its worst case:
 
 | Case | Also has |
 | --- | --- |
@@ -105,7 +110,6 @@ def page() -> str:
                 if case["patched"] != RIGHT:
                     remarks.append((family, stack, name, case["patched"], case["patched detail"]))
     families = sorted({family for entries in found.values() for family in entries})
-    commits = sorted({entry["commit"] for entries in found.values() for entry in entries.values()})
     parts = [
         "# Models",
         NOTICE,
@@ -119,7 +123,7 @@ def page() -> str:
         ),
         "## Method",
         _METHOD,
-        f"Produced by commit {', '.join(commits)}.",
+        provenance.described([entry for entries in found.values() for entry in entries.values()], "entries"),
         "## Cases that are not right with vlfix",
         table(
             ("Family", "Stack", "Case", "Verdict", "Cause"), sorted(remarks, key=lambda row: (row[3] == NOT_RUN, row))

@@ -1,31 +1,106 @@
 """TRL hands the loss a fixed list of the processor's tensors, and cuts them into rows by guessing their layout.
 
-A family with another input loses it, and one that tiles its pictures gets other rows' tiles. Before the first rollout
-with pictures, blank ones show whether this processor's output survives that route.
+A family with another input loses it, and one that tiles its pictures gets other rows' tiles. Blank pictures show
+whether this processor's output survives that route always or never. Otherwise each batch's real output decides.
 """
 
-from typing import Any
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
 
+from vlfix._engine.call import Call
 from vlfix._engine.messages import announce
 from vlfix._engine.records import Fault, Signature
 from vlfix._seams.models import token_id
 from vlfix._seams.subject import Subject
-from vlfix._seams.trainers.adapters import adapter_of, bare_model, names_in_the_rollout, state_of
+from vlfix._seams.trainers.adapters import (
+    AtTrainer,
+    InOverrides,
+    adapter_of,
+    bare_model,
+    names_in_the_rollout,
+    state_of,
+)
 from vlfix._seams.trainers.encoder import encoder_of
+from vlfix._seams.trainers.encodings import PER_TOKEN
 from vlfix._seams.trainers.own_route import own_route
 from vlfix._seams.trainers.pixels import entries_by_row, is_laid_out_by_row
-from vlfix._seams.trainers.rollout import Rollout
+from vlfix._seams.trainers.redeeming import inputs_taken
+from vlfix._seams.trainers.rollout import Rollout, current_rollout
 from vlfix._seams.trainers.samples import blank
-from vlfix._seams.trainers.tickets import inputs_taken
+from vlfix.patches.images._later_images import CHECK_LATER_IMAGES
+
+Carried = Literal["always", "sometimes", "never"]
 
 
-def _survives(trainer: Any, output: dict[str, Any], pictures: int) -> bool:
+def _has_no_local_patches(inputs: Mapping[str, Any]) -> bool:
+    return inputs.get("pixel_values_local") is None
+
+
+# Inputs that TRL loses, each with the test of whether it holds only what the model assumes in its absence.
+_AT_ITS_DEFAULT: dict[str, Callable[[Mapping[str, Any]], bool]] = {
+    "batch_num_images": lambda inputs: all(count == 1 for count in inputs["batch_num_images"]),  # LLaVA-OneVision
+    "pixel_mask": lambda inputs: bool(inputs["pixel_mask"].all()),  # Aria
+    "num_local_patches": _has_no_local_patches,  # the DeepSeek-OCR line
+    "patches_grid": _has_no_local_patches,
+}
+
+
+def _at_their_defaults(inputs: Mapping[str, Any]) -> set[str]:
+    return {name for name, is_default in _AT_ITS_DEFAULT.items() if inputs.get(name) is not None and is_default(inputs)}
+
+
+def leave_out_defaults(call: Call) -> None:
+    """TRL's reference pass gives its scoring method all of the processor's inputs, and that has no room for these."""
+    if current_rollout(call.instance) and not call.parameters.takes_any_keyword:
+        for name in [name for name in _at_their_defaults(call.kwargs) if not call.accepts(name)]:
+            del call.kwargs[name]
+
+
+def _counts_tiles(trainer: Any, output: Mapping[str, Any]) -> bool:
+    """Whether TRL asks the image processor how many tiles each image has. Its tool loop never does."""
+    names = set() if getattr(trainer, "tools", None) else names_in_the_rollout(trainer)
+    if "spatial_shapes" in output:
+        return "image_rows" in names
+    if "num_patches" not in names or "image_grid_thw" in output or output["pixel_values"].ndim != 4:
+        return False
+    notes = state_of(trainer).notes
+    if "dropped-inputs num_patches" not in notes:
+        options = {"images": [[blank("image")["image"]]], "crop_to_patches": True, "return_tensors": "pt"}
+        try:
+            notes["dropped-inputs num_patches"] = "num_patches" in trainer.processing_class.image_processor(**options)
+        except (TypeError, ValueError):  # TRL's own call would fail alike
+            notes["dropped-inputs num_patches"] = False
+    return bool(notes["dropped-inputs num_patches"])
+
+
+def _survives(trainer: Any, images: list[int], output: Mapping[str, Any]) -> bool:
+    """Whether the loss would get what the processor made of rows with these numbers of images."""
     model, carried = bare_model(trainer), names_in_the_rollout(trainer) | {"input_ids", "attention_mask", "labels"}
-    if "pixel_values" not in carried or (output.keys() & inputs_taken(model)) - carried:
+    lost = (output.keys() & inputs_taken(model)) - carried - _at_their_defaults(output)
+    if "pixel_values" not in carried or "pixel_values" not in output or lost:
         return False
-    if entries_by_row(output | {"num_images": [pictures]}, rows=1) is None:
+    if output["pixel_values"].element_size() < 4 and output["pixel_values"].dtype != model.dtype:
         return False
-    return output["pixel_values"].element_size() >= 4 or output["pixel_values"].dtype == model.dtype
+    has_known_layout = entries_by_row({**output, "num_images": images}, len(images)) is not None
+    if has_known_layout and not ("spatial_shapes" in output and _counts_tiles(trainer, output)):
+        return True
+    return all(images) and _counts_tiles(trainer, output)  # the count crashes on a row without images
+
+
+def _real_output_survives(rollout: Rollout, output: Mapping[str, Any]) -> bool:
+    """Newer trainers ask for lists, and turn them into tensors in this way."""
+    import numpy
+    import torch
+
+    try:
+        tensors = {
+            name: value if name in PER_TOKEN or torch.is_tensor(value) else torch.from_numpy(numpy.array(value))
+            for name, value in output.items()
+        }
+    except (TypeError, ValueError):  # ragged, or in bf16
+        return False
+    return _survives(rollout.trainer, [len(sample.media("image")) for sample in rollout.samples], tensors)
 
 
 def _takes_tool_pictures(trainer: Any, output: dict[str, Any]) -> bool:
@@ -55,37 +130,55 @@ def _check_room_for_two(trainer: Any, one: dict[str, Any], two: dict[str, Any]) 
         raise ValueError("vlfix: this processor makes room for one picture in a prompt. Give each row exactly one.")
 
 
-def _is_carried(trainer: Any, pictures: int) -> bool:
+def _how_often_carried(trainer: Any, pictures: int, has_text_rows: bool) -> Carried:
     encoder = encoder_of(trainer)
     try:
-        outputs = [encoder.with_one_picture, encoder.with_a_wide_picture]
+        small, wide = encoder.with_one_picture, encoder.with_a_wide_picture
         several = encoder.with_two_pictures if pictures > 1 else None
     except Exception as error:  # the call is ours, and the trainer's own may well go through
         announce(f"cannot tell whether TRL carries this processor's output, since a blank picture gave {error!r}")
-        return True
+        return "always"
     if several:
-        _check_room_for_two(trainer, outputs[0], several)
-    if not all(_survives(trainer, output, 1) for output in outputs) or (several and not _survives(trainer, several, 2)):
+        _check_room_for_two(trainer, small, several)
+    if not _survives(trainer, [1], small):
+        return "never"
+    is_carried = _survives(trainer, [1], wide) and (not several or _survives(trainer, [2], several))
+    is_carried = is_carried and not (hasattr(trainer, "_tokenize_prompts") and not _takes_ragged_rows(trainer))
+    is_counted = entries_by_row(wide, rows=1) is None or "spatial_shapes" in wide
+    if has_text_rows and (is_counted or not is_carried):
+        return "never"
+    return "always" if is_carried else "sometimes"
+
+
+def _takes_any_tool_picture(trainer: Any) -> bool:
+    if _how_often_carried(trainer, 1, has_text_rows=True) != "always":
         return False
-    if hasattr(trainer, "_tokenize_prompts") and not _takes_ragged_rows(trainer):
-        return False
-    return not getattr(trainer, "tools", None) or _takes_tool_pictures(trainer, outputs[0])
+    output = vars(encoder_of(trainer)).get("with_one_picture")  # absent if the processor takes no blank picture
+    return output is None or _takes_tool_pictures(trainer, output)
 
 
 def would_be_dropped(rollout: Rollout) -> bool:
-    trainer, state = rollout.trainer, state_of(rollout.trainer)
-    if "image" not in state.kinds and not getattr(trainer, "tools", None):
-        return False
+    trainer, notes = rollout.trainer, state_of(rollout.trainer).notes
     if getattr(trainer, "use_vllm", False) and not adapter_of(trainer).method("rollout"):
         return False  # online DPO orders vLLM's rows its own way
-    pictures = 1 if all(len(sample.media("image")) == 1 for sample in rollout.samples) else 2
-    if (key := f"dropped-inputs {pictures}") not in state.notes:
-        state.notes[key] = not _is_carried(trainer, pictures)
-    return bool(state.notes[key])
+    if getattr(trainer, "tools", None):
+        if "dropped-inputs tools" not in notes:
+            notes["dropped-inputs tools"] = not _takes_any_tool_picture(trainer)
+        rollout.needs_route_for_tools = notes["dropped-inputs tools"]
+    if not any(counts := [len(sample.media("image")) for sample in rollout.samples]):
+        return False
+    pictures, has_text_rows = min(max(counts), 2), not all(counts)
+    if (key := f"dropped-inputs {pictures} {has_text_rows}") not in notes:
+        notes[key] = _how_often_carried(trainer, pictures, has_text_rows)
+    if notes[key] == "sometimes":
+        rollout.is_carried = functools.partial(_real_output_survives, rollout)
+    return bool(notes[key] == "never")
 
 
 def _loses_inputs(subject: Subject) -> bool:
-    return subject.sees_pictures() and not (subject.processor and _is_carried(subject.in_a_trainer(), pictures=2))
+    if not subject.sees_pictures():
+        return False
+    return not subject.processor or _how_often_carried(subject.in_a_trainer(), 2, has_text_rows=True) != "always"
 
 
 FAULT = Fault(
@@ -104,5 +197,10 @@ FAULT = Fault(
         Signature("'list' object has no attribute 'shape'", inside=["_pad_for_batching"], needs_a_traceback=True),
         Signature("Got unsupported ScalarType BFloat16", inside=["_generate_single_turn"]),
     ],
-    fixes=own_route(would_be_dropped, order=0),
+    fixes=[
+        *own_route(would_be_dropped, order=0),
+        AtTrainer("scoring", prepare=leave_out_defaults, order=-9),
+        InOverrides("scoring", prepare=leave_out_defaults, order=-9, needs=("pixel_values",)),
+        CHECK_LATER_IMAGES,
+    ],
 )

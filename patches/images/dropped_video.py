@@ -12,7 +12,10 @@ from vlfix._seams.trainers.rollout import Rollout
 
 def has_more_than_pictures(rollout: Rollout) -> bool:
     """vLLM is never sent them, so there the loss and the rollout already agree."""
-    return bool(state_of(rollout.trainer).kinds - {"image"}) and not getattr(rollout.trainer, "use_vllm", False)
+    trainer = rollout.trainer
+    # On several ranks, one that has images needs tickets to add a blank video beside them.
+    kinds = state_of(trainer).kinds if trainer.accelerator.num_processes > 1 else rollout.kinds
+    return bool(kinds - {"image"}) and not getattr(trainer, "use_vllm", False)
 
 
 FAULT = Fault(

@@ -12,12 +12,13 @@ from vlfix._engine.call import Call
 from vlfix._engine.messages import warn
 from vlfix._engine.records import EachClass, Fault
 from vlfix._engine.releases import matches
+from vlfix._engine.seam import stock_function
 from vlfix._engine.stack import version_of
 from vlfix._seams.forward import is_compiling
 from vlfix._seams.models import takes, token_id
 from vlfix._seams.subject import Subject
-from vlfix._seams.trainers.adapters import AtTrainer, bare_model, sees_images, state_of
-from vlfix._seams.trainers.rows import READ_AHEAD, has_image_column, images_of, opening_rows
+from vlfix._seams.trainers.adapters import AtTrainer, sees_images, state_of
+from vlfix._seams.trainers.rows import READ_AHEAD, images_of, opening_rows
 
 _PICTURES = ("pixel_values", "images", "grid_thw")
 _OTHER_WAYS_IN = ("inputs_embeds", "image_hidden_states")
@@ -55,7 +56,10 @@ def _complaint() -> str:
 
 def _rewards_read_them(trainer: Any) -> bool:
     functions = [function for function in trainer.reward_funcs if callable(function)]
-    return any(has_image_column(inspect.signature(function).parameters) for function in functions)
+    names = {name for function in functions for name in inspect.signature(function).parameters}
+    # A reward that takes `**kwargs` names the column in a string.
+    codes = [getattr(stock_function(getattr(function, "func", function)), "__code__", None) for function in functions]
+    return not (names | {text for code in codes if code for text in code.co_consts}).isdisjoint({"image", "images"})
 
 
 def watch_the_model(call: Call) -> Any:
@@ -86,7 +90,7 @@ def watch_the_model(call: Call) -> Any:
 
 def refuse_empty_cells(call: Call) -> None:
     trainer, rows = call.instance, call.get("inputs")
-    if not hasattr(bare_model(trainer).config, "vision_config") or "image" not in rows[0]:
+    if not sees_images(trainer) or "image" not in rows[0]:
         return
     ahead = opening_rows(trainer, rows) if state_of(trainer).is_first("ignored-images ahead") else []
     if any(row.get("image") is None for row in (*rows, *ahead)):

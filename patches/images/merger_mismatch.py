@@ -16,6 +16,8 @@ from vlfix.patches.images._merger_copies import is_plain_copy, scatter_when_comp
 from vlfix.patches.images._mergers import CAUSE, MISMATCH, feature_count, is_merger, placeholders
 
 _UNCOMPILED: dict[str, Any] = {}
+_TILES_IN_USE = "_vlfix_tiles_in_use"
+"""An attribute of the ids, where the last rows have dummy images: how many tiles come before those, and of how many."""
 
 
 def _compare_totals(call: Call, in_graph: bool = False) -> None:
@@ -24,6 +26,9 @@ def _compare_totals(call: Call, in_graph: bool = False) -> None:
     if slots is None or holds_no_values(slots) or slots.shape[-1] == 1 or not hasattr(features, "shape"):
         return
     found, wanted = slots.sum(), feature_count(features)
+    if not in_graph:
+        used, total = getattr(call.get("input_ids"), _TILES_IN_USE, (1, 1))
+        wanted = wanted * used // total if found < wanted else wanted
     if in_graph:
         assert_in_graph((found == wanted) | (found == 0), MISMATCH)
     elif int(found) not in (wanted, 0):  # cached steps pass features and hold no placeholder
@@ -68,11 +73,16 @@ def check_rows(call: Call) -> None:
     if slots is None or getattr(pixels, "ndim", 0) != 5 or len(pixels) != len(slots):
         return
     found, tiles = slots.sum(1).tolist(), pixels.flatten(2).any(2).sum(1).tolist()  # all-zero tiles are padding
-    if not sum(tiles) and not sum(found):
+    vars(ids).pop(_TILES_IN_USE, None)
+    # Text rows may carry a dummy image, to keep the tower in the graph. Zeroed pixels are left to the totals.
+    if not sum(tiles) or not sum(found):
         return
     complaint = f"the rows have {tiles} image tiles, but hold {found} placeholders. {CAUSE}"
-    if not sum(tiles) or not sum(found):
-        raise ValueError(f"vlfix: {complaint}")
+    end = max(row for row, count in enumerate(found) if count) + 1
+    # The merger deals features out in order, so spare ones do no harm if they all come after the last placeholder.
+    used = sum(tiles[:end])
+    if 0 < used < sum(tiles) and all(found[row] * used == tiles[row] * sum(found) for row in range(end)):
+        return setattr(ids, _TILES_IN_USE, (used, sum(tiles)))
     entry_ends = {0, *(end * sum(found) for end in itertools.accumulate(tiles))}
     splits_an_entry = any(end * sum(tiles) not in entry_ends for end in itertools.accumulate(found))
     if splits_an_entry and min(tiles) < pixels.shape[1]:  # padded entries are whole things, which no two rows share

@@ -7,15 +7,14 @@ from vlfix._engine.call import Call
 from vlfix._engine.records import EachClass, Fault, Signature
 from vlfix._seams.forward import TOKEN_TYPES
 from vlfix._seams.models import names_used
-from vlfix._seams.trainers.adapters import state_of
 from vlfix._seams.trainers.continuation import has_two_way_prefix
 from vlfix._seams.trainers.own_route import own_route
+from vlfix._seams.trainers.redeeming import OURS
 from vlfix._seams.trainers.rollout import Rollout
-from vlfix._seams.trainers.tickets import OURS
 
 
 def has_a_prefix(rollout: Rollout) -> bool:
-    return "image" in state_of(rollout.trainer).kinds and has_two_way_prefix(rollout.trainer.processing_class)
+    return "image" in rollout.kinds and has_two_way_prefix(rollout.trainer.processing_class)
 
 
 def heed_the_types(call: Call) -> None:

@@ -102,7 +102,7 @@ def skip_the_tower_in_a_whole_batch(call: Call) -> None:
 
 def cannot_be_scored_apart(rollout: Rollout) -> bool:
     """Distillation has no scoring method to split, and no count of images there."""
-    has_images = "image" in state_of(rollout.trainer).kinds
+    has_images = "image" in rollout.kinds
     return has_images and _has_text_only_rows(rollout) and not adapter_of(rollout.trainer).method("scoring")
 
 

@@ -5,16 +5,23 @@ The types are then one column wider than the ids, and Gemma3 reads them from the
 
 from vlfix._engine.call import Call
 from vlfix._engine.records import Fault
+from vlfix._seams.models import Tensor, token_id
 from vlfix._seams.subject import Subject
-from vlfix._seams.trainers.adapters import AtTrainer
+from vlfix._seams.trainers.adapters import AtTrainer, bare_model
 from vlfix._seams.trainers.scoring import at_scoring
+
+
+def _mark_the_placeholders(types: Tensor, call: Call) -> bool:
+    """A subclass that trims its completions leaves spare columns on the right, which Gemma3 never reads."""
+    ids, marker = call.get("input_ids"), token_id(bare_model(call.instance).config, "image")
+    return marker is not None and (types[:, : ids.shape[1]] == 1).equal((ids == marker).to(types.device))
 
 
 def drop_second_bos(call: Call) -> None:
     width = call.get("input_ids").shape[1]
     for name in ("token_type_ids", "mm_token_type_ids"):
         types = call.get(name)
-        if types is not None and types.shape[1] > width:
+        if types is not None and types.shape[1] > width and not _mark_the_placeholders(types, call):
             call.set(name, types[:, -width:])
 
 

@@ -9,6 +9,7 @@ import inspect
 from typing import Any
 
 from vlfix._engine.call import Call
+from vlfix._engine.messages import warn
 from vlfix._engine.records import EachClass, Fault, Signature
 from vlfix._seams.forward import PACK_MASK, PACK_POSITIONS, assert_in_graph, holds_no_values, is_one_graph
 from vlfix._seams.models import Module, Tensor, cache_of, is_decode_step, is_decoding, is_model, names_used, takes
@@ -16,9 +17,14 @@ from vlfix._seams.rope_index import POSITION_MODELS, VIDEO, computes_positions, 
 from vlfix._seams.subject import having
 from vlfix.patches.positions import _packs
 from vlfix.patches.positions._flash_packs import FLASH_FIXES
+from vlfix.patches.positions._linear_packs import keeps_samples_apart
 
 _UNPACKED = "_vlfix_unpacked"
 _REMEDY = "Pass one sample to a row, padded, with an attention_mask."
+_AMBIGUITY = (
+    "a sample opens with a video, and a later frame looks like the start of the next sample. "
+    "Pass input_ids too, or four rows of position_ids: text, t, h, w."
+)
 # Whether each text model takes a row of text positions. Noted as it is bound: torch.compile cannot trace `names_used`.
 _text_row_in: dict[type, bool] = {}
 
@@ -79,6 +85,7 @@ def use_the_ids(call: Call) -> None:
         return
     import torch
 
+    positions = positions.to(ids.device)
     if positions.ndim == 2:
         numbers = _packs.sample_numbers(_packs.starts_from_text(positions.expand_as(ids), real, has_mask), real)
         text = _packs.text_positions(numbers)
@@ -131,19 +138,22 @@ def _keep_apart(call: Call, tokens: Tensor, grid: Tensor, numbers: Tensor) -> No
 
     model, text = call.instance, _packs.text_positions(numbers)
     attention, layers = str(model.config._attn_implementation), getattr(model.config, "layer_types", None) or ()
-    if "linear_attention" in layers:
-        raise ValueError(f"vlfix: linear attention carries its state from one packed sample into the next. {_REMEDY}")
+    if (is_linear := "linear_attention" in layers) and not keeps_samples_apart(call):
+        raise ValueError(
+            "vlfix: linear attention carries its state from one packed sample into the next, unless it gets "
+            f"cu_seq_lens_q and seq_idx, and the kernels of fla and causal-conv1d are installed. {_REMEDY}"
+        )
     slides = "sliding_attention" in layers or getattr(model.config, "use_sliding_window", False)
     is_flash, has_no_cache = "flash" in attention, cache_of(call) is None and not call.get("use_cache")
     call.set("position_ids", grid)
-    if attention in ("eager", "sdpa") and not (slides and text.max() >= model.config.sliding_window):
+    if attention in ("eager", "sdpa") and not is_linear and not (slides and text.max() >= model.config.sliding_window):
         call.set(
             "attention_mask", _packs.block_mask(numbers, tokens.dtype if tokens.is_floating_point() else model.dtype)
         )
     elif _takes_text_row(model) and has_no_cache and numbers.all() and (len(text) == 1 or not is_flash):
         call.set("position_ids", torch.cat([text[None], grid]))
         call.set("attention_mask", None)
-    elif is_flash:
+    elif is_flash and not is_linear:
         # Builders pass a 4-D mask through unread, and `split_samples` unpacks this one. Padding is -1.
         call.set("attention_mask", text.masked_fill(numbers == 0, -1)[:, None, None])
     else:
@@ -157,11 +167,8 @@ def _in_one_graph(call: Call, tokens: Tensor, grid: Tensor, numbers: Tensor, is_
     import torch
 
     model = call.instance
-    if (
-        _can_pack_by_itself(call)
-        and not is_flash
-        and "linear_attention" not in (getattr(model.config, "layer_types", None) or ())
-    ):
+    is_linear = "linear_attention" in (getattr(model.config, "layer_types", None) or ())
+    if _can_pack_by_itself(call) and not is_flash and (not is_linear or call.get("cu_seq_lens_q") is not None):
         text = _packs.text_positions(numbers)
         call.set("position_ids", torch.cat([text[None], grid]))
     else:
@@ -191,8 +198,11 @@ def separate_samples(call: Call) -> None:
     if (real := _real_tokens(call, tokens)) is None:
         return
     is_flash, has_mask = "flash" in str(model.config._attn_implementation), call.get("attention_mask") is not None
+    is_unpacked = positions is None or hasattr(positions, _UNPACKED)
+    # Under a `device_map`, the embeddings may lie on another device than the other inputs.
+    positions = positions.to(tokens.device) if hasattr(positions, "to") else positions
     grid = None if positions is None else (positions[1:] if has_text_row else positions).expand(3, *real.shape)
-    if grid is None or hasattr(positions, _UNPACKED):
+    if is_unpacked:
         return _keep_whole(call, tokens, grid, is_flash)
     if has_text_row:
         starts, is_in_doubt = _packs.starts_from_text(positions[0].expand_as(real), real, has_mask), False
@@ -203,10 +213,11 @@ def separate_samples(call: Call) -> None:
         if not (has_text_row and _can_pack_by_itself(call)):
             _in_one_graph(call, tokens, grid, numbers, is_flash)
     elif is_in_doubt:
-        raise ValueError(
-            "vlfix: these packed positions are ambiguous: a sample opens with a video, and a later frame looks like "
-            "the start of the next sample. Pass input_ids too, or four rows of position_ids: text, t, h, w."
-        )
+        # With every doubtful start taken for a frame of a video, is it still a pack?
+        if _packs.starts_from_grid(grid, real, has_mask, real)[0].any():
+            raise ValueError(f"vlfix: these packed positions are ambiguous: {_AMBIGUITY}")
+        warn(f"these positions are taken for one sample a row, and may be a pack: {_AMBIGUITY}")
+        _keep_whole(call, tokens, grid, is_flash)
     elif numbers.max() > 1:
         _keep_apart(call, tokens, grid, numbers)
     elif not _takes_text_row(model) or (not has_text_row and _packs.has_pictures(grid)):

@@ -15,7 +15,7 @@ from vlfix._engine.messages import announce, warn
 from vlfix._engine.records import Fault, Wrap
 from vlfix._seams.models import Module, Tensor, beneath_peft, names_used, submodules, takes
 from vlfix._seams.trainers.adapters import GRPO, RLOO, AtTrainer, bare_model, state_of
-from vlfix._seams.trainers.tickets import names_media
+from vlfix._seams.trainers.redeeming import names_media
 
 _UTILS = "trl.trainer.utils"
 _SCALES_THAT_TRL_KNOWS = ("logit_scale", "output_multiplier", "lm_head_multiplier", "logits_scaling")
@@ -69,6 +69,15 @@ def _from_the_logits(output: Any, labels: Tensor, support: Tensor, kept: int, te
     return sys.modules[_UTILS].FusedCausalLMOutput(**fields, aux_loss=getattr(output, "aux_loss", None))
 
 
+def _for_a_copy(forward: Any, model: Module, caller: Module) -> Any:
+    """`deepcopy` binds the outermost `forward` to the copy, and leaves those beneath it bound to the original."""
+    if getattr(forward, "__self__", None) is model:
+        return types.MethodType(forward.__func__, caller)
+    if isinstance(forward, functools.partial) and forward.args[:1] == (model,):  # accelerate's hook
+        return functools.partial(forward.func, caller, *forward.args[1:], **forward.keywords)
+    return forward
+
+
 def score_with_its_own_head(call: Call) -> Any:
     model, temperature = call.get("model"), call.get("temperature") or 1.0
     plain, result = model.forward, call.run()
@@ -78,15 +87,15 @@ def score_with_its_own_head(call: Call) -> Any:
     fused = model.forward
 
     @functools.wraps(type(model).forward)
-    def forward(_: Module, *args: Any, **kwargs: Any) -> Any:
+    def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
         is_plain = all(kwargs.get(name) is None for name in ("shift_labels", "score_ids", "num_items_in_batch"))
         if not kwargs.get("fused_lm_head") or not is_plain:
-            return fused(*args, **kwargs)
+            return _for_a_copy(fused, model, self)(*args, **kwargs)
         labels, support = kwargs.pop("labels"), kwargs.pop("support_ids", None)
         kept = labels.shape[1] - max(int((labels != -100).any(0).long().argmax()), 1)
         kwargs = {name: value for name, value in kwargs.items() if name != "fused_lm_head"} | {"use_cache": False}
         kwargs |= {"logits_to_keep": kept + 1} if takes(type(model), "forward", "logits_to_keep") else {}
-        return _from_the_logits(plain(*args, **kwargs), labels, support, kept, temperature)
+        return _from_the_logits(_for_a_copy(plain, model, self)(*args, **kwargs), labels, support, kept, temperature)
 
     model.forward = types.MethodType(forward, model)
     return result

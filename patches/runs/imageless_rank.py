@@ -10,21 +10,55 @@ from vlfix._engine.call import Call
 from vlfix._engine.records import DECLINED, Fault, Signature, Wrap
 from vlfix._seams import errors
 from vlfix._seams.generate import BLANK_ROW, GENERATE
+from vlfix._seams.models import token_id
 from vlfix._seams.subject import Subject
 from vlfix._seams.trainers import tickets
-from vlfix._seams.trainers.adapters import BATCHED, AtTrainer, sees_images, state_of, uses_fsdp
+from vlfix._seams.trainers.adapters import BATCHED, AtTrainer, bare_model, sees_images, state_of, uses_fsdp
 from vlfix._seams.trainers.encoder import encoder_of
 from vlfix._seams.trainers.own_route import with_tickets
 from vlfix._seams.trainers.planning import PLAN
+from vlfix._seams.trainers.redeeming import REDEEM
 from vlfix._seams.trainers.rollout import rollout_by
-from vlfix._seams.trainers.samples import Sample, blank
+from vlfix._seams.trainers.samples import KINDS, Sample, blank
 from vlfix._seams.trainers.scoring import WITH_BLANK_ROW, at_scoring, has_no_image, score_in_chunks
 
 
 def _shared_kinds(trainer: Any) -> frozenset[str]:
+    """The kinds of media that some rows have had, on any rank, and others have lacked."""
     if trainer.accelerator.num_processes == 1 or not sees_images(trainer):
         return frozenset()
-    return state_of(trainer).kinds
+    state = state_of(trainer)
+    return frozenset(kind for kind in state.kinds if not all(kind in row for row in state.kinds_of_rows))
+
+
+def _is_sharded(trainer: Any) -> bool:
+    if trainer.is_deepspeed_enabled:
+        # Also with gathered weights: ZeRO-3 counts each module's forwards, and the ranks' counts must agree.
+        return bool(trainer.accelerator.state.deepspeed_plugin.zero_stage == 3)
+    return uses_fsdp(trainer.model_wrapped)
+
+
+def _kinds_to_score(trainer: Any) -> frozenset[str]:
+    """Those that each chunk must have. With whole weights, only the reduction of gradients waits for the tower."""
+    import torch
+
+    if not (kinds := _shared_kinds(trainer)) or _is_sharded(trainer):
+        return kinds
+    finds_unused = not trainer.is_deepspeed_enabled and getattr(trainer.model_wrapped, "find_unused_parameters", False)
+    return kinds if torch.is_grad_enabled() and not finds_unused else frozenset()
+
+
+def _leaves_its_images_out(call: Call, trainer: Any) -> bool:
+    """A perception-aware loss scores rows with placeholders and no pixels. A blank image would fill those."""
+    markers = {token_id(bare_model(trainer).config, kind) for kind in KINDS} - {None}
+    if markers.isdisjoint(call.get("input_ids").unique().tolist()):
+        return False
+    if _is_sharded(trainer):
+        raise ValueError(
+            "vlfix: this pass scores rows without their images, while a rank with text-only rows runs the vision "
+            "tower. With sharded weights, that rank would hang. Give every row an image, or use DDP or ZeRO-2."
+        )
+    return True
 
 
 def _blank_row(trainer: Any, kind: str) -> tuple[tickets.Stub, list[int]]:
@@ -43,6 +77,8 @@ def _add_blank_rows(call: Call, trainer: Any, completion_length: int) -> tuple[i
     if tickets.are_tickets(pixels):
         stubs = tickets.stubs_of(pixels)
     elif has_no_image(call) and not any("pixel" in name and name != "pixel_values" for name in _given(call)):
+        if _leaves_its_images_out(call, trainer):
+            return 0, 0
         stubs = [_text_row(trainer)] * len(ids)
     else:
         return 0, 0
@@ -75,24 +111,19 @@ def _text_row(trainer: Any) -> tickets.Stub:
 def score_apart(call: Call) -> Any:
     counts = call.get("num_images")
     is_safe = counts and all(counts) and not tickets.are_tickets(call.get("pixel_values"))
-    return score_in_chunks(call) if _shared_kinds(call.instance) and not is_safe else DECLINED
+    return score_in_chunks(call) if _kinds_to_score(call.instance) and not is_safe else DECLINED
 
 
 def score_with_every_kind(chunk: Call) -> Any:
     rows = len(chunk.get("input_ids"))
-    if not _shared_kinds(chunk.instance) or not _add_blank_rows(chunk, chunk.instance, chunk.get("logits_to_keep"))[0]:
+    if not _kinds_to_score(chunk.instance):
+        return chunk.run()
+    if not _add_blank_rows(chunk, chunk.instance, chunk.get("logits_to_keep"))[0]:
         return chunk.run()
     if chunk.accepts("batch_size"):
         chunk.set("batch_size", len(chunk.get("input_ids")))
     result = chunk.run()
     return tuple(v[:rows] if getattr(v, "ndim", 0) else v for v in result) if type(result) is tuple else result[:rows]
-
-
-def _rolls_out_sharded(trainer: Any) -> bool:
-    if trainer.is_deepspeed_enabled:
-        # Also with gathered weights: ZeRO-3 counts each module's forwards, and the ranks' counts must agree.
-        return bool(trainer.accelerator.state.deepspeed_plugin.zero_stage == 3)
-    return uses_fsdp(trainer.model_wrapped)
 
 
 def join_the_image_log(call: Call) -> Any:
@@ -121,7 +152,7 @@ def add_to_the_rollout(call: Call) -> None:
     rollout = rollout_by(call.instance)
     if rollout is None or call.get("input_ids") is None or not _shared_kinds(rollout.trainer):
         return
-    if not _rolls_out_sharded(rollout.trainer):
+    if not _is_sharded(rollout.trainer):
         return
     import torch
     from transformers import StoppingCriteriaList
@@ -161,7 +192,7 @@ FAULT = Fault(
     trainers=BATCHED,
     fixes=[
         *PLAN,
-        *tickets.REDEEM,
+        *REDEEM,
         AtTrainer("rollout", around=join_the_image_log, order=1),
         at_scoring(split=score_apart, around=score_with_every_kind, order=WITH_BLANK_ROW),
         AtTrainer("hidden states", around=score_with_every_kind, order=WITH_BLANK_ROW),

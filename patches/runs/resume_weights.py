@@ -11,10 +11,16 @@ from pathlib import Path
 from typing import Any
 
 from vlfix._engine.call import Call
-from vlfix._engine.messages import announce
+from vlfix._engine.messages import announce, warn
 from vlfix._engine.records import DECLINED, Fault, Wrap
 from vlfix._seams.models import Module, is_model
 from vlfix._seams.training import TRAINER
+
+_OF_ANOTHER_MODEL = "Give the trainer the model that this checkpoint was saved from."
+_OF_AN_ENCODER = (
+    "PEFT saves only the output of a prompt encoder that has layers of its own, so training cannot go on from it. "
+    "For inference, load the checkpoint with PeftModel.from_pretrained."
+)
 
 
 def _saved_keys(folder: Path) -> set[str] | None:
@@ -38,13 +44,15 @@ def _left_unloaded(model: Module, loaded: Iterable[str]) -> list[str]:
     return [name for name, weight in weights.items() if id(weight) not in reached]
 
 
-def _refuse(folder: Path, names: list[str]) -> None:
-    if names:
-        raise ValueError(
-            f"vlfix: {folder} would leave {len(names)} trained weights unloaded: {', '.join(names[:8])}"
-            f"{', ...' * (len(names) > 8)}. Give the trainer the model that this checkpoint was saved from. If they "
-            "are meant to start afresh, skip resume-weights."
-        )
+def _refuse(call: Call, names: list[str], remedy: str = _OF_ANOTHER_MODEL) -> None:
+    if not names:
+        return
+    complaint = f"{_folder(call)} would leave {len(names)} trained weights unloaded: {', '.join(names[:8])}"
+    complaint += ", ..." * (len(names) > 8) + f". {remedy}"
+    owner = next(cls for cls in type(call.instance).__mro__ if call.seam.name in vars(cls))
+    if owner is call.seam.owner:
+        raise ValueError(f"vlfix: {complaint} If they are meant to start afresh, skip resume-weights.")
+    warn(f"{complaint} If {owner.__name__}.{call.seam.name} loads them itself, all is well.")
 
 
 def _folder(call: Call) -> Path:
@@ -64,7 +72,7 @@ def load_under_the_right_names(call: Call) -> Any:
         return DECLINED
     trained = {name for name, weight in model.named_parameters(remove_duplicate=False) if weight.requires_grad}
     if saved <= model.state_dict().keys():  # nothing is renamed, and some are not there
-        _refuse(folder, [name for name in unloaded if name in trained])
+        _refuse(call, [name for name in unloaded if name in trained])
         return DECLINED
     import torch
 
@@ -76,23 +84,36 @@ def load_under_the_right_names(call: Call) -> Any:
             folder, config=copy.deepcopy(model.config), torch_dtype=widest, output_loading_info=True
         )
     weights = {name: value for name, value in twin.state_dict().items() if name not in report["missing_keys"]}
-    _refuse(folder, [name for name in _left_unloaded(model, weights) if name in trained])
+    _refuse(call, [name for name in _left_unloaded(model, weights) if name in trained])
     model.load_state_dict(weights, strict=False)
     announce(f"loaded {len(unloaded)} weights that the checkpoint holds under other names")
     return None
 
 
-def load_the_main_adapter(call: Call, result: Any) -> Any:
+def _writes(model: Module) -> dict[str, tuple[int, ...]]:
+    """For each weight that the main adapter trains, a value that changes when it is written to or replaced."""
+    weights = [(name, weight) for name, weight in model.named_parameters() if "default" in name.split(".")]
+    return {name: (id(weight), weight.data_ptr(), weight._version) for name, weight in weights if weight.requires_grad}
+
+
+def load_the_main_adapter(call: Call) -> Any:
+    """Goes by which weights stock wrote to. PEFT's `missing_keys` also lists those that it loads in other ways."""
     model, folder = call.instance.model, _folder(call)
     if _is_sharded(call.instance) or not hasattr(model, "get_base_model") or "default" not in model.peft_config:
-        return result
+        return call.run()
     if not (folder / "adapter_config.json").exists():
-        return result
-    import peft
+        return call.run()
+    before, result = _writes(model), call.run()
 
-    report = peft.set_peft_model_state_dict(model, peft.load_peft_weights(str(folder), device="cpu"), "default")
-    trained = {name for name, weight in model.named_parameters() if weight.requires_grad and ".default" in name}
-    _refuse(folder, [name for name in report.missing_keys if name in trained])
+    def unloaded() -> list[str]:
+        return [name for name, value in _writes(model).items() if value == before.get(name)]
+
+    if unloaded():
+        import peft
+
+        report = peft.set_peft_model_state_dict(model, peft.load_peft_weights(str(folder), device="cpu"), "default")
+        names = [name for name in unloaded() if name in report.missing_keys]
+        _refuse(call, names, _OF_AN_ENCODER if model.peft_config["default"].is_prompt_learning else _OF_ANOTHER_MODEL)
     return result
 
 
@@ -107,7 +128,7 @@ FAULT = Fault(
     errors=["There were missing keys in the checkpoint model loaded: ['...', '"],
     upstream=["https://github.com/huggingface/transformers/issues/43701"],
     fixes=[
-        Wrap(f"{TRAINER}.{method}", replace=load_under_the_right_names, after=load_the_main_adapter)
+        Wrap(f"{TRAINER}.{method}", replace=load_under_the_right_names, around=load_the_main_adapter)
         for method in ("_load_from_checkpoint", "_load_best_model")
     ],
 )

@@ -3,19 +3,17 @@
 It trains on every second one only, and samples anew twice as often.
 """
 
-import sys
 from typing import Any
 
 from vlfix._engine.call import Call
 from vlfix._engine.records import Fault
-from vlfix._seams.models import names_used
-from vlfix._seams.trainers.adapters import RLOO, AtTrainer
+from vlfix._seams.trainers.adapters import RLOO, AtTrainer, names_in_effect
 
 
 def count_once(call: Call) -> Any:
     trainer = call.instance
     step, batch = trainer._step, call.run()
-    if "_step" in names_used(getattr(sys.modules[RLOO.module], RLOO.name), "training_step"):  # 0.26.dev lacks it
+    if "_step" in names_in_effect(trainer, "training_step"):  # 0.26.dev lacks it, and so may a subclass
         trainer._step = step
     return batch
 

@@ -20,7 +20,6 @@ from vlfix.patches.speedups._fold import Fold
 ID = "shared-prompt"
 _FOR_LAYERS, _FOR_ATTENTION = "vlfix_pass", "vlfix_fold"
 _MODELING = "transformers.modeling_utils"
-_CANNOT_SHARE = f"vlfix: this attention cannot share prompts. Pass skip=['{ID}'] to vlfix.apply()."
 
 
 class _Pass:
@@ -74,12 +73,15 @@ def run_folded(call: Call) -> Any:
         own.has_looked, own.fold = True, _fold_for(call, own.scope)
     if own is None or own.fold is None:
         return call.run()
-    call.kwargs |= {name: None for name in _decoders.CACHE_NAMES if name in call.kwargs}  # the loss never reads it
-    call.kwargs[_FOR_ATTENTION] = own.fold
-    output = _decoders.run_on(call, own.fold.fold, own.fold.unfold)
-    if not own.fold.was_attended:  # each completion would have read the ones before it
-        raise RuntimeError(_CANNOT_SHARE)
-    return output
+    folded, own.fold.was_attended = call.copy(), False
+    folded.kwargs |= {name: None for name in _decoders.CACHE_NAMES if name in call.kwargs}  # the loss never reads it
+    folded.kwargs[_FOR_ATTENTION] = own.fold
+    output = _decoders.run_on(folded, own.fold.fold, own.fold.unfold)
+    if own.fold.was_attended:
+        return output
+    # Each completion has read the ones before it, so the layer runs again on the plain rows.
+    stand_aside(ID, "a hook or another library keeps the shared layout from this model's attention")
+    return call.run()
 
 
 class _Backend(str):
@@ -112,9 +114,7 @@ def attend_by_row(call: Call) -> Any:
     backend.module, backend.fold = call.instance, fold
     call.args[0] = Overlay(backend.module, config=Overlay(backend.module.config, _attn_implementation=backend))
     output = call.run()
-    if not backend.was_used:
-        raise RuntimeError(_CANNOT_SHARE)
-    fold.was_attended = True
+    fold.was_attended = backend.was_used
     return output
 
 

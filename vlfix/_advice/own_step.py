@@ -14,8 +14,18 @@ from vlfix._engine.stack import version_of
 from vlfix._lab.shrinking import randomise
 from vlfix._lab.shrinking.configs import small_settings, with_the_inputs_of
 from vlfix._lab.shrinking.hints import HINTS, Hints
-from vlfix._lab.steps.cases import CASES, NOT_RUN, judged, side_by_side
+from vlfix._lab.steps.cases import (
+    CASES,
+    FAULTS_OF_ONE_SAMPLE,
+    NOT_RUN,
+    Judged,
+    attempted,
+    judged,
+    keep_only,
+    side_by_side,
+)
 from vlfix._lab.steps.plan import Plan, Spelling, letters
+from vlfix._lab.steps.recorded import Recorded
 
 _SMALL_ALREADY, _MOST_WEIGHTS = 5e6, 200e6
 _DRAWS = range(4)
@@ -99,16 +109,14 @@ def take_steps(saved: Saved, progress: Callable[[str], None]) -> dict[str, dict[
     )
     names = ["unequal pictures", *["several pictures"] * bool(version_of("peft"))]
     plans = {name: plan(**CASES[name]) for name in names}
-    selection.undo()
-    stock = {}
-    for name in names:
-        progress(f"stock: {name}")
-        stock[name] = judged(plans[name])
-    selection.apply()
-    cases = {}
-    for name in names:
-        progress(f"patched: {name}")
-        cases[name] = side_by_side(stock[name], judged(plans[name]))
+    steps: dict[str, list[Recorded | Judged]] = {name: [] for name in names}
+    for side, switch in (("stock", selection.undo), ("patched", selection.apply)):
+        switch()
+        for name in names:
+            progress(f"{side}: {name}")
+            steps[name].append(attempted(plans[name]))
+    keep_only(FAULTS_OF_ONE_SAMPLE)  # all of them, since a model of any name may be built on these families
+    cases = {name: side_by_side(*judged(plans[name], steps[name])) for name in names}
     if all(case["patched"] == NOT_RUN for case in cases.values()):
         raise NoModel(_cannot_shrink(saved, cases[names[0]]["patched detail"]))
     return cases

@@ -73,7 +73,8 @@ class EachClass(Fix):
     """Also wrap it on a class that only inherits the method."""
     target: str = "transformers.modeling_utils:PreTrainedModel"
     """The base class."""
-    signature_of = trainer = None
+    trainer: str | None = None
+    signature_of = None
 
     @property
     def module(self) -> str:

@@ -1,6 +1,7 @@
 """What a probe yields, and the measures that probes share."""
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -31,14 +32,19 @@ def case(measure: Callable[..., Any], *arguments: Any, name: str = "", tolerance
     return Case(name, functools.partial(measure, *arguments), tolerance, str(arguments[0]))
 
 
+def as_distance(value: Any) -> float:
+    """Returns it as a float, with infinity for NaN. Python's `max` would drop a NaN that is not its first value."""
+    return math.inf if math.isnan(distance := float(value)) else distance
+
+
 def gap(found: Tensor, right: Tensor) -> float:
     if found.shape != right.shape:
         raise ValueError(f"got shape {list(found.shape)}, not {list(right.shape)}")
-    return float((found.detach().double().cpu() - right.detach().double().cpu()).abs().max())
+    return as_distance((found.detach().double().cpu() - right.detach().double().cpu()).abs().max())
 
 
 def relative_gap(found: Tensor, right: Tensor) -> float:
-    return float((found - right).norm() / right.norm())
+    return as_distance((found - right).norm() / right.norm())
 
 
 def refusal(action: Callable[[], Any], *words: str) -> float:

@@ -38,7 +38,8 @@ class Outcome:
 
 
 def worst(outcomes: Sequence[Outcome]) -> Outcome:
-    return max(outcomes, key=lambda outcome: (_SEVERITY.index(outcome.verdict), outcome.distance or 0))
+    """Of two wrong results, one that was not a number is the worse."""
+    return max(outcomes, key=lambda own: (_SEVERITY.index(own.verdict), own.distance is None, own.distance or 0))
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from vlfix._lab.case import Case, case
+from vlfix._lab.case import Case, as_distance, case
 from vlfix._lab.models import Hardware
 from vlfix._lab.ranks import in_a_process
 from vlfix._lab.shrinking import tiny
@@ -105,7 +105,7 @@ def sampling_gaps(trainer: Any) -> list[Any]:
 
 
 def worst_gap(trainer: Any) -> float:
-    return float(torch.cat(sampling_gaps(trainer)).abs().max())
+    return as_distance(torch.cat(sampling_gaps(trainer)).abs().max())
 
 
 def vllm_cases(measure: Callable[..., float], *families: str) -> list[Case]:

@@ -4,7 +4,7 @@ from vlfix._seams.models import Tensor
 
 # Each may read what the earlier ones wrote. Embeddings come last, since they take the ids' place.
 MEDIA, CACHE, TOKEN_TYPES, STALE_OFFSETS, POSITIONS, PACK_POSITIONS, PACK_MASK, EMBEDDINGS = (-10, *range(10, 80, 10))
-SHARED_KEYS, LEFT_PADDING = range(80, 100, 10)
+SHARED_KEYS, LEFT_PADDING, ATTENTION_OUTPUTS = range(80, 110, 10)
 
 
 def is_compiling() -> bool:

@@ -9,8 +9,8 @@ from typing import Any
 from vlfix._seams.models import Module, submodules
 from vlfix._seams.trainers.adapters import GRPO
 from vlfix._seams.trainers.encoder import Encoder
+from vlfix._seams.trainers.redeeming import inputs_taken
 from vlfix._seams.trainers.samples import blank
-from vlfix._seams.trainers.tickets import inputs_taken
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ import torch
 from accelerate.utils import gather_object
 
 from vlfix._engine.call import Call
+from vlfix._lab.case import as_distance
 from vlfix._seams import sharing
 from vlfix._seams.models import Module, Tensor, has_dropout, token_id
 from vlfix._seams.trainers.adapters import bare_model
@@ -169,7 +170,7 @@ class Checks:
         sampled = self.record.of_rows(rows, inputs["completion_ids"], mask)
         if sampled is None or sampled.shape != logps.shape or not mask.any():
             return earlier
-        figure = max(self._gap(sampled, logps, mask), earlier.figure or 0)
+        figure = max(self._gap(sampled, logps, mask), earlier.figure or 0, key=as_distance)
         return at_most("rollout", figure, earlier.tolerance or 0, earlier.detail)
 
     def alone(self) -> Check:
@@ -188,7 +189,7 @@ class Checks:
                 raise
         if own and own.attended_pads:
             return Check("alone", FAILED, detail=f"Its prompt has {own.attended_pads} pad tokens that are not masked.")
-        figure = float(torch.tensor(gaps).max())  # unlike Python's, it keeps a NaN
+        figure = max(gaps, key=as_distance)
         return at_most("alone", figure, tolerance, "" if own else "with the trainer's own inputs")
 
     def image(self) -> Check:

@@ -129,7 +129,7 @@ def logps_with_other_pixels(single: Call) -> Tensor:
     other, pixels = single.copy(), single.get("pixel_values")
     if tickets.are_tickets(pixels):
         stubs = [tickets.Stub(own.encoder, replace(own.sample, edit=_negative)) for own in tickets.stubs_of(pixels)]
-        other.set("pixel_values", tickets.tickets_for(stubs).to(pixels))
+        other.set("pixel_values", tickets.tickets_for(stubs).to(pixels.device, pixels.dtype))
     elif pixels is not None:
         other.set("pixel_values", _negative(pixels))
     return logps_alone(other)

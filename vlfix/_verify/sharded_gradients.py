@@ -13,6 +13,7 @@ import torch
 from accelerate.utils import gather_object
 from torch.utils._pytree import tree_leaves
 
+from vlfix._lab.case import as_distance
 from vlfix._seams.checkpointing import layers_behind
 from vlfix._seams.models import Module, Tensor, submodules
 from vlfix._verify.gradients import affecting_the_logps, by_owner, is_checkpointed, named
@@ -33,7 +34,9 @@ def _graph_of(loss: Tensor) -> set[Any]:
 def _gap(replay: Tensor, originals: list[Tensor]) -> float:
     """From the nearest of the module's forward calls, since it may have had several."""
     alike = [values for values in originals if values.shape == replay.shape]
-    return min((float((replay - values).norm() / values.norm().clamp(min=1e-30)) for values in alike), default=1.0)
+    return min(
+        (as_distance((replay - values).norm() / values.norm().clamp(min=1e-30)) for values in alike), default=1.0
+    )
 
 
 class RecordedPass:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from vlfix._lab.case import Batch, Model, Tensor, Unavailable
+from vlfix._lab.case import Batch, Model, Tensor, Unavailable, as_distance
 from vlfix._lab.models import Hardware
 from vlfix._lab.shrinking import randomise
 from vlfix._lab.steps.plan import LONGEST, Plan, adapters, letters
@@ -73,6 +73,8 @@ def checked_reference(plan: Plan) -> Reference:
 
 
 def gradient_gap(found: dict[str, Tensor], right: dict[str, Tensor]) -> float:
+    """The worst weight's relative gap. A weight that only one side gives a gradient has zeros on the other."""
+    right = {name: torch.zeros_like(value) for name, value in found.items()} | right
     floor = 1e-2 * max(value.norm() for value in right.values())
     gaps = [(found.get(name, 0) - value).norm() / value.norm().clamp(min=floor) for name, value in right.items()]
-    return float(torch.stack(gaps).max())
+    return as_distance(torch.stack(gaps).max())

@@ -1,12 +1,13 @@
 """The steps that the census and `doctor --model` take, and the verdict on each, stock and patched."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from vlfix._lab.case import TOLERANCE, Unavailable, gap
-from vlfix._lab.steps.alone import checked_reference
+from vlfix._engine import selection
+from vlfix._lab.case import TOLERANCE, Unavailable
+from vlfix._lab.steps.alone import Reference, checked_reference
 from vlfix._lab.steps.judge import compare
 from vlfix._lab.steps.plan import Plan
 from vlfix._lab.steps.recorded import Recorded, take_step
@@ -18,6 +19,15 @@ CASES: dict[str, dict[str, Any]] = {
     "several pictures": {"rows": ["sw", "t"], "is_lora": True, "has_reference": True},
     "a text-only row": {"rows": ["w", "-", "s"], "is_lora": True, "is_reentrant": True},
 }
+FAULTS_OF_ONE_SAMPLE = {
+    "patch-positions": ("aria", "idefics2", "idefics3", "smolvlm"),
+    "missing-token-types": ("cosmos3_edge",),
+    "tower-features": ("mllama",),
+}
+"""The families that stock gets wrong even on one unpadded sample, by fault. Only these fixes enter a reference.
+
+Each has a probe that compares it with known values. Any other fix that moves a model shows as a wrong step.
+"""
 
 
 def brief(error: BaseException) -> str:
@@ -32,18 +42,47 @@ class Judged:
     seen: Recorded | None = None
 
 
-def judged(plan: Plan, prepare: Callable[[Any], object] = lambda _: None) -> Judged:
+def _ended_by(error: Exception) -> Judged:
+    if isinstance(error, Unavailable):
+        return Judged(NOT_RUN, brief(error))
+    is_refusal = isinstance(error, ValueError) and str(error).startswith("vlfix:")
+    return Judged(REFUSED if is_refusal else CRASH, brief(error))
+
+
+def attempted(plan: Plan, prepare: Callable[[Any], object] = lambda _: None) -> Recorded | Judged:
+    """Takes the step with the fixes that are in force. A step that does not finish already has its verdict."""
+    try:
+        return take_step(plan, prepare)
+    except Exception as error:
+        return _ended_by(error)
+
+
+def keep_only(fault_ids: Iterable[str]) -> None:
+    """Removes every other fix, so that a reference is not built from the code that it judges."""
+    selection.undo()
+    if chosen := list(fault_ids):
+        selection.apply(only=chosen)
+
+
+def _verdict(plan: Plan, step: Recorded | Judged, reference: Reference) -> Judged:
+    if isinstance(step, Judged):
+        return step
+    try:
+        gaps = compare(plan, step, reference)
+    except Exception as error:
+        return _ended_by(error)
+    if gaps.worst < TOLERANCE:
+        return Judged(RIGHT, seen=step)
+    return Judged(WRONG, f"loss {gaps.loss:.1g}, rollout {gaps.rollout:.1g}, gradient {gaps.gradient:.1g}")
+
+
+def judged(plan: Plan, steps: Sequence[Recorded | Judged]) -> list[Judged]:
+    """Judges several attempts at one plan against the same reference. Call `keep_only` first."""
     try:
         reference = checked_reference(plan)
-        seen = take_step(plan, prepare)
-        gaps = compare(plan, seen, reference)
     except Unavailable as reason:
-        return Judged(NOT_RUN, brief(reason))
-    except Exception as error:
-        return Judged(REFUSED if str(error).startswith("vlfix:") else CRASH, brief(error))
-    if gaps.worst < TOLERANCE:
-        return Judged(RIGHT, seen=seen)
-    return Judged(WRONG, f"loss {gaps.loss:.1g}, rollout {gaps.rollout:.1g}, gradient {gaps.gradient:.1g}")
+        return [_ended_by(reason)] * len(steps)
+    return [_verdict(plan, step, reference) for step in steps]
 
 
 def _are_equal(one: dict[Any, Any], other: dict[Any, Any]) -> bool:
@@ -51,15 +90,13 @@ def _are_equal(one: dict[Any, Any], other: dict[Any, Any]) -> bool:
 
 
 def side_by_side(stock: Judged, patched: Judged) -> dict[str, Any]:
-    """A fault in the model's own forward is in stock's reference too, and shows only against the patched step."""
+    """Both verdicts and, where both are right, whether vlfix kept stock's bits and the pixels in TRL's batch."""
     case: dict[str, Any] = {}
     if (before := stock.seen) and (after := patched.seen):
-        moved = max(gap(logps, after.loss[draw]) for draw, logps in before.loss.items())
-        if moved >= TOLERANCE:
-            stock = Judged(WRONG, f"consistent with itself, but {moved:.1g} from the mended model")
-        else:  # the two modes of checkpointing add gradients up in different orders
-            is_same = before.was_reentrant != after.was_reentrant or _are_equal(before.gradient, after.gradient)
-            case["same bits"] = is_same and _are_equal(before.loss, after.loss)
+        # The two modes of checkpointing add gradients up in different orders.
+        is_same = before.was_reentrant != after.was_reentrant or _are_equal(before.gradient, after.gradient)
+        case["same bits"] = is_same and _are_equal(before.loss, after.loss)
+        case["same batch"] = before.batch_keys == after.batch_keys and _are_equal(before.pixels, after.pixels)
     sides = {"stock": stock, "patched": patched}
     details = {f"{side} detail": outcome.detail for side, outcome in sides.items() if outcome.detail}
     return {side: outcome.verdict for side, outcome in sides.items()} | case | details

@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from vlfix._lab.case import gap
 from vlfix._lab.steps.alone import Reference, checked_reference, gradient_gap
 from vlfix._lab.steps.plan import Plan
@@ -21,7 +19,7 @@ class Gaps:
 
     @property
     def worst(self) -> float:
-        return float(torch.tensor([self.loss, self.rollout, self.gradient]).nan_to_num(float("inf")).max())
+        return max(self.loss, self.rollout, self.gradient)
 
 
 def compare(plan: Plan, seen: Recorded, reference: Reference) -> Gaps:
@@ -30,7 +28,7 @@ def compare(plan: Plan, seen: Recorded, reference: Reference) -> Gaps:
     loss += [gap(logps, reference.of_the_base(seen.rows[draw], draw)) for draw, logps in seen.reference.items()]
     rollout = [gap(seen.rollout[draw], logps) for draw, logps in right.items()]
     gradient = gradient_gap(seen.gradient, reference.gradient(right, seen.advantages)) if plan.trainer == "GRPO" else 0
-    return Gaps(float(torch.tensor(loss).max()), float(torch.tensor(rollout).max()), gradient)
+    return Gaps(max(loss), max(rollout), gradient)
 
 
 def judge(plan: Plan) -> Gaps:

@@ -60,6 +60,8 @@ class Plan:
     maker: Callable[[], tuple[Model, Any]] | None = None
     """Gives a model and its processor, in place of the family's tiny ones."""
     spelling: Spelling = Spelling()
+    subclass: Callable[[Any], Any] | None = None
+    """Gets TRL's trainer class, and gives the one that takes the step."""
 
     def build(self) -> tuple[Model, Any]:
         return self.maker() if self.maker else tiny(self.family)

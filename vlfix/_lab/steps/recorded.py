@@ -25,7 +25,7 @@ from vlfix._lab.training import needing_a_kernel
 
 @dataclass
 class Recorded:
-    """All but the gradient are keyed by draw."""
+    """The rows, the log-probs and the advantages are keyed by draw."""
 
     rows: dict[int, int] = field(default_factory=dict)
     rollout: dict[int, Tensor] = field(default_factory=dict)
@@ -33,6 +33,9 @@ class Recorded:
     reference: dict[int, Tensor] = field(default_factory=dict)
     advantages: dict[int, float] = field(default_factory=dict)
     gradient: dict[str, Tensor] = field(default_factory=dict)
+    batch_keys: frozenset[str] = frozenset()
+    """Of the batch that the rollout returned, as `pixels` are."""
+    pixels: dict[str, Tensor] = field(default_factory=dict)
     was_reentrant: bool = False
     """Some trainers switch to it after a rollout, whatever they were told."""
 
@@ -107,6 +110,7 @@ def trainer_for(plan: Plan, model: Model, processor: Any, folder: str, **more: A
     more |= {"rollout_func": _own_rollout} if plan.source == "rollout_func" else {}
     more |= {"environment_factory": Scene} if plan.source == "environment" else {}
     more |= {"peft_config": adapters(model)} if plan.is_lora else {}
+    cls = plan.subclass(cls) if plan.subclass else cls
     trainer = cls(model=model, args=arguments, train_dataset=_dataset(plan), processing_class=processor, **more)
     randomise(trainer.model, only="lora_")
     trainer.remove_callback(transformers.PrinterCallback)
@@ -154,7 +158,11 @@ class _Recorder(transformers.TrainerCallback):
         rows = [int(row) for row in args[1]["row"]] * 2 if is_dpo else [row["row"] for row in args[0]]
         self.seen.rows = dict(enumerate(rows, self._rank * len(rows)))
         batch = stock(*args)
-        for place, draw in enumerate(self.seen.rows if isinstance(batch, dict) else ()):
+        if not isinstance(batch, dict):  # online DPO returns its loss
+            return batch
+        self.seen.batch_keys = frozenset(batch)
+        self.seen.pixels = {name: value for name, value in batch.items() if "pixel" in name and torch.is_tensor(value)}
+        for place, draw in enumerate(self.seen.rows):
             if "advantages" in batch:
                 self.seen.advantages[draw] = float(batch["advantages"][place])
             if "ref_per_token_logps" in batch:

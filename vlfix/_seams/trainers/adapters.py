@@ -1,13 +1,14 @@
 """Where each trainer keeps the steps that fixes share. A new trainer is one more entry in `ADAPTERS`."""
 
 import dataclasses
+import functools
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from vlfix._engine.records import Fix, Wrap
-from vlfix._seams.models import Module, is_fsdp, names_used
+from vlfix._engine.records import EachClass, Fix, Wrap
+from vlfix._seams.models import Module, is_fsdp, names_used, takes
 
 Step = Literal[
     "constructor",
@@ -16,7 +17,8 @@ Step = Literal[
     "rollout",  # from a list of rows to a batch for the loss
     "pairs",  # online DPO's whole step, from a dict of columns
     "planning",  # the first point at which the prompts are final
-    "turn",
+    "sampling",  # from prompts to lists of completion ids
+    "turn",  # the same method, where tools may call it again with their images
     "tools",
     "rewards",
     "scoring",  # cuts its batch into chunks, and gives log-probs
@@ -54,6 +56,7 @@ _SHARED: list[tuple[Step, Method]] = [
     ("batches", Method("_prepare_inputs")),
     ("rollout", Method(_ROLLOUT)),
     ("planning", Method("_generate", ">=0.24")),
+    ("sampling", Method("_generate_single_turn", ">=0.24")),
     ("loss", Method("compute_loss")),
 ]
 _REWARDED: list[tuple[Step, Method]] = [
@@ -103,15 +106,33 @@ BATCHED = (GRPO.name, RLOO.name, DISTILLATION.name)
 """Those whose rollout ends in a batch for the loss."""
 
 
+def _bound_class(adapter: Adapter) -> type | None:
+    """The class that has this name in TRL now. Unsloth puts a rewritten copy there, and the fixes bind to that."""
+    return getattr(sys.modules.get(adapter.module), adapter.name, None)
+
+
 def adapter_of(trainer: Any) -> Adapter:
-    names = [(cls.__module__, cls.__name__) for cls in type(trainer).__mro__]
-    return next(adapter for adapter in ADAPTERS if (adapter.module, adapter.name) in names)
+    bases = type(trainer).__mro__
+    names = [(cls.__module__, cls.__name__) for cls in bases]
+    named = (adapter for adapter in ADAPTERS if (adapter.module, adapter.name) in names)
+    return next(named, None) or next(adapter for adapter in ADAPTERS if _bound_class(adapter) in bases)
+
+
+def names_in_effect(trainer: Any, method: str) -> set[str]:
+    """What the trainer's method mentions, with the methods above it for as long as each calls `super()`."""
+    names: set[str] = set()
+    for cls in [cls for cls in type(trainer).__mro__ if method in vars(cls)]:
+        names |= (own := names_used(cls, method))
+        if method not in own:
+            break
+    return names
 
 
 def names_in_the_rollout(trainer: Any) -> set[str]:
-    """What the stock method that builds the loss's batch mentions. Online DPO has no such method."""
-    adapter = adapter_of(trainer)
-    return names_used(getattr(sys.modules[adapter.module], adapter.name), adapter.method("rollout") or "")
+    """What TRL's method that builds the loss's batch mentions. Online DPO has no such method."""
+    adapter, bases = adapter_of(trainer), type(trainer).__mro__
+    in_trl = next((cls for cls in bases if (cls.__module__, cls.__name__) == (adapter.module, adapter.name)), None)
+    return names_used(in_trl or _bound_class(adapter) or object, adapter.method("rollout") or "")
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,16 +158,52 @@ class AtTrainer(Fix):
         ]
 
 
+@dataclass(frozen=True, eq=False)
+class InOverrides(Fix):
+    """That step in each subclass that overrides it, and takes the parameters in `needs`.
+
+    Such a fix runs twice where the override calls `super()`. It must act only on evidence from the call itself.
+    """
+
+    step: Step
+
+    def targets(self) -> Sequence[EachClass]:
+        own: dict[str, Any] = {each.name: getattr(self, each.name) for each in dataclasses.fields(Fix)}
+        del own["only_on"]  # the patch has already judged it
+        return [
+            EachClass(
+                method.name,
+                where=functools.partial(_overrides, adapter, method.name, self.needs),
+                target=f"{adapter.module}:{adapter.name}",
+                trainer=adapter.name,
+                only_on={"trl": ",".join(filter(None, (adapter.releases, method.releases)))},
+                **own,
+            )
+            for adapter in ADAPTERS
+            for step, method in adapter.methods
+            if step == self.step
+        ]
+
+
+def _overrides(adapter: Adapter, method: str, parameters: Sequence[str], cls: type) -> bool:
+    return cls not in getattr(_bound_class(adapter), "__mro__", ()) and takes(cls, method, *parameters)
+
+
 @dataclass
 class TrainerState:
     """All that vlfix keeps on a trainer."""
 
     has_image_column: bool = False
     """Unlike having an image, this is the same on every rank."""
-    kinds: frozenset[str] = frozenset()
-    """The kinds of media that any rank has had in a prompt."""
+    kinds_of_rows: frozenset[frozenset[str]] = frozenset()
+    """Each combination of kinds of media that a row has had, on any rank."""
     notes: dict[str, Any] = field(default_factory=dict)
     """What a fault keeps for itself, under a key that starts with its id."""
+
+    @property
+    def kinds(self) -> frozenset[str]:
+        """The kinds of media that any rank has had in a prompt."""
+        return frozenset[str]().union(*self.kinds_of_rows)
 
     def is_first(self, key: str) -> bool:
         is_first, self.notes[key] = key not in self.notes, True

@@ -39,8 +39,6 @@ def _groups(samples: Sequence[Sample]) -> list[list[Sample]]:
 class Encoder:
     def __init__(self, processor: Any) -> None:
         self.processor = processor
-        self.kept: tuple[list[Sample], Encoded] | None = None
-        """An encoding that the next call is about to ask for again."""
 
     def run(self, samples: Sequence[Sample], is_padded: bool = True) -> dict[str, Any]:
         """The processor's own output: padded tensors, or else lists, as the trainer's own call would get them."""
@@ -102,13 +100,13 @@ class Encoder:
         whole[torch.tensor(is_shown, device=value.device)] = value
         return whole
 
-    def encode(self, samples: Sequence[Sample], with_text_rows: bool = False) -> Encoded:
-        kept, self.kept = self.kept, None
-        if kept and kept[0] == list(samples):
-            return kept[1]
-        encoded = Encoded({}, {})
-        for group in _groups([sample for sample in samples if sample.kinds or with_text_rows]):
-            output = self.run(group)
+    def encode(
+        self, samples: Sequence[Sample], with_text_rows: bool = False, whole: Mapping[str, Any] | None = None
+    ) -> Encoded:
+        """`whole` is the processor's padded output for these samples, where the trainer has already asked for it."""
+        encoded, groups = Encoded({}, {}), _groups([sample for sample in samples if sample.kinds or with_text_rows])
+        for group in groups:
+            output = dict(whole) if whole is not None and groups == [list(samples)] else self.run(group)
             ids, real = output["input_ids"], output["attention_mask"].bool()
             output = {name: value for name, value in output.items() if name not in _NOT_PASSED_ON}
             names = [name for name, value in output.items() if self._is_per_token(name, value, ids)]

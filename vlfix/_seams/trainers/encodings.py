@@ -32,6 +32,19 @@ def token_fields(rows: Sequence[Mapping[str, list[int]]], pad_id: int | None, as
     return fields
 
 
+def is_rectangular(output: Mapping[str, Any]) -> bool:
+    """Whether each input that is not per token is an array, or a list of arrays of one shape.
+
+    TRL turns only those into the tensors that the processor itself would have made.
+    """
+
+    def is_one_block(value: Any) -> bool:
+        shapes = {getattr(part, "shape", None) for part in value} if isinstance(value, list) else {None}
+        return hasattr(value, "shape") or (len(shapes) == 1 and None not in shapes)
+
+    return all(is_one_block(value) for name, value in output.items() if name not in PER_TOKEN)
+
+
 def _blank(value: Any) -> Any:
     return [_blank(part) for part in value] if isinstance(value, list) else value * 0
 

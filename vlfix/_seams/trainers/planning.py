@@ -4,18 +4,20 @@ from typing import Any
 
 from vlfix._engine.call import Call
 from vlfix._seams.trainers.adapters import AtTrainer, sees_images, state_of
-from vlfix._seams.trainers.rollout import FOLLOW_ROLLOUTS, current_rollout
+from vlfix._seams.trainers.rollout import FOLLOW_ROLLOUTS, Rollout, current_rollout
 from vlfix._seams.trainers.rows import images_of
 from vlfix._seams.trainers.samples import sample_of
 
 
-def share_kinds(trainer: Any, kinds: set[str]) -> None:
-    """Every rank must call it at the same point."""
+def share_kinds(rollout: Rollout) -> None:
+    """Tells all ranks which kinds of media each row has. Every rank must call it at the same point."""
+    trainer, rows = rollout.trainer, {sample.kinds for sample in rollout.samples}
     if trainer.accelerator.num_processes > 1:
         from accelerate.utils import gather_object
 
-        kinds = set(gather_object(sorted(kinds)))
-    state_of(trainer).kinds |= kinds
+        rows = set(gather_object(list(rows)))
+    rollout.kinds = rollout.kinds.union(*rows)
+    state_of(trainer).kinds_of_rows |= rows
 
 
 def _note_the_samples(call: Call) -> Any:
@@ -27,8 +29,10 @@ def _note_the_samples(call: Call) -> Any:
     prompts = call.get("prompts") or [row.get("prompt") for row in rollout.rows]
     rows = rollout.rows if call.accepts("prompts") else [{"image": row.get("image")} for row in rollout.rows]
     columns = list(map(images_of, rows)) if len(prompts) == len(rows) else [[]] * len(prompts)
+    # A subclass may sample again, after it has changed the prompts.
+    rollout.is_sampled, rollout.encoded_rows = False, 0
     rollout.samples = [sample_of(prompt, images, **options) for prompt, images in zip(prompts, columns, strict=True)]
-    share_kinds(trainer, {kind for sample in rollout.samples for kind in sample.kinds})
+    share_kinds(rollout)
     result = call.run()
     rollout.is_sampled = True
     return result

@@ -28,12 +28,24 @@ class Rollout:
     rows: Sequence[Mapping[str, Any]]
     samples: list[Sample] = field(default_factory=list)
     """It needs `planning.PLAN`, as `is_sampled` does."""
+    kinds: frozenset[str] = frozenset()
+    """The kinds of media that any rank has in this rollout."""
     is_sampled: bool = False
     has_own_route: bool = False
+    is_carried: Callable[[Mapping[str, Any]], bool] | None = None
+    """Set where only the processor's output for these very rows can tell whether TRL's route will carry it."""
+    needs_route_for_tools: bool = False
+    """TRL's route will do only for as long as no tool returns an image."""
+    first_turn: list[tuple[list[int], int]] = field(default_factory=list)
+    """Each prompt's ids, and its number of images."""
     encoded_rows: int = 0
     blank_rows: dict[Module, tuple[int, int]] = field(default_factory=dict)
     """While `generate` runs with some: how many rows are real, and the columns of padding that they gained."""
-    stubs: list[Any] = field(default_factory=list)
+    stubs: dict[Sample, Any] = field(default_factory=dict)
+    stop_tokens: Sequence[int] = ()
+    """Those at which `generate` may end a row, for as long as a fix is there to end its completion too."""
+    sampled_rows: list[list[int]] | None = None
+    """While the trainer's sampling method runs: the new tokens of each row that `generate` has returned."""
 
 
 class _Current(threading.local):

@@ -1,7 +1,7 @@
 """One row's prompt, with its pictures and videos, in the form that its processor takes."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from vlfix._seams.models import Tensor
@@ -28,6 +28,21 @@ class Sample:
     @property
     def kinds(self) -> frozenset[str]:
         return frozenset(filter(self.media, KINDS))
+
+    def snapshot(self) -> "Sample":
+        """A copy that stays as it is when a reward draws on an image, closes it, or adds to the prompt."""
+        return replace(self, prompt=_copied(self.prompt), images=_copied(self.images))
+
+
+def _copied(value: Any) -> Any:
+    """`copy.deepcopy` would fail on an open video, which no one edits in place."""
+    if isinstance(value, Mapping):
+        return {key: _copied(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_copied, value))
+    if hasattr(value, "getpixel") or hasattr(value, "__array_interface__"):  # a PIL image, or a numpy array
+        return value.copy()
+    return value.clone() if hasattr(value, "requires_grad") else value
 
 
 def _parts(turns: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:

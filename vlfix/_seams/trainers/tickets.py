@@ -1,144 +1,91 @@
 """A small tensor that stands for a batch's media, under the name `pixel_values`, until it reaches the model.
 
 A trainer shuffles, splits, repeats and casts it like any input with one entry for each row, and so it still says which
-rows have arrived. The model's `forward` or `generate` then swaps it for what the processor makes of those rows.
+rows have arrived. Each entry is a *ticket*, and leads to the *stub* that holds the row's prompt and media.
 """
 
-import functools
-import inspect
-import itertools
-import re
-import threading
+import secrets
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from vlfix._engine.call import Call
-from vlfix._engine.records import EachClass, Wrap
-from vlfix._seams.forward import MEDIA, is_compiling
-from vlfix._seams.generate import GENERATE, OWN_MEDIA
-from vlfix._seams.models import Module, Tensor, is_built_in, is_model, submodules, takes
-from vlfix._seams.trainers.continuation import along_the_batch
-from vlfix._seams.trainers.encoder import Encoder
+from vlfix._seams.models import Tensor
+from vlfix._seams.trainers.encoder import Encoded, Encoder
 from vlfix._seams.trainers.samples import Sample
 
-OURS = "_vlfix_from_the_processor"
-"""An attribute of the token types that stand in for the trainer's."""
-_BITS = 61
-_numbers = itertools.count(1)
+# No image has this shape. It has a height and a width, so that an edit of a region touches it.
+_SHAPE = (17, 19)
+_DIGITS = 62
+# After the number come powers of two, which fp16 and bf16 hold exactly. None is zero, so a mask changes them; the small
+# ones show added noise, and the large ones a clamp.
+_SEAL = [(-1) ** place * 2.0 ** (place % 29 - 14) for place in range(_SHAPE[0] * _SHAPE[1] - _DIGITS)]
+_stubs: "weakref.WeakValueDictionary[int, Stub]" = weakref.WeakValueDictionary()
 
 
 class Stub:
-    """What a ticket's number leads to. It lasts as long as someone holds it."""
+    """One row's prompt and media. It lasts as long as a tensor holds its ticket."""
 
-    def __init__(self, encoder: Encoder, sample: Sample) -> None:
-        self.encoder, self.sample, self.number = encoder, sample, next(_numbers)
+    def __init__(self, encoder: Encoder, sample: Sample, number: int | None = None) -> None:
+        self.encoder, self.sample = encoder, sample
+        # Random, so that a ticket from another rank cannot lead to one of this rank's rows.
+        self.number = secrets.randbits(_DIGITS) if number is None else number
+        self.times_redeemed = self.times_in_a_loss = 0
+        self.encoding: tuple[list[int], Encoded] | None = None
+        """The processor's output for the latest chunk that began with this row, beside the numbers of its rows."""
         _stubs[self.number] = self
 
-
-class _Count(threading.local):
-    redeemed = 0
-
-
-_stubs: "weakref.WeakValueDictionary[int, Stub]" = weakref.WeakValueDictionary()
-count = _Count()
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled, (self.encoder.processor, self.sample, self.number)
 
 
-def tickets_for(stubs: Sequence[Stub], device: Any = "cpu") -> Tensor:
-    """[rows, 1, 61]: each number in binary, which no cast can round."""
+def _unpickled(processor: Any, sample: Sample, number: int) -> Stub:
+    return _stubs.get(number) or Stub(Encoder(processor), sample, number)
+
+
+def _entries(number: int) -> list[float]:
+    return [1.0 + (number >> place & 1) for place in range(_DIGITS)] + _SEAL
+
+
+def has_the_shape(value: Any) -> bool:
+    return getattr(value, "ndim", 0) >= 2 and tuple(value.shape[-2:]) == _SHAPE
+
+
+def intact_stubs(tensor: Tensor) -> list[Stub | None]:
+    """The stub of each ticket, or None where the ticket was edited or its stub is gone."""
+    if not has_the_shape(tensor):
+        return [None]
+    tickets = [[entry for line in own for entry in line] for own in tensor.reshape(-1, *_SHAPE).tolist()]
+    numbers = [sum((entry == 2) << place for place, entry in enumerate(own[:_DIGITS])) for own in tickets]
+    return [_stubs.get(n) if own == _entries(n) else None for n, own in zip(numbers, tickets, strict=True)]
+
+
+def tickets_for(stubs: Sequence[Stub]) -> Tensor:
     import torch
 
-    bits = [[[stub.number >> place & 1 for place in range(_BITS)]] for stub in stubs]
-    return torch.tensor(bits, dtype=torch.float32, device=device)
+    from vlfix._seams.trainers.ticket_tensor import holding
+
+    entries = torch.tensor([_entries(stub.number) for stub in stubs], dtype=torch.float32, device="cpu")
+    return holding(entries.view(-1, *_SHAPE), stubs)
 
 
 def are_tickets(value: Any) -> bool:
-    return getattr(value, "ndim", 0) in (3, 4) and value.shape[-1] == _BITS and value.shape[-2] == 1
+    """Also true of a tensor that was made from tickets, and that an edit has given another shape."""
+    return hasattr(value, "vlfix_stubs") or (has_the_shape(value) and value.ndim in (3, 4))
 
 
 def stubs_of(tickets: Tensor) -> list[Stub]:
-    numbers = [sum(int(bit) << place for place, bit in enumerate(row)) for row in tickets.reshape(-1, _BITS).tolist()]
-    if not all(number in _stubs for number in numbers):
+    if None in (stubs := intact_stubs(tickets)):
         raise ValueError(
-            "vlfix: this batch's `pixel_values` stand for the media of its rows, and have been edited, or kept "
-            "past the next rollout. Pass them on as they are, within their own step."
+            "vlfix: this batch's `pixel_values` are not pixels, since TRL would lose some of this model's inputs. They "
+            "stand for each row's media, and have been edited, or kept outside torch. You may index, join, cast and "
+            "keep them. To change an image, change it in the dataset's row, as `with_transform` does."
         )
-    return [_stubs[number] for number in numbers]
+    return [stub for stub in stubs if stub]
 
 
-@functools.cache
-def _parameters(cls: type) -> frozenset[str]:
-    return frozenset(inspect.signature(cls.forward).parameters)  # type: ignore[attr-defined]
-
-
-def inputs_taken(model: Module) -> frozenset[str]:
-    """The names that the model, or a model inside it, takes."""
-    return frozenset().union(*(_parameters(cls) for cls in set(map(type, submodules(model))) if is_model(cls)))
-
-
-def _placed(value: Any, tickets: Tensor, model: Module, sample: Sample) -> Any:
-    """Whatever cast the tickets met on their way was meant for the pixels."""
-    import torch
-
-    if not torch.is_tensor(value):
-        return value
-    if value.is_floating_point() and value.ndim > 1:
-        is_own_half = value.element_size() < 4  # Llama 4's processor gives bf16, whatever the model's dtype
-        value = value.to(tickets.dtype if tickets.dtype != torch.float32 or not is_own_half else model.dtype)
-        value = sample.edit(value) if sample.edit else value
-    return value.to(tickets.device)
-
-
-def _redeem(call: Call, tickets: Tensor) -> None:
-    model, ids, stubs = call.instance, call.get("input_ids"), stubs_of(tickets)
-    if ids is None or len(ids) != len(stubs):
-        raise ValueError(
-            f"vlfix: the model was given the media of {len(stubs)} rows, and other ids, or none. "
-            "Index `pixel_values` with the same rows as `input_ids`."
-        )
-    encoder, samples = stubs[0].encoder, [stub.sample for stub in stubs]
-    encoded = encoder.encode(samples)
-    rows = [encoded.tokens[sample] if sample.kinds else None for sample in samples]
-    inputs = encoded.media | along_the_batch(rows, ids, call.get("attention_mask"), encoder.processor, model.config)
-    taken, takes_any = inputs_taken(model), not is_built_in(type(model)) and call.parameters.takes_any_keyword
-    for name in ("pixel_values", "token_type_ids", "mm_token_type_ids"):  # the types are the trainer's guesses
-        call.kwargs.pop(name, None)
-    for name, value in inputs.items():
-        is_pixels = getattr(value, "ndim", 0) > 1 and value.is_floating_point()  # a decorator may rename them
-        if name in taken or takes_any or is_pixels:
-            call.set(name, _placed(value, tickets.to(ids.device), model, samples[0]))
-    if (types := call.get("token_type_ids")) is not None:
-        setattr(types, OURS, True)
-    count.redeemed += 1
-
-
-def redeem(call: Call) -> None:
-    if are_tickets(tickets := call.kwargs.get("pixel_values")):
-        if is_compiling():
-            import torch
-
-            return torch.compiler.disable(_redeem)(call, tickets)
-        _redeem(call, tickets)
-
-
-def names_media(cls: type) -> bool:
-    return any(re.search("pixel|image|video|audio", name) for name in _parameters(cls))
-
-
-@functools.lru_cache(1)  # several faults ask in a row
-def takes_media(cls: type) -> bool:
-    if not is_model(cls) or not takes(cls, "forward", "input_ids"):
-        return False
-    return not is_built_in(cls) or names_media(cls)
-
-
-REDEEM = (
-    EachClass(
-        "forward",
-        where=takes_media,
-        expects={"llava.LlavaForConditionalGeneration": ">=4.45"},
-        prepare=redeem,
-        order=MEDIA,
-    ),
-    Wrap(GENERATE, prepare=redeem, order=OWN_MEDIA),
-)
+def encoding_of(stubs: Sequence[Stub]) -> Encoded:
+    """Runs the processor on these rows, unless an earlier pass over the same rows has done so."""
+    first, numbers = stubs[0], [stub.number for stub in stubs]
+    if (kept := first.encoding) is None or kept[0] != numbers:
+        first.encoding = kept = numbers, first.encoder.encode([stub.sample for stub in stubs])
+    return kept[1]

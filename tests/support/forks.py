@@ -1,0 +1,59 @@
+"""Trainers that hold a copy of the installed TRL's code, as forks and Unsloth do. The copies are made at run time."""
+
+import ast
+import functools
+import inspect
+import itertools
+import sys
+import types
+
+import vlfix
+from vlfix._engine.seam import seam_at
+
+_numbers = itertools.count()
+
+
+def wrapped_methods(cls):
+    """Every method of this trainer, or of a base, that some fix wraps on this stack."""
+    vlfix.apply(strict=True, speedups=True)
+    names = {name for base in cls.__mro__ for name in list(vars(base)) if seam_at(base, name)}
+    vlfix.undo()
+    return sorted(names)
+
+
+@functools.cache
+def _source(module_name):
+    return inspect.getsource(sys.modules[module_name])
+
+
+def _definition(cls):
+    return next(node for node in ast.parse(_source(cls.__module__)).body if getattr(node, "name", "") == cls.__name__)
+
+
+def _built(definition, home, **names):
+    module = types.ModuleType(f"fork_{next(_numbers)}")
+    vars(module).update({key: value for key, value in vars(sys.modules[home]).items() if key[:2] != "__"} | names)
+    sys.modules[module.__name__] = module
+    exec(ast.unparse(definition), vars(module))
+    return getattr(module, definition.name)
+
+
+def with_copies(methods, cls):
+    """A subclass whose methods never reach the originals."""
+    original = cls
+    for method in methods:
+        owner = next(base for base in original.__mro__ if method in vars(base))
+        (copied,) = (node for node in _definition(owner).body if getattr(node, "name", "") == method)
+        for node in ast.walk(copied):
+            if isinstance(node, ast.Call) and getattr(node.func, "id", "") == "super" and not node.args:
+                node.args = [ast.Name("Owner"), ast.Name("self")]
+        (definition,) = ast.parse("class Fork(Base): pass").body
+        definition.body = [copied]
+        cls = _built(definition, owner.__module__, Base=cls, Owner=owner)
+    return cls
+
+
+def rebuilt(cls):
+    """The whole class again, in a module of its own, beneath a subclass that has another name."""
+    copy = _built(_definition(cls), cls.__module__)
+    return type(f"Rebuilt{cls.__name__}", (copy,), {"__module__": copy.__module__})
