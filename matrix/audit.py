@@ -1,5 +1,6 @@
 """What the results say is wrong with the registry, or with vlfix."""
 
+import math
 import statistics
 from collections.abc import Mapping
 from typing import Any
@@ -25,7 +26,7 @@ def distances(records: Records, family: str, side: str) -> dict[Stack, float]:
         stack: record["answers"][family] for stack, record in usable(records).items() if family in record["answers"]
     }
     patched = [answer["patched"] for answer in answers.values() if isinstance(answer["patched"], list)]
-    usual = [statistics.median(column) for column in zip(*patched, strict=True)]
+    usual = [statistics.median(filter(math.isfinite, column)) for column in zip(*patched, strict=True)]
     return {
         stack: max(as_distance(abs(a - b)) for a, b in zip(answer[side], usual, strict=True))
         if isinstance(answer[side], list)

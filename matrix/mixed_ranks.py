@@ -8,12 +8,14 @@ from typing import Any
 import torch
 
 from vlfix._lab.case import Tensor, relative_gap
+from vlfix._lab.models import Hardware
 from vlfix._lab.ranks import on_two_ranks
 from vlfix._lab.steps.alone import Reference, gradient_gap
 from vlfix._lab.steps.plan import Plan
 from vlfix._lab.steps.recorded import take_step
 
 RATE = 64.0  # so that the move is larger than the rounding of a bf16 weight
+MOST_TIMES_THE_ROUNDING = 2.0
 SGD = {"optim": "sgd", "learning_rate": RATE, "lr_scheduler_type": "constant"}
 # The first half goes to rank 0.
 MIXES = {"video": ("qwen2_5_vl", "v s - -"), "tiles": ("llava_onevision", "- - sw t")}
@@ -45,16 +47,29 @@ def _step(plan: Any, settings: Any, prepare: Any, weights_of: Any, _rank: int) -
     return seen.rows, seen.advantages, {name: value.tolist() for name, value in weights_of(trainers[0]).items()}
 
 
+def _gradient_in_bf16(plan: Plan, row_of: dict[int, int], advantages: dict[int, float]) -> dict[str, Tensor]:
+    reference = Reference(plan)
+    for weight in reference.model.parameters():  # `.to()` would round the rotary frequencies too
+        weight.data = weight.data.bfloat16()
+    with torch.autocast(Hardware.device, torch.bfloat16):
+        logps = {draw: reference.logps(row, draw).float() for draw, row in row_of.items()}
+    return reference.gradient(logps, advantages)
+
+
 def step_error(
     mix: str,
     prepare: Callable[[Any], object],
     weights_of: Callable[[Any], dict[str, Tensor]],
     settings: Callable[[], dict[str, Any]] = dict,
-    per_weight: bool = True,
+    in_bf16: bool = False,
     on_gpu: bool = False,
     **options: Any,
 ) -> float:
-    """`prepare` gets each rank's trainer before it starts, and `settings` is called on each rank."""
+    """`prepare` gets each rank's trainer before it starts, and `settings` is called on each rank.
+
+    In fp32 the result is the worst weight's relative gap. In bf16 it is the gap of all weights over the one that
+    rounding gives the reference itself, so two errors of that size in unrelated directions come to 1.4.
+    """
     family, rows = MIXES.get(mix, PICTURES)
     plan = functools.partial(Plan, family, rows.split(), source="messages" if mix in MIXES else "column", **options)
     results = on_two_ranks(functools.partial(_step, plan, settings, prepare, weights_of), on_gpu=on_gpu)
@@ -65,6 +80,7 @@ def step_error(
     moves = [
         {name: (before[name] - before[name].new_tensor(own[name])) / RATE for name in right} for *_, own in results
     ]
-    if per_weight:
+    if not in_bf16:
         return max(gradient_gap(move, right) for move in moves)
-    return max(relative_gap(_flat(move.values()), _flat(right.values())) for move in moves)
+    error = max(relative_gap(_flat(move.values()), _flat(right.values())) for move in moves)
+    return error / relative_gap(_flat(_gradient_in_bf16(plan(), row_of, advantages).values()), _flat(right.values()))

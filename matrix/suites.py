@@ -1,6 +1,7 @@
 """The test suites, and the environment that each runs in."""
 
 import concurrent.futures
+import dataclasses
 import functools
 import os
 import subprocess
@@ -61,7 +62,8 @@ def default(everything: bool) -> list[Suite]:
         Suite("core"),
         _with_deepspeed("5.27.1+1.20.0", "0.20.3"),
         *_contracts(has_vllm=False),
-        Suite("no_harm", newest),
+        Suite("no_harm", dataclasses.replace(newest, latest_torch=True)),
+        Suite("no_harm", last_of_4),
         Suite("stack", oldest),
         Suite("liger", last_of_4, ("liger-kernel==0.6.4",)),
         *(Suite("flash", stack, **_FLASH) for stack in (newest, *_WITH_OWN_FLASH_FAULTS)),
@@ -70,7 +72,7 @@ def default(everything: bool) -> list[Suite]:
         Suite("stack", last_of_4),
         _with_deepspeed("4.57.6+0.24.0", "0.18.2"),
         _with_deepspeed("4.49.0", "0.16.9"),
-        *(Suite("no_harm", stack) for stack in MAIN[1:]),
+        *(Suite("no_harm", stack) for stack in (newest, older, oldest)),
         *(Suite("flash", stack, **_FLASH) for stack in MAIN[1:]),
     ]
     return others + in_ci if everything else in_ci

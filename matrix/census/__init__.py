@@ -12,6 +12,8 @@ from ..stacks import Stack
 
 STACKS = tuple(map(Stack.parse, ("5.27.1+1.20.0", "5.17.0+1.10.0", "4.57.6+0.24.0", "4.53.2+0.20.0")))
 SAME_GRADIENT = 1e-5
+NEED_MORE_PACKAGES = ("fast_vlm", "gemma3n", "perception_lm")
+"""Their towers come from timm."""
 RIGHT, REFUSED, CRASH, WRONG, NOT_RUN = "right", "refused", "crash", "silently wrong", "not run"
 
 

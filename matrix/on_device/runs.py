@@ -76,7 +76,7 @@ def _two_ranks(name: str, is_lora_in_bf16: bool) -> float:
     from matrix.mixed_ranks import step_error, whole_weights
 
     settings = functools.partial(recipe, name, is_lora_in_bf16)
-    options = {"is_lora": is_lora_in_bf16, "has_reference": True, "per_weight": not is_lora_in_bf16, "on_gpu": True}
+    options = {"is_lora": is_lora_in_bf16, "has_reference": True, "in_bf16": is_lora_in_bf16, "on_gpu": True}
     return step_error("pictures", id, whole_weights, settings, **options)
 
 
@@ -141,7 +141,9 @@ def runs() -> dict[str, Run]:
     found = {"vLLM's log-probs against the loss's": Run(_with_vllm, 0.03, ("vllm",), needs_a_gpu=False)}
     for name in RECIPES:
         found[f"Two NCCL ranks, {name}, fp32"] = _sharded(name, bind(_two_ranks, name, False), 1e-3)
-        found[f"Two NCCL ranks, {name}, LoRA in bf16"] = _sharded(name, bind(_two_ranks, name, True), 0.05)
+        found[f"Two NCCL ranks, {name}, LoRA in bf16"] = _sharded(
+            name, bind(_two_ranks, name, True), 2.0
+        )  # in units of rounding
     for name in ("ZeRO-3", "FSDP2"):
         found[f"Two NCCL ranks, {name}, with speed-ups"] = _sharded(name, bind(_two_ranks_sharing, name), 1e-3)
     found["Liger's loss against the ordinary one"] = Run(_with_liger, packages=("liger_kernel",))

@@ -10,7 +10,7 @@ from vlfix._engine.call import Call
 from vlfix._engine.records import Fault
 from vlfix._engine.stack import is_loaded_within
 from vlfix._seams.models import Tensor
-from vlfix._seams.trainers.adapters import GRPO, AtTrainer
+from vlfix._seams.trainers.adapters import GRPO, AtTrainer, names_in_effect
 
 _COUNT = "num_items_in_batch"
 
@@ -41,6 +41,11 @@ def _share_of_one_step(trainer: Any) -> float:
     return float(trainer.current_gradient_accumulation_steps / trainer.args.steps_per_generation)
 
 
+def _takes_the_share_itself(trainer: Any) -> bool:
+    """A subclass may have fixed this fault in its own loss."""
+    return any("steps_per_generation" in names_in_effect(trainer, name) for name in ("compute_loss", "_compute_loss"))
+
+
 def count_one_step(call: Call) -> Any:
     trainer, batch = call.instance, call.get("inputs")
     if not trainer.model.training or not _uses_the_count(trainer) or _COUNT not in batch:
@@ -49,7 +54,7 @@ def count_one_step(call: Call) -> Any:
     if _uses_liger(trainer):
         if _is_before("1.11") and (steps, share) != (1, 1):
             return call.run() * (_tokens_of_all_ranks(trainer, batch) * steps / (batch[_COUNT] * share))
-    elif _is_before("1.9.1") and share != 1:
+    elif _is_before("1.9.1") and share != 1 and not _takes_the_share_itself(trainer):
         call.set("inputs", batch | {_COUNT: batch[_COUNT] * share})
     return call.run()
 

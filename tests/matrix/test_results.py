@@ -1,15 +1,17 @@
 """The matrix's results govern the registry."""
 
 import copy
-import re
+import functools
+import shutil
 
 import pytest
 
-from matrix import audit, census, headline, publish, releases, results, sample
+from matrix import audit, census, headline, provenance, publish, releases, results, sample
 from matrix.stacks import Stack, release
 from vlfix._engine import registry, stack
 
 RECORDS = {stack: results.load(stack) for stack in releases.listed()}
+FINGERPRINT = provenance.fingerprint()
 STACK = Stack.parse("4.53.2+0.20.0")
 
 
@@ -19,7 +21,7 @@ def test_the_results_and_the_ranges_agree():
 
 @pytest.mark.parametrize("stack", census.STACKS, ids=str)
 def test_the_census_has_no_silent_error_and_no_harm(stack):
-    assert census.load(stack) and census.problems(stack) == []
+    assert census.load(stack) and census.problems(stack, census.load(stack)) == []
 
 
 def test_verify_stops_nineteen_in_twenty_of_the_census_runs_that_are_silently_wrong():
@@ -38,8 +40,38 @@ def test_the_headline_counts_only_what_a_stock_run_can_meet():
     assert headline.reachable(before_pictures, RECORDS[before_pictures]) == {}
 
 
-def test_each_result_names_its_commit():
-    assert [str(stack) for stack, record in RECORDS.items() if not re.match("[0-9a-f]{7}", record["commit"])] == []
+def test_any_edit_of_the_library_changes_its_fingerprint(tmp_path):
+    for folder in ("vlfix", "patches"):
+        shutil.copytree(provenance.ROOT / folder, tmp_path / folder, symlinks=True)
+    assert provenance.fingerprint.__wrapped__(tmp_path) == provenance.fingerprint()
+    with open(tmp_path / "patches/runs/tied_head.py", "a") as file:
+        file.write("FAULT = None\n")
+    assert provenance.fingerprint.__wrapped__(tmp_path) != provenance.fingerprint()
+
+
+def test_results_of_earlier_code_fail_the_check_and_the_docs_say_so(monkeypatch, capsys):
+    for module in (results, census):
+        monkeypatch.setattr(module, "load", functools.partial(as_made_by_this_code, module.load))
+    assert publish.check() == 0
+    current = publish.pages()
+    monkeypatch.setattr(provenance, "fingerprint", lambda: "after an edit")
+    assert publish.check() == 1 and "`make census` is due on 4 stacks" in capsys.readouterr().out
+    changed = {path.name for path, text in publish.pages().items() if text != current[path]}
+    assert changed >= {"README.md", "compatibility.md"}
+
+
+def as_made_by_this_code(load, stack, code=FINGERPRINT):
+    record = load(stack)
+    return (
+        record | {"code": code} if "commit" in record else {name: own | {"code": code} for name, own in record.items()}
+    )
+
+
+def test_the_census_notices_a_refusal_that_is_no_known_limit():
+    entries = copy.deepcopy(census.load(census.STACKS[0]))
+    refusal = {"patched": census.REFUSED, "patched detail": "ValueError: vlfix: any words"}
+    entries["llava"]["cases"]["a text-only row"] |= refusal
+    assert ["no known limit" in problem for problem in census.problems(census.STACKS[0], entries)] == [True]
 
 
 def test_the_sample_shows_every_fault():
@@ -78,7 +110,8 @@ def test_the_audit_notices_a_fault_that_no_stack_shows():
     assert audit.problems(records) == ["sliding-cache shows on no stack"]
 
 
-def test_the_audit_notices_another_answer():
+@pytest.mark.parametrize("error", [0.01, float("nan")])
+def test_the_audit_notices_another_answer(error):
     records = copy.deepcopy(RECORDS)
-    records[STACK]["answers"]["llava"]["patched"][0] += 0.01
+    records[STACK]["answers"]["llava"]["patched"][1] += error
     assert audit.problems(records) == [f"{STACK}: llava gives another answer after patching"]

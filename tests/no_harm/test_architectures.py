@@ -1,4 +1,4 @@
-"""Models that vlfix has no business with, through what users do to any model."""
+"""Models that stock gets right, through what users do to any model."""
 
 import copy
 import functools
@@ -9,7 +9,12 @@ import pytest
 import torch
 import transformers
 from architectures import class_names, inputs_for, tiny
-from side_by_side import Seen, in_a_fork, see, stock_and_patched
+from sampling import sampled
+from side_by_side import Seen, assert_unharmed, in_a_fork, see, stock_and_patched
+from stacks import needs
+
+from vlfix._lab import shrinking
+from vlfix._lab.steps.plan import picture
 
 SAMPLE = ("llama", "gpt2", "mixtral", "gemma2", "t5", "bert", "esm", "vit", "whisper", "wav2vec2-conformer")
 
@@ -128,3 +133,26 @@ def test_every_architecture_that_can_be_shrunk():
     print(f"{len(complete)} of {len(kinds)} architectures took every step: {' '.join(complete)}")
     assert not harmed, ", ".join(harmed)
     assert len(complete) >= 100
+
+
+def _life_of_a_vlm(family):
+    """Two rows with an image each."""
+    model, processor = shrinking.tiny(family)
+    turn = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Hi"}]}
+    text = processor.apply_chat_template([turn], add_generation_prompt=True, tokenize=False)
+    images = [[picture(seed, (64, 64))] for seed in (0, 1)]
+    batch = processor(text=[text, text], images=images, add_special_tokens=False, return_tensors="pt")
+    tokens = model.generate(**batch, max_new_tokens=3, do_sample=False)
+    logits = _reloaded(model)(**batch).logits
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    model.train()(**batch, use_cache=False).logits.square().mean().backward()
+    return tokens, logits, [weight.grad for weight in model.parameters()]
+
+
+VLMS = ("llava", "llava_next", "qwen2_5_vl", "qwen3_vl", "gemma3", "internvl", "mistral3", "aya_vision")
+
+
+@pytest.mark.parametrize("family", sampled([(name,) for name in VLMS if name in shrinking.architectures()], 4))
+@needs(transformers=">=4.57")
+def test_a_vlm(family):
+    assert_unharmed(_life_of_a_vlm, family)

@@ -175,3 +175,26 @@ def test_resuming_a_text_model_in_its_first_epoch():
         return resumed.model.state_dict()
 
     assert_unharmed(program)
+
+
+@needs(trl=">=0.22,<1.9.1")
+def test_a_subclass_that_takes_one_steps_share_of_the_tokens_itself():
+    class Corrected(GRPOTrainer):
+        def _compute_loss(self, model, inputs):
+            count = inputs["num_items_in_batch"] / self.args.steps_per_generation
+            return super()._compute_loss(model, inputs | {"num_items_in_batch": count})
+
+    own = {"steps_per_generation": 2, "per_device_train_batch_size": 4, "optim": "sgd"}
+    assert_unharmed(lambda: weights_after(vision_trainer(Corrected, **own)))
+
+
+@needs(trl=">=0.24")
+def test_a_subclass_that_trims_its_completions_and_leaves_the_token_types():
+    class Trimming(GRPOTrainer):
+        def _compute_loss(self, model, inputs):
+            trimmed = {name: inputs[name][:, :3] for name in ("completion_ids", "completion_mask")}
+            types = inputs["token_type_ids"][:, -inputs["prompt_ids"].shape[1] - inputs["completion_ids"].shape[1] :]
+            return super()._compute_loss(model, inputs | trimmed | {"token_type_ids": types})
+
+    one_size = dataset().select([0, 0, 0, 0])
+    assert_unharmed(lambda: weights_after(vision_trainer(Trimming, one_size, family="gemma3")))

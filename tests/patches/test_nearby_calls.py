@@ -11,9 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 from vlfix._lab.families import present
 from vlfix._lab.families.parts import text_settings
-from vlfix._lab.models import build, logits, randomise_weights
+from vlfix._lab.models import build, randomise_weights
 from vlfix._lab.ranks import on_two_ranks
-from vlfix._lab.samples import padded, two_prompts
 from vlfix._lab.steps.alone import Reference
 from vlfix._lab.steps.plan import Plan
 
@@ -82,13 +81,6 @@ def layer_with_settings():
 
 def test_a_dict_that_a_layer_only_reads():
     assert_unharmed(layer_with_settings)
-
-
-@needs(transformers=">=5.3")
-def test_short_token_types_are_refused_by_name(patched):
-    batch = padded(two_prompts("qwen3_vl"))
-    with pytest.raises(ValueError, match="append a 0 to its token types"):
-        logits(build("qwen3_vl"), batch | {"mm_token_type_ids": batch["mm_token_type_ids"][:, :-2]})
 
 
 def is_tied(outer, **options):

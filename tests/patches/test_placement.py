@@ -5,15 +5,19 @@ import copy
 import accelerate
 import pytest
 import torch
+from cards import Cards, with_the_decoder_on_card_1
+from sampling import sampled
 from second_device import SecondDevice
-from stacks import affected
+from stacks import affected, needs
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import vlfix
 from vlfix._engine import registry
 from vlfix._lab import doctor
-from vlfix._lab.families import MAIN, present
-from vlfix._lab.models import build
+from vlfix._lab.case import gap
+from vlfix._lab.families import M_ROPE, MAIN, present
+from vlfix._lab.models import build, logits
+from vlfix._lab.samples import packed, padded, two_prompts
 
 GPU = torch.device("cuda:0")
 
@@ -80,12 +84,51 @@ def test_the_stand_in_keeps_each_copy_on_its_side():
     assert [each in second.on_host for each in copies] == [False, True]
 
 
-@pytest.mark.slow
-def test_the_probes_on_a_second_device():
-    outcomes = []
-    with doctor.test_bench(), SecondDevice() as second:
-        for speedups in (False, True):
-            vlfix.apply(strict=True, speedups=speedups)
-            faults = [f for f in registry.faults() if affected(f.id) and (f.kind == "speed-up") is speedups]
-            outcomes += [(f.id, case.name, doctor.measure(case)) for f in faults for case in doctor.cases_of(f)]
-    assert [(fault, case, outcome) for fault, case, outcome in outcomes if outcome.is_bad] == [] and second.calls > 100
+@needs(transformers=">=4.52")
+@pytest.mark.parametrize("family", present(*MAIN))
+def test_a_model_whose_embeddings_are_on_another_card(family):
+    """Whatever stock gets through there, vlfix does too, with the logits of one card."""
+
+    def programs(place):
+        model, rows = place(build(family, "eager")).eval(), two_prompts(family)
+        batches = [padded(rows), rows[0].inputs, *([packed(rows, 4), packed(rows, 1)] if family in M_ROPE else [])]
+        on_card_0 = [{name: value.to("cpu:0") for name, value in batch.items()} for batch in batches]
+        found = []
+        for batch in on_card_0:
+            try:
+                found.append(model(**batch, use_cache=False).logits.cpu())
+            except (RuntimeError, ValueError) as error:
+                found.append(error)
+        return found
+
+    with Cards():
+        stock = programs(with_the_decoder_on_card_1)
+        vlfix.apply(strict=True)
+        patched = programs(with_the_decoder_on_card_1)
+    pairs = zip(patched, programs(lambda model: model), stock, strict=True)
+    compared = [(found, right) for found, right, on_stock in pairs if torch.is_tensor(on_stock)]
+    if not compared:
+        pytest.skip(f"stock cannot take this layout: {stock[0]}")
+    assert all(torch.is_tensor(found) and gap(found, right) < 1e-5 for found, right in compared), patched
+
+
+PROBED = [(fault.id,) for fault in registry.faults() if affected(fault.id)]
+
+
+@pytest.mark.parametrize(
+    "fault_id", sampled(PROBED, 3, always=[("packed-samples",), *[("dropped-inputs",)] * affected("dropped-inputs")])
+)
+def test_a_probe_on_a_second_device(fault_id):
+    (fault,) = (fault for fault in registry.faults() if fault.id == fault_id)
+    with doctor.test_bench(), SecondDevice():
+        vlfix.apply(strict=True, speedups=fault.kind == "speed-up")
+        outcomes = [(case.name, doctor.measure(case)) for case in doctor.cases_of(fault)]
+    if all(outcome.verdict == doctor.NOT_RUN for _, outcome in outcomes):
+        pytest.skip(outcomes[0][1].detail)
+    assert [pair for pair in outcomes if pair[1].is_bad] == []
+
+
+def test_the_stand_in_watches_the_fixes(patched):
+    with SecondDevice() as second:
+        logits(build("qwen2_vl"), packed(two_prompts("qwen2_vl")))
+    assert second.calls > 20

@@ -20,20 +20,20 @@ import transformers.utils  # noqa: E402
 calls = []
 
 
-def _attend(q, k, v, softmax_scale, causal):
-    assert not causal or len(q) in (1, len(k))
+def _attend(q, k, v, softmax_scale, causal, window_size):
+    """As in flash-attn, the last query lines up with the last key, and a window of -1 has no limit on that side."""
+    ahead = torch.arange(len(k)) - torch.arange(len(k) - len(q), len(k))[:, None]
+    left, right = (len(k) + len(q) if size < 0 else size for size in window_size)
+    allowed = (ahead >= -left) & (ahead <= (0 if causal else right))
     q, k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1).transpose(0, 1) for x in (q, k, v))
-    is_causal = causal and q.shape[1] > 1
-    return torch.nn.functional.scaled_dot_product_attention(
-        q, k, v, is_causal=is_causal, scale=softmax_scale
-    ).transpose(0, 1)
+    return torch.nn.functional.scaled_dot_product_attention(q, k, v, allowed, scale=softmax_scale).transpose(0, 1)
 
 
 def flash_attn_func(
     q, k, v, dropout_p=0.0, softmax_scale=None, causal=False, window_size=(-1, -1), deterministic=False
 ):
     calls.append([q.shape[1]] * len(q))
-    return torch.stack([_attend(*row, softmax_scale, causal) for row in zip(q, k, v, strict=True)])
+    return torch.stack([_attend(*row, softmax_scale, causal, window_size) for row in zip(q, k, v, strict=True)])
 
 
 def flash_attn_varlen_func(
@@ -55,7 +55,7 @@ def flash_attn_varlen_func(
     )
     calls.append(cu_seqlens_q.diff().tolist())
     spans = zip(itertools.pairwise(cu_seqlens_q.tolist()), itertools.pairwise(cu_seqlens_k.tolist()), strict=True)
-    return torch.cat([_attend(q[a:b], k[c:d], v[c:d], softmax_scale, causal) for (a, b), (c, d) in spans])
+    return torch.cat([_attend(q[a:b], k[c:d], v[c:d], softmax_scale, causal, window_size) for (a, b), (c, d) in spans])
 
 
 class _AnyDevice(contextlib.nullcontext):

@@ -30,11 +30,11 @@ def arguments(recipe, in_bf16):
     [pytest.param(*cell, marks=() if cell in SAMPLE else pytest.mark.slow) for cell in GRID],
 )
 def test_the_step_is_that_of_one_sample_at_a_time(patched, recipe, is_lora, in_bf16):
-    options = {"is_lora": is_lora, "has_reference": True, "per_weight": not in_bf16}
+    options = {"is_lora": is_lora, "has_reference": True, "in_bf16": in_bf16}
     error = mixed_ranks.step_error(
         "pictures", lambda _: None, mixed_ranks.whole_weights, lambda: arguments(recipe, in_bf16), **options
     )
-    assert error < (0.05 if in_bf16 else 1e-3)
+    assert error < (mixed_ranks.MOST_TIMES_THE_ROUNDING if in_bf16 else 1e-3)
 
 
 @needs(trl=">=0.24")

@@ -76,17 +76,6 @@ def test_a_family_that_trl_carries_keeps_its_pixels_in_the_batch(patched, family
     assert {are_tickets(batch["pixel_values"]) for batch in batches_of(Plan(family, ["s", "w"]))} == {is_own}
 
 
-def test_edited_tickets_are_refused(patched):
-    with pytest.raises(ValueError, match="have been edited"):
-        batches_of(Plan("mllama", ["s", "w"]), lambda batch: batch.update(pixel_values=batch["pixel_values"] + 1))
-
-
-@needs(trl=">=0.24")
-def test_a_mix_that_the_model_cannot_take_is_refused(patched):
-    with pytest.raises(ValueError, match=r"cross_attention_mask.*Give every row a picture"):
-        take_step(Plan("mllama", ["s", "-"]))
-
-
 @needs(trl=">=1.10")
 def test_a_rollout_func_may_leave_the_pictures_out():
     def without_pictures(trainer):

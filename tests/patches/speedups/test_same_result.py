@@ -142,15 +142,15 @@ def test_layers_that_keep_their_keywords_from_attention_share_no_prompt():
     assert ("no keywords" in vlfix.status()["shared-prompt"].reason) is transformers.__version__.startswith("4.53")
 
 
-def test_a_folded_row_that_reaches_plain_attention_stops_the_run():
+def test_a_folded_row_that_reaches_plain_attention_is_scored_again_unfolded():
     def with_a_hook(trainer):
         def forget(_, args, kwargs):
-            return args, {name: None if name in ("vlfix_fold", "attention_mask") else kwargs[name] for name in kwargs}
+            return args, kwargs | {"vlfix_fold": None, "attention_mask": None} if "vlfix_fold" in kwargs else kwargs
 
-        trainer.model.model.language_model.layers[0].self_attn.register_forward_pre_hook(forget, with_kwargs=True)
+        trainer.model.model.language_model.layers[1].self_attn.register_forward_pre_hook(forget, with_kwargs=True)
 
-    with pytest.raises(RuntimeError, match="cannot share prompts"):
-        run(True, "llava", prepare=with_a_hook)
+    work_saved("llava", prepare=with_a_hook)
+    assert "keeps the shared layout" in vlfix.status()["shared-prompt"].reason
 
 
 def test_a_call_outside_a_trainer_keeps_its_bits_and_its_work():

@@ -1,9 +1,10 @@
 """Notes each row's media once the prompts are final, and which kinds of media the other ranks have."""
 
+import itertools
 from typing import Any
 
 from vlfix._engine.call import Call
-from vlfix._seams.trainers.adapters import AtTrainer, sees_images, state_of
+from vlfix._seams.trainers.adapters import AtTrainer, InOverrides, sees_images, state_of
 from vlfix._seams.trainers.rollout import FOLLOW_ROLLOUTS, Rollout, current_rollout
 from vlfix._seams.trainers.rows import images_of
 from vlfix._seams.trainers.samples import sample_of
@@ -35,8 +36,32 @@ def _note_the_samples(call: Call) -> Any:
     share_kinds(rollout)
     result = call.run()
     rollout.is_sampled = True
+    for ids, sample in zip(_ids_of_rows(result), rollout.samples, strict=False):
+        rollout.samples_by_ids.setdefault(ids, []).append(sample)
     return result
 
 
-PLAN = (*FOLLOW_ROLLOUTS, AtTrainer("planning", around=_note_the_samples, order=-90))
+def _ids_of_rows(result: Any) -> list[tuple[tuple[int, ...], tuple[int, ...]]]:
+    """`_generate` returns the prompts' ids and then the completions'."""
+    parts = result[:2] if isinstance(result, tuple) else ()
+    if len(parts) < 2 or not all(isinstance(rows, list) and rows and isinstance(rows[0], list) for rows in parts):
+        return []
+    return [(tuple(prompt), tuple(completion)) for prompt, completion in zip(*parts, strict=False)]
+
+
+def _follow_the_rows(call: Call, result: Any) -> Any:
+    """An override may sort the prompts, sample them in parts, or sample some again. Their ids say where each went."""
+    if rollout := current_rollout(call.instance):
+        rows, known = _ids_of_rows(result), rollout.samples_by_ids
+        if rows and all(ids in known for ids in rows):
+            equals = {ids: itertools.cycle(known[ids]) for ids in rows}
+            rollout.samples = [next(equals[ids]) for ids in rows]
+    return result
+
+
+PLAN = (
+    *FOLLOW_ROLLOUTS,
+    AtTrainer("planning", around=_note_the_samples, order=-90),
+    InOverrides("planning", after=_follow_the_rows, only_on={"trl": ">=0.24"}),
+)
 """Fills in `Rollout.samples` and `TrainerState.kinds`."""

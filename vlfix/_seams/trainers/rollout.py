@@ -34,6 +34,8 @@ class Rollout:
     has_own_route: bool = False
     is_carried: Callable[[Mapping[str, Any]], bool] | None = None
     """Set where only the processor's output for these very rows can tell whether TRL's route will carry it."""
+    has_tickets_for_the_loss: bool = False
+    """The trainer has asked its processor for the loss's inputs, and was given tickets."""
     needs_route_for_tools: bool = False
     """TRL's route will do only for as long as no tool returns an image."""
     first_turn: list[tuple[list[int], int]] = field(default_factory=list)
@@ -41,6 +43,8 @@ class Rollout:
     encoded_rows: int = 0
     blank_rows: dict[Module, tuple[int, int]] = field(default_factory=dict)
     """While `generate` runs with some: how many rows are real, and the columns of padding that they gained."""
+    samples_by_ids: dict[tuple[tuple[int, ...], tuple[int, ...]], list[Sample]] = field(default_factory=dict)
+    """The sample behind each prompt and completion that has been sampled."""
     stubs: dict[Sample, Any] = field(default_factory=dict)
     stop_tokens: Sequence[int] = ()
     """Those at which `generate` may end a row, for as long as a fix is there to end its completion too."""

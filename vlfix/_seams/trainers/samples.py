@@ -29,6 +29,14 @@ class Sample:
     def kinds(self) -> frozenset[str]:
         return frozenset(filter(self.media, KINDS))
 
+    def with_images(self, images: Sequence[Any]) -> "Sample":
+        """Puts these in the places of its own. It stays as it is if their number differs."""
+        if not images or len(images) != len(self.media("image")):
+            return self
+        if isinstance(self.prompt, str):
+            return replace(self, images=list(images))
+        return replace(self, prompt=_filled(self.prompt, images, _is_an_image))
+
     def snapshot(self) -> "Sample":
         """A copy that stays as it is when a reward draws on an image, closes it, or adds to the prompt."""
         return replace(self, prompt=_copied(self.prompt), images=_copied(self.images))
@@ -56,17 +64,25 @@ def _is_empty_slot(part: Any) -> bool:
     }
 
 
+def _is_an_image(part: Any) -> bool:
+    return isinstance(part, dict) and str(part.get("type")).removesuffix("_url") == "image"
+
+
+def _filled(turns: Sequence[dict[str, Any]], images: Sequence[Any], is_a_place: Callable[[Any], bool]) -> list[Any]:
+    left = list(images)
+
+    def filled(part: Any) -> Any:
+        return {"type": "image", "image": left.pop(0)} if left and is_a_place(part) else part
+
+    return [turn | {"content": list(map(filled, turn["content"]))} if turn.get("content") else turn for turn in turns]
+
+
 def sample_of(prompt: Any, images: Sequence[Any], **options: Any) -> Sample:
     """`images` are a column's. They fill the prompt's empty slots, or else open its first user turn."""
     if not isinstance(prompt, list):
         return Sample(prompt or "", images)
     is_marked = any(part.get("type") == "image" for part in _parts(prompt))
-    turns, left = in_parts(prompt, 0 if is_marked else len(images)), list(images)
-
-    def filled(part: Any) -> Any:
-        return {"type": "image", "image": left.pop(0)} if left and _is_empty_slot(part) else part
-
-    turns = [turn | {"content": list(map(filled, turn["content"]))} if turn.get("content") else turn for turn in turns]
+    turns = _filled(in_parts(prompt, 0 if is_marked else len(images)), images, _is_empty_slot)
     return Sample(turns, options={"add_generation_prompt": True} | options)
 
 

@@ -1,0 +1,370 @@
+"""Each refusal has three proofs: stock is wrong on that call, vlfix refuses it, and its nearest right neighbour passes.
+
+A case takes one flag, which turns the right call into the wrong one, and returns its distance from a reference.
+"""
+
+import ast
+import contextlib
+import functools
+import importlib.util
+import sys
+import tempfile
+import traceback
+import warnings
+from dataclasses import dataclass, field
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from stacks import has
+
+import vlfix
+from vlfix._lab.case import TOLERANCE, gap, relative_gap
+from vlfix._lab.families.parts import FIRST_WORD, IMAGE
+from vlfix._lab.models import build, logits
+from vlfix._lab.ranks import on_two_ranks
+from vlfix._lab.samples import Clip, Picture, packed, padded, samples, two_prompts
+from vlfix.patches.positions.packed_samples_probe import alone
+
+if importlib.util.find_spec("trl"):
+    from edits import CHANGING, HABITS, POINTS
+    from tool_calls import tool_step_error
+
+    from vlfix._lab.resuming import trainer_in, weights
+    from vlfix._lab.steps.alone import Reference
+    from vlfix._lab.steps.judge import judge
+    from vlfix._lab.steps.plan import Plan
+    from vlfix._lab.steps.recorded import take_step
+    from vlfix._lab.training import RecordingTrainer, dataset
+
+ROOT = Path(vlfix.__file__).parent
+
+
+@dataclass(frozen=True)
+class Refusal:
+    case: object
+    site: str
+    """The function that refuses, as `file:function`."""
+    words: str
+    releases: dict = field(default_factory=dict)
+
+
+REFUSALS = []
+
+
+def refusal(site, words, **releases):
+    return lambda case: REFUSALS.append(Refusal(case, site, words, releases)) or case
+
+
+def last_logits_error(family, rows, batch):
+    right = torch.cat([logits(build(family), row.inputs)[:, -1] for row in rows])
+    return gap(logits(build(family), batch)[:, -1], right)
+
+
+def without_one_placeholder(rows, is_wrong):
+    batch = padded(rows)
+    if is_wrong:
+        batch["input_ids"][0, (batch["input_ids"][0] == IMAGE).nonzero()[0]] = FIRST_WORD
+    return batch
+
+
+@refusal("merger_mismatch:_compare_totals", "placeholders", transformers=">=4.46")
+def a_dummy_image_before_a_real_one(is_wrong):
+    """After it, the dummy's features are simply left over. Newer releases reject both orders themselves."""
+    rows = samples("idefics3", [1, Picture(), 2], [6])
+    pixels = rows[0].inputs["pixel_values"]
+    batch = padded(rows)
+    batch["pixel_values"] = torch.cat([pixels, -pixels * has(transformers="<5.20")])
+    if is_wrong:
+        batch["pixel_values"] = torch.cat([pixels, -pixels])
+        rows, batch = rows[::-1], {name: value.flip(0) for name, value in batch.items()}
+    return last_logits_error("idefics3", rows, batch)
+
+
+@refusal("merger_mismatch:check_rows", "image tiles", transformers=">=4.46")
+def rows_that_trade_images(is_wrong):
+    rows = samples("idefics3", [Picture(), 1, Picture(), 2], [3, Picture(), 2])
+    batch = padded(rows)
+    batch["pixel_values"] = batch["pixel_values"].flip(0) if is_wrong else batch["pixel_values"]
+    return last_logits_error("idefics3", rows, batch)
+
+
+@refusal("_merger_copies:scatter_when_compiling", "do not match")
+def a_lost_placeholder_in_a_compiled_copy(is_wrong):
+    model, ids = build("outside"), torch.tensor([[20, *[IMAGE] * 4]])
+    parts = {"inputs_embeds": torch.zeros(1, 5, 48), "image_hidden_states": torch.ones(1, 4, 48)}
+    right = model.inputs_merger(ids, **parts)
+    torch._dynamo.reset()
+    merge = torch.compile(lambda ids: model.inputs_merger(ids, **parts), backend="eager")
+    return gap(merge(ids.index_fill(1, torch.tensor([1]), FIRST_WORD) if is_wrong else ids), right)
+
+
+@refusal("_mergers:scatter_checked", "features for", transformers="==4.46.1")
+def a_lost_placeholder_in_llava(is_wrong):
+    rows = samples("llava", [1, Picture(), Picture(), 2], [3, Picture(), 2])
+    right = logits(build("llava"), padded(rows[::-1]))[:, -1].flip(0)
+    return gap(logits(build("llava"), without_one_placeholder(rows, is_wrong))[:, -1], right)
+
+
+@refusal("mask_length:check_lengths", "one mask entry for each id")
+def a_longer_mask(is_wrong):
+    (row,) = samples("qwen2_vl", [2, Picture(), 3])
+    mask = torch.ones(1, len(row.ids) + is_wrong).long()
+    return gap(logits(build("qwen2_vl"), row.inputs | {"attention_mask": mask}), alone(build("qwen2_vl"), [row]))
+
+
+@refusal("mask_length:check_token_types", "append a 0", transformers=">=5.3")
+def short_token_types(is_wrong):
+    batch = padded(rows := two_prompts("qwen3_vl"))
+    batch["mm_token_type_ids"] = batch["mm_token_type_ids"][:, : -2 if is_wrong else None]
+    return last_logits_error("qwen3_vl", rows, batch)
+
+
+def kernels_that_keep_samples_apart(model):
+    """Stand-ins for those of fla and causal-conv1d, which need a GPU."""
+    modeling = sys.modules[type(model).__module__]
+    convolve, scan = modeling.causal_conv1d_fn, modeling.torch_chunk_gated_delta_rule
+
+    def convolve_each(states, *args, seq_idx=None, activation=None, **_):
+        parts = [states] if seq_idx is None else states.split(seq_idx[0].bincount().tolist(), 2)
+        return torch.cat([convolve(part, *args, activation=activation) for part in parts], 2)
+
+    def scan_each(*states, g, beta, cu_seqlens=None, use_qk_l2norm_in_kernel=False, **_):
+        sizes = [g.shape[1]] if cu_seqlens is None else cu_seqlens.diff().tolist()
+        parts = zip(*(own.split(sizes, 1) for own in (*states, g, beta)), strict=True)
+        return torch.cat([scan(*own, use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel)[0] for own in parts], 1), None
+
+    return mock.patch.multiple(modeling, causal_conv1d_fn=convolve_each, torch_chunk_gated_delta_rule=scan_each)
+
+
+def linear_pack_error(has_boundaries, has_kernels):
+    model, rows = build("qwen3_5"), samples("qwen3_5", [5], [4])
+    right, pack = alone(model, rows), packed(rows, 1)
+    if has_boundaries:
+        pack |= {"cu_seq_lens_q": torch.tensor([0, 5, 9]).int(), "seq_idx": torch.tensor([[0] * 5 + [1] * 4]).int()}
+    with kernels_that_keep_samples_apart(model) if has_kernels else contextlib.nullcontext():
+        return gap(logits(model, pack), right)
+
+
+@refusal("packed_samples:_keep_apart", "linear attention", transformers=">=5.17")
+def a_linear_pack_without_boundaries(is_wrong):
+    return linear_pack_error(not is_wrong, has_kernels=True)
+
+
+@refusal("packed_samples:_keep_apart", "linear attention", transformers=">=5.17")
+def a_linear_pack_without_the_kernels(is_wrong):
+    return linear_pack_error(True, has_kernels=not is_wrong)
+
+
+@refusal("packed_samples:_keep_apart", "cannot keep these packed samples apart", transformers=">=4.53")
+def a_cached_pack_that_outgrows_its_window(is_wrong):
+    model, rows = build("qwen2_vl", "sdpa"), samples("qwen2_vl", [5], [4])
+    config = model.model.language_model.config
+    config.use_sliding_window, config.sliding_window = True, 3 if is_wrong else 8
+    return gap(logits(model, packed(rows), use_cache=True), alone(model, rows))
+
+
+@refusal("packed_samples:_in_one_graph", "within one graph", transformers=">=4.53")
+def a_masked_pack_in_one_graph(is_wrong):
+    model = build("qwen2_vl", "eager").model.language_model.eval()
+    rows = samples("qwen2_vl", *([[5], [4]] if is_wrong else [[9]]))
+
+    def hidden(forward, pack):
+        mask = torch.ones_like(pack["input_ids"])
+        return forward(pack["input_ids"], mask, pack["position_ids"], use_cache=False)[0]
+
+    torch._dynamo.reset()
+    found = hidden(torch.compile(model, backend="eager", fullgraph=True), packed(rows))
+    return gap(found, torch.cat([hidden(model, packed([row])) for row in rows], 1))
+
+
+@refusal("packed_samples:separate_samples", "ambiguous", transformers=">=4.49")
+def a_pack_with_a_bare_video(is_wrong):
+    """Alone, that video might be a pack or not, and gets a warning."""
+    model, rows = build("qwen2_5_vl"), samples("qwen2_5_vl", [3], [Clip(3, 2, 2, 0.125), 2])
+    model, bare = getattr(model.model, "language_model", model.model), rows[1]
+    bare.ids, bare.kinds = bare.ids[1:], bare.kinds[1:]
+    bare.places = [tuple(value - 1 for value in place) for place in bare.places[1:]]
+
+    def hidden(rows, **more):
+        return model(packed(rows)["input_ids"], position_ids=packed(rows)["position_ids"], use_cache=False, **more)[0]
+
+    rows, length = rows if is_wrong else [bare], len(bare.ids)
+    causal = torch.full((1, 1, length, length), -1e9).triu(1)
+    return gap(hidden(rows)[:, -length:], hidden([bare], attention_mask=causal))
+
+
+@refusal("ignored_images:watch_the_model", "ignores the `images` column", trl=">=0.20,<0.24")
+def a_column_that_this_trl_ignores(is_wrong):
+    return RecordingTrainer("llava", dataset(column="images" if is_wrong else "image")).run().loss_error()
+
+
+@refusal("ignored_images:refuse_empty_cells", "some rows have none", trl=">=0.20,<0.24")
+def an_empty_cell(is_wrong):
+    return RecordingTrainer("llava", dataset((1, 1, 1, None if is_wrong else 1), "image")).run().loss_error()
+
+
+@refusal("prompt_truncation:_check", "would cut", trl=">=0.20,<0.26")
+def a_limit_below_the_prompts_length(is_wrong):
+    return RecordingTrainer("qwen2_5_vl", max_prompt_length=4 if is_wrong else 200).run().loss_error()
+
+
+@refusal("dropped_inputs:_check_room_for_two", "room for one picture", trl=">=0.24")
+def two_images_for_blip(is_wrong):
+    return judge(Plan("blip-2", ["sw" if is_wrong else "w", "t"])).worst
+
+
+@refusal("continuation:along_the_batch", "Give every row a picture", trl=">=0.24")
+def a_text_only_row_for_mllama(is_wrong):
+    return judge(Plan("mllama", ["s", "-" if is_wrong else "w"])).worst
+
+
+def edited_step_error(family, edit):
+    return judge(Plan(family, ["s", "w"], subclass=functools.partial(POINTS["loss"], edit))).worst
+
+
+@refusal("tickets:stubs_of", "are not pixels", trl=">=0.20")
+def edited_tickets(is_wrong):
+    return edited_step_error("mllama", CHANGING["scale"] if is_wrong else dict)
+
+
+@refusal("redeeming:_redeem", "same rows as `input_ids`", trl=">=0.20")
+def tickets_of_other_rows(is_wrong):
+    def subclass(cls):
+        class Direct(cls):
+            def _compute_loss(self, model, inputs):
+                model(input_ids=inputs["prompt_ids"], pixel_values=inputs["pixel_values"][: 1 if is_wrong else None])
+                return super()._compute_loss(model, inputs)
+
+        return Direct
+
+    return judge(Plan("mllama", ["s", "s"], has_one_question=True, subclass=subclass)).worst
+
+
+def with_another_last_token(batch):
+    ids = batch["prompt_ids"].clone()
+    ids[:, -1] += 1
+    return batch | {"prompt_ids": ids}
+
+
+@refusal("continuation:_by_token", "cannot be worked out", trl=">=0.20")
+def an_edited_prompt_for_mllama(is_wrong):
+    return edited_step_error("mllama", with_another_last_token if is_wrong else dict)
+
+
+@refusal("continuation:_check_markers", "image tokens, but", trl=">=0.20")
+def a_prompt_that_lost_its_markers(is_wrong):
+    def blanked(batch):
+        return batch | {"prompt_ids": batch["prompt_mask"] * 40}
+
+    return edited_step_error("mllama", blanked if is_wrong else dict)
+
+
+@refusal("own_route:_check_arrival", "takes no pictures", trl=">=0.20")
+def a_forward_that_drops_the_images(is_wrong):
+    def subclass(cls):
+        class Dropping(cls):
+            def _compute_loss(self, model, inputs):
+                def forward(pixel_values, **others):
+                    return model(**others, pixel_values=None if is_wrong else pixel_values)
+
+                return super()._compute_loss(forward, inputs)
+
+        return Dropping
+
+    return judge(Plan("mllama", ["s", "w"], subclass=subclass)).worst
+
+
+@refusal("_later_images:_check_the_mask", "an earlier turn", transformers=">=5.27", trl=">=1.20")
+def a_tools_image_after_another_in_molmo(is_wrong):
+    return tool_step_error("molmo2", "s s" if is_wrong else "- -")
+
+
+@refusal("tool_images:_after_a_tool", "forgets a prompt's video", trl=">=1.20")
+def a_tools_image_after_a_video(is_wrong):
+    return tool_step_error("qwen2_5_vl", "v v" if is_wrong else "s s")
+
+
+@refusal("resume_weights:_refuse", "unloaded", trl=">=0.20")
+def a_checkpoint_that_lacks_weights(is_wrong):
+    with tempfile.TemporaryDirectory() as folder:
+        (first := trainer_in(folder, "llava", "new", save_steps=1)).train()
+        path = f"{folder}/checkpoint-1/adapter_model.safetensors"
+        kept = {key: value.clone() for key, value in load_file(path).items() if not (is_wrong and "layers.1" in key)}
+        save_file(kept, path, {"format": "pt"})
+        (resumed := trainer_in(folder, "llava", "new"))._load_from_checkpoint(f"{folder}/checkpoint-1")
+    return gap(weights(resumed.model), weights(first.model))
+
+
+def ddp_gradient_error(finds_unused, _rank):
+    def gradient(is_on):
+        settings = {"gradient_checkpointing": is_on, "gradient_checkpointing_kwargs": {"use_reentrant": True}}
+        settings |= {"ddp_find_unused_parameters": finds_unused, "per_device_train_batch_size": 4}
+        torch.manual_seed(0)
+        return RecordingTrainer("llava", adapters="text", **settings).run().recorder.steps[0]
+
+    return relative_gap(gradient(True), gradient(False))
+
+
+@refusal("checkpointing_mode:let_ddp_find_them", "DDP cannot find unused weights", trl=">=0.20")
+def unused_weights_under_reentrant_checkpointing(is_wrong):
+    return max(on_two_ranks(functools.partial(ddp_gradient_error, is_wrong)))
+
+
+def sharded_blind_pass_error(is_wrong, _rank):
+    import fsdp
+
+    settings = fsdp.arguments(2) | {"use_cpu": False}
+    plan = Plan(
+        "qwen2_5_vl",
+        ["s", "w", "-" if is_wrong else "t", "s"],
+        settings=settings,
+        subclass=HABITS["pass without images"],
+    )
+    seen, reference = take_step(plan), Reference(plan)
+    return max(gap(seen.loss[draw], reference.logps(row, draw)) for draw, row in seen.rows.items())
+
+
+@refusal("imageless_rank:_leaves_its_images_out", "without their images", trl=">=0.24", torch=">=2.9")
+def a_pass_without_images_beside_text_only_rows(is_wrong):
+    return max(on_two_ranks(functools.partial(sharded_blind_pass_error, is_wrong)))
+
+
+@pytest.mark.parametrize("entry", REFUSALS, ids=lambda entry: entry.case.__name__)
+def test_a_refusal(entry):
+    if not has(**entry.releases):
+        pytest.skip(f"needs {entry.releases}")
+    stock = None
+    with contextlib.suppress(Exception):  # a crash on stock is proof enough, since the neighbour runs the same code
+        stock = entry.case(True)
+    assert stock is None or stock >= TOLERANCE, "stock gets this call right"
+    vlfix.apply(strict=True)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        assert entry.case(False) < TOLERANCE
+    with pytest.raises((ValueError, RuntimeError), match=f"vlfix: .*{entry.words}") as caught:
+        entry.case(True)
+    file, function = entry.site.split(":")
+    frames = "".join(traceback.format_exception(caught.value))
+    assert "_assert_async" in frames or (f"{file}.py" in frames and f"in {function}" in frames)
+
+
+# These need vLLM. `tests/integrations/vllm` has their proofs.
+WITH_VLLM = {"vllm_markers:in_the_request", "vllm_prompts:_check_lengths", "vllm_prompts:_check"}
+WITH_VLLM |= {"vllm_prompts:_refuse_videos", "vllm_prompts:place_the_features"}
+
+
+def refusing_functions():
+    paths = [path for folder in ("patches", "_seams") for path in (ROOT / folder).rglob("*.py")]
+    for path in [path for path in paths if not path.stem.endswith("_probe")]:
+        for function in [node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.FunctionDef)]:
+            calls = [node.exc for node in ast.walk(function) if isinstance(node, ast.Raise)]
+            asserts = [node for node in ast.walk(function) if getattr(node, "id", "") == "assert_in_graph"]
+            if asserts or any(isinstance(call, ast.Call) for call in calls):
+                yield f"{path.stem}:{function.name}"
+
+
+def test_every_refusal_has_its_proofs():
+    assert set(refusing_functions()) == {entry.site for entry in REFUSALS} | WITH_VLLM

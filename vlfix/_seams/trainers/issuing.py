@@ -1,0 +1,127 @@
+"""Answers the trainer's calls to its processor with ids and tickets, in a rollout that takes vlfix's route."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from vlfix._engine.call import Call
+from vlfix._engine.stack import is_loaded_within
+from vlfix._seams.trainers import tickets
+from vlfix._seams.trainers.encoder import encoder_of
+from vlfix._seams.trainers.encodings import is_rectangular, token_fields
+from vlfix._seams.trainers.rollout import OWN_ROUTE, Rollout, at_processor
+from vlfix._seams.trainers.rows import in_parts
+from vlfix._seams.trainers.samples import Sample
+
+_LOSS_SIDE = {"images", "text", "padding", "return_tensors"}
+_PER_CALL = ("conversation", "conversations", "text", "images", "self", "return_tensors")
+
+
+def stub_of(rollout: Rollout, sample: Sample) -> tickets.Stub:
+    if sample not in rollout.stubs:
+        rollout.stubs[sample] = tickets.Stub(encoder_of(rollout.trainer), sample.snapshot())
+    return rollout.stubs[sample]
+
+
+def issue(rollout: Rollout, samples: Sequence[Sample]) -> Any:
+    return rollout.trainer._prepare_input(tickets.tickets_for([stub_of(rollout, sample) for sample in samples]))
+
+
+def _encode_once(rollout: Rollout, samples: Sequence[Sample], whole: Any = None) -> list[list[int]]:
+    """Encodes the rows that `generate` is about to get, and keeps that encoding for it. Returns their ids."""
+    stubs = [stub_of(rollout, sample) for sample in samples]
+    encoded = stubs[0].encoder.encode([stub.sample for stub in stubs], with_text_rows=True, whole=whole)
+    stubs[0].encoding = [stub.number for stub in stubs], encoded
+    return [encoded.tokens[stub.sample]["input_ids"].tolist() for stub in stubs]
+
+
+def _is_the_trainers_call(rollout: Rollout) -> bool:
+    """What a `rollout_func` asks of the processor is the user's own business."""
+    return rollout.is_sampled or getattr(rollout.trainer, "rollout_func", None) is None
+
+
+def is_ours(rollout: Rollout) -> bool:
+    return rollout.has_own_route and _is_the_trainers_call(rollout)
+
+
+def _adopt(rollout: Rollout, samples: Sequence[Sample]) -> None:
+    """They come all at once, or, with environments, one by one. What is encoded after that is a tool's."""
+    if len(samples) == len(rollout.samples) and not getattr(rollout.trainer, "tools", None):
+        rollout.encoded_rows = 0
+    if (end := rollout.encoded_rows + len(samples)) <= len(rollout.samples):
+        rollout.samples[rollout.encoded_rows : end], rollout.encoded_rows = samples, end
+
+
+def _options(call: Call) -> dict[str, Any]:
+    return {name: value for name, value in call.by_name().items() if name not in _PER_CALL}
+
+
+def _stock_output(rollout: Rollout, call: Call, rows: int) -> Any:
+    """Makes the trainer's own call, and takes vlfix's route unless TRL's will carry the output. None if it fails."""
+    is_carried, rollout.is_carried = rollout.is_carried, None  # the chat template calls the processor in its turn
+    # Rows that are encoded one by one are joined afterwards, so they must all take one route.
+    try:
+        output = call.run() if rows == len(rollout.samples) else None
+    except Exception:  # stock ends here. If the rows themselves are at fault, vlfix's route raises the same error
+        output = None
+    rollout.is_carried = is_carried
+    rollout.has_own_route = output is None or not (is_carried and is_carried(output))
+    return output
+
+
+def _is_in_doubt(rollout: Rollout) -> bool:
+    return bool(rollout.is_carried) and not rollout.has_own_route and _is_the_trainers_call(rollout)
+
+
+def _ids_from_the_template(rollout: Rollout, call: Call) -> Any:
+    is_batch = call.get("tokenize") and call.get("return_dict") and isinstance(call.args[1][0], list)
+    if not is_batch or rollout.is_sampled or not (is_ours(rollout) or _is_in_doubt(rollout)):
+        return call.run()
+    from transformers import BatchFeature
+
+    samples = [Sample(in_parts(turns), options=_options(call)) for turns in call.args[1]]
+    _adopt(rollout, samples)
+    output = _stock_output(rollout, call, len(samples)) if _is_in_doubt(rollout) else None
+    # TRL hands `generate` all inputs, uncut. Where only the loss needs tickets, a second encoding is spared.
+    if not rollout.has_own_route or (output and is_rectangular(output) and not getattr(rollout.trainer, "tools", None)):
+        return output
+    rows = [{"input_ids": ids, "attention_mask": [1] * len(ids)} for ids in _encode_once(rollout, samples)]
+    pad_id = call.instance.tokenizer.pad_token_id if call.get("padding") else None
+    fields = token_fields(rows, pad_id, call.get("return_tensors") == "pt")
+    return BatchFeature(fields | {"pixel_values": issue(rollout, samples)})
+
+
+def _ids_from_the_processor(rollout: Rollout, call: Call) -> Any:
+    images, texts = call.kwargs.get("images"), call.kwargs.get("text")
+    if not isinstance(images, list) or len(images) != len(rollout.samples):
+        return call.run()
+    output = _stock_output(rollout, call, len(images)) if _is_in_doubt(rollout) else None
+    if not is_ours(rollout):
+        return call.run() if output is None else output
+    from transformers import BatchFeature
+
+    if not any(texts or ()):  # online DPO wants only the media
+        return BatchFeature({"pixel_values": issue(rollout, rollout.samples)})
+    if call.kwargs.keys() == _LOSS_SIDE and rollout.is_sampled:
+        # These need not be the rollout's images: a subclass may sample from noisy ones, and train on clean ones.
+        rollout.has_tickets_for_the_loss = True
+        samples = [sample.with_images(own or ()) for sample, own in zip(rollout.samples, images, strict=True)]
+        return BatchFeature({"pixel_values": issue(rollout, samples)})
+    if call.kwargs.keys() == _LOSS_SIDE and is_loaded_within("trl", "<0.25"):
+        return BatchFeature({})  # TRL 0.24 asks before it samples. The scoring calls will get their tickets
+    if rollout.is_sampled:
+        return call.run() if output is None else output
+    shown = [[image for image in own or () if image is not None] for own in images]
+    samples = [Sample(text, own, _options(call)) for text, own in zip(texts or (), shown, strict=True)]
+    _adopt(rollout, samples)
+    call.set("images", shown)
+    output = call.run() if output is None else output
+    if call.get("return_tensors") == "pt":
+        _encode_once(rollout, samples, whole=output)
+    ids = {name: output[name] for name in ("input_ids", "attention_mask")}
+    return BatchFeature(ids | {"pixel_values": issue(rollout, samples)})
+
+
+ISSUE_TICKETS = (
+    *at_processor("apply_chat_template", _ids_from_the_template, OWN_ROUTE),
+    *at_processor("__call__", _ids_from_the_processor, OWN_ROUTE),
+)
