@@ -20,18 +20,17 @@ _TILES_IN_USE = "_vlfix_tiles_in_use"
 """An attribute of the ids, where the last rows have dummy images: how many tiles come before those, and of how many."""
 
 
-def _compare_totals(call: Call, in_graph: bool = False) -> None:
-    slots, features = placeholders(call.instance, call.get("input_ids")), call.get("image_hidden_states")
-    features = call.get("image_features") if features is None else features
+def _compare_totals(call: Call, drops_spare_features: bool = False, in_graph: bool = False) -> None:
+    ids, features = call.get("input_ids"), call.get("image_hidden_states")
+    slots, features = placeholders(call.instance, ids), call.get("image_features") if features is None else features
     if slots is None or holds_no_values(slots) or slots.shape[-1] == 1 or not hasattr(features, "shape"):
         return
     found, wanted = slots.sum(), feature_count(features)
-    if not in_graph:
-        used, total = getattr(call.get("input_ids"), _TILES_IN_USE, (1, 1))
-        wanted = wanted * used // total if found < wanted else wanted
     if in_graph:
-        assert_in_graph((found == wanted) | (found == 0), MISMATCH)
-    elif int(found) not in (wanted, 0):  # cached steps pass features and hold no placeholder
+        return assert_in_graph((found == wanted) | (found == 0), MISMATCH)
+    # Cached steps and dummy images give features that no placeholder asks for.
+    used, total = getattr(ids, _TILES_IN_USE, (1, 1))
+    if int(found) not in ((wanted, wanted * used // total, 0) if drops_spare_features else (wanted,)):
         raise ValueError(
             f"vlfix: the images give {wanted} features, but the rows hold {slots.sum(-1).tolist()} placeholders. "
             + CAUSE
@@ -45,11 +44,11 @@ def check_totals(call: Call) -> None:
 
 
 def check_totals_in_graph(call: Call) -> None:
-    _compare_totals(call, in_graph=is_compiling())
+    _compare_totals(call, drops_spare_features=True, in_graph=is_compiling())
 
 
 def check_totals_between_graphs(call: Call) -> None:
-    _UNCOMPILED["compare"](call)
+    _UNCOMPILED["compare"](call, drops_spare_features=True)
 
 
 def explain_a_failure(call: Call) -> Any:

@@ -16,7 +16,7 @@ _KERNEL = re.compile(r".*chunk_\w*(delta|kda)\w*|causal_conv1d_fn")
 
 def _is_a_fallback(kernel: Any) -> bool:
     """Newer releases choose the kernel in a decorator, which `kernels` may turn into a module."""
-    function = getattr(type(kernel), "forward", kernel)
+    function = getattr(getattr(kernel, "forward", None), "__func__", kernel)  # a hub kernel replaces that `forward`
     inside = inspect.getclosurevars(function).nonlocals if inspect.isfunction(function) else {}
     if (chosen := inside.get("implementation") or inside.get("func")) is not None:
         return _is_a_fallback(chosen)

@@ -7,7 +7,7 @@ from typing import Any
 
 from vlfix._engine.call import Call
 from vlfix._engine.records import EachClass, Fault, Signature
-from vlfix._seams.forward import ATTENTION_OUTPUTS
+from vlfix._seams.forward import ATTENTION_OUTPUTS, is_compiling
 from vlfix._seams.models import Module, Overlay, names_used
 from vlfix._seams.subject import built_on
 
@@ -22,7 +22,7 @@ def _is_replaced(attention: Module) -> bool:
 def accept_two_values(call: Call) -> None:
     """The third value is the KV cache, which the attention has updated in place."""
     layer = call.instance
-    if not _is_replaced(layer.self_attn):
+    if is_compiling() or not _is_replaced(layer.self_attn):  # the look at its code would break the graph
         return
 
     def attend(*args: Any, **kwargs: Any) -> Any:

@@ -11,7 +11,7 @@ from stacks import needs
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
 from torch.utils.checkpoint import checkpoint
 
-from vlfix._lab.models import build, enable_checkpointing, in_tower, noise
+from vlfix._lab.models import build, enable_checkpointing, in_tower, logits, noise
 from vlfix._lab.samples import Picture, padded, sample, samples, two_prompts
 
 IDS = torch.arange(20, 32)[None]
@@ -182,5 +182,16 @@ def test_a_merger_that_gives_one_placeholder_many_features():
 
         model = Expanding(transformers.PretrainedConfig())
         return model.inputs_merger(IDS, noise(1, 12, 4, seed=0).bfloat16(), noise(1, 5, 4, seed=1))
+
+    assert_unharmed(program)
+
+
+@needs(transformers="==4.57.6")  # others crash on a spare image
+@pytest.mark.parametrize("family", ["idefics3", "smolvlm"])
+@pytest.mark.parametrize("first_row", [[7], [1, Picture(), 2]], ids=["no real image", "after a real image"])
+def test_a_dummy_image_that_keeps_the_tower_in_the_graph(family, first_row):
+    def program():
+        pixels = padded(samples(family, [Picture()], [Picture()]))["pixel_values"]
+        return logits(build(family), padded(samples(family, first_row, [6])) | {"pixel_values": pixels})
 
     assert_unharmed(program)

@@ -72,11 +72,11 @@ def without_one_placeholder(rows, is_wrong):
 
 @refusal("merger_mismatch:_compare_totals", "placeholders", transformers=">=4.46")
 def a_dummy_image_before_a_real_one(is_wrong):
-    """After it, the dummy's features are simply left over. Newer releases reject both orders themselves."""
+    """After it, the dummy's features are simply left over. Most releases crash on both orders themselves."""
     rows = samples("idefics3", [1, Picture(), 2], [6])
     pixels = rows[0].inputs["pixel_values"]
     batch = padded(rows)
-    batch["pixel_values"] = torch.cat([pixels, -pixels * has(transformers="<5.20")])
+    batch["pixel_values"] = torch.cat([pixels, -pixels * has(transformers="==4.57.6")])
     if is_wrong:
         batch["pixel_values"] = torch.cat([pixels, -pixels])
         rows, batch = rows[::-1], {name: value.flip(0) for name, value in batch.items()}

@@ -17,9 +17,8 @@ from stacks import slow_before_5
 import vlfix
 from vlfix._lab import outside
 from vlfix._lab.case import gap
-from vlfix._lab.families.parts import FIRST_WORD, IMAGE
 from vlfix._lab.models import build, enable_checkpointing, logits, rollout
-from vlfix._lab.samples import packed, padded, samples, two_prompts
+from vlfix._lab.samples import Picture, packed, padded, samples, two_prompts
 from vlfix.patches.positions.packed_samples_probe import alone
 
 ROWS = samples("qwen2_vl", [6], [5])
@@ -36,10 +35,10 @@ def is_mended(model, tolerance=1e-3):
     return gap(logits(model, packed(ROWS)), alone(build("qwen2_vl"), ROWS)) < tolerance
 
 
-def refuses_lost_placeholders(model):
+def refuses_traded_images(model):
     """This fix sits on the outside model's top-level forward."""
-    batch = padded(two_prompts("idefics3"))
-    batch["input_ids"][batch["input_ids"] == IMAGE] = FIRST_WORD
+    batch = padded(samples("idefics3", [Picture(), 1, Picture(), 2], [3, Picture(), 2]))
+    batch["pixel_values"] = batch["pixel_values"].flip(0)
     with pytest.raises(ValueError, match="image tiles"):
         logits(model, batch)
     return True
@@ -47,12 +46,12 @@ def refuses_lost_placeholders(model):
 
 def test_after_prepare_in_bf16(patched, accelerator):
     assert is_mended(accelerator.prepare(build("qwen2_vl")), tolerance=0.3)
-    assert refuses_lost_placeholders(accelerator.prepare(build(outside.FAMILY)))
+    assert refuses_traded_images(accelerator.prepare(build(outside.FAMILY)))
 
 
 def test_after_unwrapping_the_autocast_wrapper(patched, accelerator):
     model = accelerator.prepare(build(outside.FAMILY))
-    assert refuses_lost_placeholders(accelerator.unwrap_model(model, keep_fp32_wrapper=False))
+    assert refuses_traded_images(accelerator.unwrap_model(model, keep_fp32_wrapper=False))
 
 
 def test_apply_after_prepare_warns(accelerator):
@@ -107,7 +106,7 @@ def test_beneath_another_wrapper(patched):
 
     cls.forward = theirs
     try:
-        assert refuses_lost_placeholders(build(outside.FAMILY)) and seen
+        assert refuses_traded_images(build(outside.FAMILY)) and seen
         assert vlfix.status()["merger-mismatch"].state == "applied"
     finally:
         cls.forward = ours

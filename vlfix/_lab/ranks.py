@@ -1,13 +1,13 @@
 """Runs a function in fresh processes, with this one's fixes: on two ranks, or by itself."""
 
 import concurrent.futures
-import contextlib
 import datetime
 import os
 import pickle
 import re
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -49,10 +49,15 @@ def _rank_main(
     torch.distributed.init_process_group(
         "nccl" if on_gpu else "gloo", store=store, rank=rank, world_size=2, timeout=limit
     )
-    (folder / f"{rank}.result").write_bytes(pickle.dumps(function(rank)))
-    with contextlib.suppress(RuntimeError):
-        torch.distributed.barrier()
-    os._exit(0)
+    (folder / f"{rank}.draft").write_bytes(pickle.dumps(function(rank)))
+    (folder / f"{rank}.draft").replace(folder / f"{rank}.result")
+    threading.Event().wait()  # the parent ends both ranks, since NCCL aborts one whose peer has left
+
+
+def _last_words(log: Path) -> str:
+    """NCCL's abort ends with a C++ stack, which says nothing of its cause."""
+    lines = [line.strip() for line in log.read_text(errors="replace").splitlines()]
+    return next((line for line in reversed(lines) if line and not line.startswith(("frame #", "Exception raised"))), "")
 
 
 def _start_method() -> str:
@@ -64,6 +69,7 @@ def _alone(function: Callable[[], Any], patched: list[str], device: str) -> Any:
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     sys.stdout = sys.__stdout__
     Hardware.device = device
+    torch.backends.cudnn.allow_tf32 = False
     if patched:
         selection.apply(only=patched)
     return function()
@@ -87,17 +93,19 @@ def on_two_ranks(
         patched = in_force(selection.status())
         arguments = (function, folder, patched, 4 * patience if on_gpu else patience, on_gpu)  # kernels compile
         ranks = torch.multiprocessing.start_processes(_rank_main, arguments, **options)
+        results = [folder / f"{rank}.result" for rank in (0, 1)]
         try:
-            while not ranks.join(0.1):
+            while not all(path.exists() for path in results):
+                ranks.join(0.1)
                 if time.monotonic() > deadline:
                     raise RuntimeError("the ranks fell out of step, and one hung")
         except torch.multiprocessing.ProcessRaisedException as error:
             raise RuntimeError(re.split(r"\n  (?:.*\n  )*.*\n", str(error))[-1].strip()) from error  # after the frames
         except torch.multiprocessing.ProcessExitedException as error:  # gloo aborts on collectives that differ
-            last_words = (folder / f"{error.error_index}.log").read_text(errors="replace").strip().rpartition("\n")[2]
-            raise RuntimeError(f"the ranks fell out of step: {error}: {last_words.strip()}") from error
+            last_words = _last_words(folder / f"{error.error_index}.log")
+            raise RuntimeError(f"the ranks fell out of step: {error}: {last_words}") from error
         finally:
             for process in ranks.processes:
                 process.kill()
                 process.join()
-        return [pickle.loads((folder / f"{rank}.result").read_bytes()) for rank in (0, 1)]
+        return [pickle.loads(path.read_bytes()) for path in results]
