@@ -1,7 +1,7 @@
 """Takes a batch's media past the trainer, where its own route would drop or misplace them.
 
 TRL encodes a batch twice, keeps a fixed list of the tensors, and slices them by guessing their layout. Here it gets
-only ids and `tickets`. A fault says when that is needed; all other batches keep TRL's route, and its bits.
+only ids and `tickets`. A fault says when that is needed; every batch that stock gets right keeps its real pixels.
 """
 
 from collections.abc import Callable, Mapping
@@ -45,7 +45,8 @@ def with_tickets(call: Call, own: Any) -> None:
 def _needs_tickets(rollout: Rollout, inputs: Mapping[str, Any]) -> bool:
     """TRL counts tiles with the image processor's defaults, which the processor may have overridden."""
     tiles, pixels = inputs.get("num_tiles"), inputs.get("pixel_values")
-    rollout.has_own_route |= bool(rollout.samples and tiles and pixels is not None and sum(tiles) != len(pixels))
+    if rollout.samples and tiles is not None and pixels is not None and sum(tiles) != len(pixels):
+        rollout.has_own_route = True
     return rollout.has_own_route
 
 
@@ -99,7 +100,7 @@ def _hand_over(call: Call) -> Any:
         for stub in rollout.stubs.values():  # the loss gets the rows in other chunks
             stub.encoding = None
         # For a batch that is rebuilt outside torch. An evaluation may come before the last step that trains on it.
-        state_of(trainer).notes[f"stubs while training is {trainer.model.training}"] = list(rollout.stubs.values())
+        state_of(trainer).notes[f"stubs while training is {trainer.model.training}"] = tickets.stubs_of(pixels)
     return batch
 
 
