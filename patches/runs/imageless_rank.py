@@ -56,7 +56,8 @@ def _leaves_its_images_out(call: Call, trainer: Any) -> bool:
     if _is_sharded(trainer):
         raise ValueError(
             "vlfix: this pass scores rows without their images, while a rank with text-only rows runs the vision "
-            "tower. With sharded weights, that rank would hang. Give every row an image, or use DDP or ZeRO-2."
+            "tower. With sharded weights, that rank would hang. Leave `pixel_values` and `num_images` out of that "
+            "call, rather than passing None."
         )
     return True
 
@@ -116,7 +117,8 @@ def score_apart(call: Call) -> Any:
 
 def score_with_every_kind(chunk: Call) -> Any:
     rows = len(chunk.get("input_ids"))
-    if not _kinds_to_score(chunk.instance):
+    # TRL names these even when they are None. A pass that does not is made without images on every rank.
+    if not _kinds_to_score(chunk.instance) or chunk.by_name().keys().isdisjoint({"pixel_values", "num_images"}):
         return chunk.run()
     if not _add_blank_rows(chunk, chunk.instance, chunk.get("logits_to_keep"))[0]:
         return chunk.run()

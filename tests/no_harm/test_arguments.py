@@ -11,6 +11,7 @@ from stacks import needs
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
 from torch.utils.checkpoint import checkpoint
 
+import vlfix
 from vlfix._lab.models import build, enable_checkpointing, in_tower, logits, noise
 from vlfix._lab.samples import Picture, padded, sample, samples, two_prompts
 
@@ -194,4 +195,6 @@ def test_a_dummy_image_that_keeps_the_tower_in_the_graph(family, first_row):
         pixels = padded(samples(family, [Picture()], [Picture()]))["pixel_values"]
         return logits(build(family), padded(samples(family, first_row, [6])) | {"pixel_values": pixels})
 
-    assert_unharmed(program)
+    stock = program()
+    vlfix.apply(skip=["patch-positions"], strict=True)  # which moves every image on this release
+    assert program().equal(stock)

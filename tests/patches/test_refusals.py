@@ -29,7 +29,7 @@ from vlfix._lab.samples import Clip, Picture, packed, padded, samples, two_promp
 from vlfix.patches.positions.packed_samples_probe import alone
 
 if importlib.util.find_spec("trl"):
-    from edits import CHANGING, HABITS, POINTS
+    from edits import CHANGING, POINTS
     from tool_calls import tool_step_error
 
     from vlfix._lab.resuming import trainer_in, weights
@@ -316,20 +316,25 @@ def unused_weights_under_reentrant_checkpointing(is_wrong):
 def sharded_blind_pass_error(is_wrong, _rank):
     import fsdp
 
-    settings = fsdp.arguments(2) | {"use_cpu": False}
-    plan = Plan(
-        "qwen2_5_vl",
-        ["s", "w", "-" if is_wrong else "t", "s"],
-        settings=settings,
-        subclass=HABITS["pass without images"],
-    )
+    def subclass(cls):
+        class PerceptionAware(cls):
+            def _compute_loss(self, model, inputs):
+                ids, mask = (torch.cat([inputs[f"prompt_{n}"], inputs[f"completion_{n}"]], 1) for n in ("ids", "mask"))
+                with torch.no_grad():
+                    named = {"pixel_values": None} if is_wrong else {}
+                    self._get_per_token_logps_and_entropies(model, ids, mask, 1, **named)
+                return super()._compute_loss(model, inputs)
+
+        return PerceptionAware
+
+    plan = Plan("qwen2_5_vl", ["s", "w", "-", "-"], settings=fsdp.arguments(2) | {"use_cpu": False}, subclass=subclass)
     seen, reference = take_step(plan), Reference(plan)
     return max(gap(seen.loss[draw], reference.logps(row, draw)) for draw, row in seen.rows.items())
 
 
 @refusal("imageless_rank:_leaves_its_images_out", "without their images", trl=">=0.24", torch=">=2.9")
 def a_pass_without_images_beside_text_only_rows(is_wrong):
-    return max(on_two_ranks(functools.partial(sharded_blind_pass_error, is_wrong)))
+    return max(on_two_ranks(functools.partial(sharded_blind_pass_error, is_wrong), patience=10))
 
 
 @pytest.mark.parametrize("entry", REFUSALS, ids=lambda entry: entry.case.__name__)

@@ -107,7 +107,8 @@ def _ids_from_the_processor(rollout: Rollout, call: Call) -> Any:
         samples = [sample.with_images(own or ()) for sample, own in zip(rollout.samples, images, strict=True)]
         return BatchFeature({"pixel_values": issue(rollout, samples)})
     if call.kwargs.keys() == _LOSS_SIDE and is_loaded_within("trl", "<0.25"):
-        return BatchFeature({})  # TRL 0.24 asks before it samples. The scoring calls will get their tickets
+        # TRL 0.24 asks before it samples, and drops the ids. The scoring calls will get their tickets.
+        return BatchFeature({"input_ids": None})
     if rollout.is_sampled:
         return call.run() if output is None else output
     shown = [[image for image in own or () if image is not None] for own in images]
