@@ -135,6 +135,9 @@ def _how_often_carried(trainer: Any, pictures: int, has_text_rows: bool) -> Carr
     try:
         small, wide = encoder.with_one_picture, encoder.with_a_wide_picture
         several = encoder.with_two_pictures if pictures > 1 else None
+        # A text-only row is padded with a blank entry, which only a model with one entry for each row leaves out.
+        pads_a_row = has_text_rows and "pixel_values" in small and is_laid_out_by_row(small)
+        scores_the_padding = pads_a_row and len(encoder.with_two_pictures["pixel_values"]) > 1
     except Exception as error:  # the call is ours, and the trainer's own may well go through
         announce(f"cannot tell whether TRL carries this processor's output, since a blank picture gave {error!r}")
         return "always"
@@ -145,7 +148,7 @@ def _how_often_carried(trainer: Any, pictures: int, has_text_rows: bool) -> Carr
     is_carried = _survives(trainer, [1], wide) and (not several or _survives(trainer, [2], several))
     is_carried = is_carried and not (hasattr(trainer, "_tokenize_prompts") and not _takes_ragged_rows(trainer))
     is_counted = entries_by_row(wide, rows=1) is None or "spatial_shapes" in wide
-    if has_text_rows and (is_counted or not is_carried):
+    if has_text_rows and (is_counted or scores_the_padding or not is_carried):
         return "never"
     return "always" if is_carried else "sometimes"
 

@@ -22,11 +22,13 @@ CASES: dict[str, dict[str, Any]] = {
 FAULTS_OF_ONE_SAMPLE = {
     "patch-positions": ("aria", "idefics2", "idefics3", "smolvlm"),
     "missing-token-types": ("cosmos3_edge",),
+    "tower-attention": ("minimax_m3_vl",),
     "tower-features": ("mllama",),
 }
 """The families that stock gets wrong even on one unpadded sample, by fault. Only these fixes enter a reference.
 
-Each has a probe that compares it with known values. Any other fix that moves a model shows as a wrong step.
+Each has a probe against known values, or against one image at a time.
+Any other fix that moves a model shows as a wrong step.
 """
 
 
