@@ -116,7 +116,7 @@ FAULT = Fault(
     remedy="Such a model is scored from its own logits.",
     affects={"trl": ">=1.15"},
     harms=lambda subject: difference(subject.model),
-    requires=["dropped-inputs"],
+    requires=["dropped-inputs", "prompt-padding"],
     errors=["...OutputWithPast' object has no attribute 'last_hidden_state'"],
     fixes=[
         *(
