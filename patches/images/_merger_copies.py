@@ -9,7 +9,7 @@ from typing import Any
 
 from vlfix._engine.call import Call
 from vlfix._engine.records import DECLINED
-from vlfix._engine.seam import stock_function
+from vlfix._engine.wrappers import stock_function
 from vlfix._seams.forward import assert_in_graph, is_compiling
 from vlfix._seams.models import Module, Tensor, is_built_in
 from vlfix.patches.images._mergers import MISMATCH, feature_count, is_merger, placeholders

@@ -2,7 +2,7 @@
 
 import dis
 
-from vlfix._engine.seam import stock_function
+from vlfix._engine.wrappers import stock_function
 from vlfix._seams.models import Module, Tensor, takes, token_id
 
 CAUSE = (

@@ -9,7 +9,6 @@ from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 from vlfix._engine.call import Call
-from vlfix._engine.messages import announce
 from vlfix._engine.records import Fault, Signature
 from vlfix._seams.models import token_id
 from vlfix._seams.subject import Subject
@@ -30,7 +29,7 @@ from vlfix._seams.trainers.rollout import Rollout, current_rollout
 from vlfix._seams.trainers.samples import blank
 from vlfix.patches.images._later_images import CHECK_LATER_IMAGES
 
-Carried = Literal["always", "sometimes", "never"]
+Carried = Literal["always", "sometimes", "never", "unknown"]
 
 
 def _has_no_local_patches(inputs: Mapping[str, Any]) -> bool:
@@ -138,9 +137,8 @@ def _how_often_carried(trainer: Any, pictures: int, has_text_rows: bool) -> Carr
         # A text-only row is padded with a blank entry, which only a model with one entry for each row leaves out.
         pads_a_row = has_text_rows and "pixel_values" in small and is_laid_out_by_row(small)
         scores_the_padding = pads_a_row and len(encoder.with_two_pictures["pixel_values"]) > 1
-    except Exception as error:  # the call is ours, and the trainer's own may well go through
-        announce(f"cannot tell whether TRL carries this processor's output, since a blank picture gave {error!r}")
-        return "always"
+    except Exception:  # the call is ours, and the trainer's own may well go through
+        return "unknown"
     if several:
         _check_room_for_two(trainer, small, several)
     if not _survives(trainer, [1], small):
@@ -154,10 +152,8 @@ def _how_often_carried(trainer: Any, pictures: int, has_text_rows: bool) -> Carr
 
 
 def _takes_any_tool_picture(trainer: Any) -> bool:
-    if _how_often_carried(trainer, 1, has_text_rows=True) != "always":
-        return False
-    output = vars(encoder_of(trainer)).get("with_one_picture")  # absent if the processor takes no blank picture
-    return output is None or _takes_tool_pictures(trainer, output)
+    carried = _how_often_carried(trainer, 1, has_text_rows=True)
+    return carried == "always" and _takes_tool_pictures(trainer, encoder_of(trainer).with_one_picture)
 
 
 def would_be_dropped(rollout: Rollout) -> bool:
@@ -167,15 +163,37 @@ def would_be_dropped(rollout: Rollout) -> bool:
     if getattr(trainer, "tools", None):
         if "dropped-inputs tools" not in notes:
             notes["dropped-inputs tools"] = not _takes_any_tool_picture(trainer)
-        rollout.needs_route_for_tools = notes["dropped-inputs tools"]
+        rollout.needs_route_for_tools |= notes["dropped-inputs tools"]
     if not any(counts := [len(sample.media("image")) for sample in rollout.samples]):
         return False
     pictures, has_text_rows = min(max(counts), 2), not all(counts)
     if (key := f"dropped-inputs {pictures} {has_text_rows}") not in notes:
         notes[key] = _how_often_carried(trainer, pictures, has_text_rows)
-    if notes[key] == "sometimes":
+    if notes[key] in ("sometimes", "unknown"):
         rollout.is_carried = functools.partial(_real_output_survives, rollout)
     return bool(notes[key] == "never")
+
+
+def recognise_the_vision_model(call: Call) -> None:
+    """Online DPO looks the model's type up in a list, which misses remote code, and Qwen-VL on transformers 4.57.1."""
+    trainer, rollout = call.instance, current_rollout(call.instance)
+    if rollout and "image" in rollout.kinds and Subject(bare_model(trainer)).sees_pictures():
+        trainer.is_vision_model = True
+
+
+def refuse_pairs_without_images(call: Call) -> None:
+    """Online DPO encodes images for its loss only where it has sampled without vLLM."""
+    rollout = current_rollout(call.instance)
+    if (
+        rollout
+        and "image" in rollout.kinds
+        and getattr(call.instance, "use_vllm", False)
+        and not call.get("vision_inputs")
+    ):
+        raise ValueError(
+            "vlfix: with vLLM, OnlineDPOTrainer scores the completions without their images. Set use_vllm=False. "
+            "To go on regardless, skip dropped-inputs."
+        )
 
 
 def _loses_inputs(subject: Subject) -> bool:
@@ -204,6 +222,8 @@ FAULT = Fault(
         *own_route(would_be_dropped, order=0),
         AtTrainer("scoring", prepare=leave_out_defaults, order=-9),
         InOverrides("scoring", prepare=leave_out_defaults, order=-9, needs=("pixel_values",)),
+        AtTrainer("pair sampling", prepare=recognise_the_vision_model),
+        AtTrainer("pair scoring", check=refuse_pairs_without_images, needs=("vision_inputs",)),
         CHECK_LATER_IMAGES,
     ],
 )

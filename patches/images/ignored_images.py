@@ -4,21 +4,20 @@ Before 0.20 they know none, and before 0.24 only `image`, which every row must f
 by its own route, so the check goes by what the model is really given.
 """
 
-import inspect
 import threading
 from typing import Any
 
 from vlfix._engine.call import Call
-from vlfix._engine.messages import warn
 from vlfix._engine.records import EachClass, Fault
 from vlfix._engine.releases import matches
-from vlfix._engine.seam import stock_function
 from vlfix._engine.stack import version_of
 from vlfix._seams.forward import is_compiling
 from vlfix._seams.models import takes, token_id
 from vlfix._seams.subject import Subject
-from vlfix._seams.trainers.adapters import AtTrainer, sees_images, state_of
+from vlfix._seams.trainers.adapters import AtTrainer, bare_model, sees_images, state_of
+from vlfix._seams.trainers.columns import named_by_the_rewards
 from vlfix._seams.trainers.rows import READ_AHEAD, images_of, opening_rows
+from vlfix._seams.trainers.samples import sample_of
 
 _PICTURES = ("pixel_values", "images", "grid_thw")
 _OTHER_WAYS_IN = ("inputs_embeds", "image_hidden_states")
@@ -54,12 +53,11 @@ def _complaint() -> str:
     )
 
 
-def _rewards_read_them(trainer: Any) -> bool:
-    functions = [function for function in trainer.reward_funcs if callable(function)]
-    names = {name for function in functions for name in inspect.signature(function).parameters}
-    # A reward that takes `**kwargs` names the column in a string.
-    codes = [getattr(stock_function(getattr(function, "func", function)), "__code__", None) for function in functions]
-    return not (names | {text for code in codes if code for text in code.co_consts}).isdisjoint({"image", "images"})
+def _is_meant_for_the_model(trainer: Any) -> bool:
+    """A text model, or a reward that reads the column, makes it a right run."""
+    return Subject(bare_model(trainer)).sees_pictures() and named_by_the_rewards(trainer).isdisjoint(
+        {"image", "images"}
+    )
 
 
 def watch_the_model(call: Call) -> Any:
@@ -79,11 +77,8 @@ def watch_the_model(call: Call) -> Any:
         raise
     finally:
         _evidence.seen = outer
-    if seen and "picture" not in seen:
-        if "placeholder" in seen or (sees_images(trainer) and not _rewards_read_them(trainer)):
-            raise ValueError(f"vlfix: {_complaint()}")
-        if not _rewards_read_them(trainer):
-            warn(f"{_complaint()} If the model is not meant to see them, skip ignored-images.")
+    if seen and "picture" not in seen and ("placeholder" in seen or _is_meant_for_the_model(trainer)):
+        raise ValueError(f"vlfix: {_complaint()} If the model is not meant to see them, skip ignored-images.")
     notes |= {"ignored-images settled": True} if seen else {}
     return result
 
@@ -93,7 +88,7 @@ def refuse_empty_cells(call: Call) -> None:
     if not sees_images(trainer) or "image" not in rows[0]:
         return
     ahead = opening_rows(trainer, rows) if state_of(trainer).is_first("ignored-images ahead") else []
-    if any(row.get("image") is None for row in (*rows, *ahead)):
+    if any(not sample_of(row.get("prompt"), images_of(row)).kinds for row in (*rows, *ahead)):
         raise ValueError(
             f"vlfix: TRL {version_of('trl')} needs an image in every row of the `image` column, and some rows have "
             "none. Filter those rows out, or install TRL 0.24 or later."

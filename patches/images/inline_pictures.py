@@ -1,36 +1,77 @@
-"""TRL finds the loss's pictures in the dataset's columns, or in its own encoding of the prompts.
+"""TRL finds the loss's images in the dataset's columns, or in its own encoding of the prompts.
 
-With a `rollout_func`, and on releases that read only the columns, a picture inside a message is in neither.
+With a `rollout_func`, and on releases that read only the columns, an image inside a message is in neither. Before
+0.25, and in online DPO, the rollout reads only the columns too, so there such an image is moved into the column.
 """
 
+from collections.abc import Sequence
+from typing import Any
+
 from vlfix._engine.records import Fault
+from vlfix._engine.stack import is_loaded_within, version_of
 from vlfix._seams.subject import Subject
-from vlfix._seams.trainers.adapters import BATCHED, names_in_the_rollout
+from vlfix._seams.trainers.adapters import adapter_of, names_in_the_rollout, sees_images
 from vlfix._seams.trainers.own_route import own_route
 from vlfix._seams.trainers.rollout import Rollout
-from vlfix._seams.trainers.rows import images_of
+from vlfix._seams.trainers.row_edits import INLINE_IMAGES, edit_rows
+from vlfix._seams.trainers.rows import Row, images_of, is_a_conversation
+from vlfix._seams.trainers.samples import sample_of, source_of, with_empty_slots
+from vlfix._seams.trainers.stopping import stop_together
+
+ID = "inline-pictures"
+
+
+def _reads_only_columns(trainer: Any) -> bool:
+    return is_loaded_within("trl", "<0.25") or not adapter_of(trainer).method("rollout")
 
 
 def has_pictures_that_trl_misses(rollout: Rollout) -> bool:
     trainer = rollout.trainer
-    inline = sum(len(sample.media("image")) for sample in rollout.samples) - sum(
-        len(images_of(r)) for r in rollout.rows
-    )
-    if inline <= 0:
+    shown, in_columns = (sample.media("image") for sample in rollout.samples), map(images_of, rollout.rows)
+    if _reads_only_columns(trainer) or sum(map(len, shown)) <= sum(map(len, in_columns)):
         return False
     return getattr(trainer, "rollout_func", None) is not None or "tool_images" not in names_in_the_rollout(trainer)
 
 
+def _inline_images(row: Row) -> list[Any]:
+    """All of the row's images, in their order. Empty where a column already has one for each place in the prompt."""
+    if not is_a_conversation(row.get("prompt")):
+        return []
+    images = [source_of(part) for part in sample_of(row["prompt"], images_of(row)).media("image")]
+    return images if len(images) > len(images_of(row)) and not any(image is None for image in images) else []
+
+
+def move_them_to_the_column(trainer: Any, rows: Sequence[Row]) -> list[Row]:
+    if not sees_images(trainer) or not _reads_only_columns(trainer):
+        return []
+    inline = list(map(_inline_images, rows))
+    images = [found or images_of(row) for row, found in zip(rows, inline, strict=True)]
+    takes_lists = is_loaded_within("trl", ">=0.24") and adapter_of(trainer).method("rollout")
+    complaints = [
+        f"a prompt has {len(found)} images, and the {adapter_of(trainer).name} of TRL {version_of('trl')} takes "
+        "exactly one in every row. Give each row one image, or use the GRPOTrainer of TRL 0.24 or later."
+        for found in images
+        if any(inline) and len(found) != 1 and not takes_lists
+    ]
+    stop_together(trainer, ID, complaints)
+    if not any(inline):
+        return []
+    cells: list[Row] = [{"images": found} if takes_lists else {"image": found[0]} for found in images]
+    prompts = [
+        {"prompt": with_empty_slots(row["prompt"])} if found else {} for row, found in zip(rows, inline, strict=True)
+    ]
+    return [{**column, **prompt} for column, prompt in zip(cells, prompts, strict=True)]
+
+
 FAULT = Fault(
-    id="inline-pictures",
+    id=ID,
     kind="wrong",
-    trigger="Putting pictures inside a prompt's messages, with a rollout_func or an older TRL.",
-    effect="The rollout sees the pictures inside a prompt, and the loss does not.",
-    remedy="The model's inputs come from its own processor, for the whole prompt.",
-    affects={"trl": ">=0.25"},
+    trigger="Putting images inside a prompt's messages, with a rollout_func, online DPO or an older TRL.",
+    effect="The loss never sees the images inside a prompt, and before TRL 0.25 neither does the rollout.",
+    remedy="The model gets the images of the whole prompt.",
+    affects={"trl": ">=0.20"},
     harms=Subject.sees_pictures,
     stock_runs=(),
     requires=["skipped-batches"],
-    trainers=BATCHED,
-    fixes=own_route(has_pictures_that_trl_misses, order=2),
+    fixes=[*own_route(has_pictures_that_trl_misses, order=2), *edit_rows(move_them_to_the_column, INLINE_IMAGES)],
 )

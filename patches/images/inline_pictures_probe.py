@@ -8,6 +8,6 @@ from vlfix._lab.training import has_trl
 
 
 def cases() -> Iterator[Case]:
-    if has_trl(">=0.25"):
+    yield case(step_error, "llava", "s w", "GRPO", "rollout_func" if has_trl(">=1.0") else "messages")
+    if has_trl(">=0.24"):
         yield case(step_error, "llava", "s w", "RLOO", "messages")
-        yield case(step_error, "llava", "s w", "GRPO", "rollout_func" if has_trl(">=1.0") else "messages")

@@ -4,6 +4,7 @@ When a row has lost placeholders, old releases give a bare shape error and newer
 """
 
 import itertools
+import traceback
 from typing import Any
 
 from vlfix._engine.call import Call
@@ -12,6 +13,7 @@ from vlfix._engine.records import EachClass, Fault, Signature
 from vlfix._seams import errors
 from vlfix._seams.forward import assert_in_graph, holds_no_values, is_compiling
 from vlfix._seams.models import is_built_in, is_decoding, names_used, takes
+from vlfix._seams.trainers.adapters import ADAPTERS
 from vlfix.patches.images._merger_copies import is_plain_copy, scatter_when_compiling
 from vlfix.patches.images._mergers import CAUSE, MISMATCH, feature_count, is_merger, placeholders
 
@@ -62,6 +64,12 @@ def explain_a_failure(call: Call) -> Any:
         raise
 
 
+def _is_called_by_an_online_trainer() -> bool:
+    """Its processor makes one entry for each row."""
+    modules = {adapter.module for adapter in ADAPTERS}
+    return any(frame.f_globals.get("__name__") in modules for frame, _ in traceback.walk_stack(None))
+
+
 def check_rows(call: Call) -> None:
     """`pixel_values` is [entries, tiles, channels, height, width]. An entry is a row's images, or one image."""
     ids, pixels = call.get("input_ids"), call.get("pixel_values")
@@ -84,7 +92,8 @@ def check_rows(call: Call) -> None:
         return setattr(ids, _TILES_IN_USE, (used, sum(tiles)))
     entry_ends = {0, *(end * sum(found) for end in itertools.accumulate(tiles))}
     splits_an_entry = any(end * sum(tiles) not in entry_ends for end in itertools.accumulate(found))
-    if splits_an_entry and min(tiles) < pixels.shape[1]:  # padded entries are whole things, which no two rows share
+    # Padded entries are whole things, which no two rows share.
+    if splits_an_entry and (min(tiles) < pixels.shape[1] or _is_called_by_an_online_trainer()):
         raise ValueError(f"vlfix: {complaint}")
     if splits_an_entry and all(count * sum(tiles) % sum(found) == 0 for count in found):
         warn(f"{complaint} If the tiles are listed in order without regard to rows, all is well.")

@@ -4,6 +4,7 @@ TRL hands the processor a `None` for them, and hands the vision tower empty tens
 """
 
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 from vlfix._engine.call import Call
@@ -16,10 +17,9 @@ from vlfix._seams.trainers.encodings import token_fields, token_rows, with_blank
 from vlfix._seams.trainers.own_route import own_route
 from vlfix._seams.trainers.pixels import is_laid_out_by_row
 from vlfix._seams.trainers.rollout import TEXT_ONLY_ROWS, Rollout, at_processor
-from vlfix._seams.trainers.rows import images_of, in_parts
+from vlfix._seams.trainers.row_edits import EMPTY_CELLS, edit_rows
+from vlfix._seams.trainers.rows import Row, images_of, in_parts
 from vlfix._seams.trainers.scoring import WITHOUT_TOWER, at_scoring, drop_images, has_no_image, score_in_chunks
-
-_ABSENT = object()
 
 
 def _with(call: Call, **options: Any) -> Any:
@@ -60,25 +60,16 @@ def in_two_parts(rollout: Rollout, call: Call) -> Any:
 def with_turns_in_parts(rollout: Rollout, call: Call) -> Any:
     """In a batch with no image TRL leaves the text as strings, which processors misread, or crash on."""
     turns = call.args[1]
-    would_crash = call.get("tokenize") and is_loaded_within("transformers", "<5.4")
+    would_crash = call.get("tokenize") and is_loaded_within("transformers", "<5.7")
     if (would_crash or _has_text_only_rows(rollout)) and isinstance(turns, list) and turns:
         call.args[1] = in_parts(turns) if isinstance(turns[0], dict) else list(map(in_parts, turns))
     return call.run()
 
 
-def with_empty_lists(call: Call) -> None:
-    rows, column = call.get("inputs"), "images" if "images" in call.get("inputs")[0] else "image"
-    has_gaps = sees_images(call.instance) and any(row.get(column, ()) is None for row in rows)
-    state_of(call.instance).notes["text-only-rows"] = [row.get("images", _ABSENT) for row in rows] if has_gaps else None
-    if has_gaps:
-        call.set("inputs", [row | {"images": images_of(row)} for row in rows])
-
-
-def with_cells_as_written(call: Call) -> None:
-    cells, rows = state_of(call.instance).notes.pop("text-only-rows", None), call.get("inputs")
-    if cells is not None and len(cells) == len(rows):
-        rows = [row | {"images": cell} for row, cell in zip(rows, cells, strict=True)]
-        call.set("inputs", [{name: cell for name, cell in row.items() if cell is not _ABSENT} for row in rows])
+def with_empty_lists(trainer: Any, rows: Sequence[Row]) -> list[Row]:
+    column = "images" if "images" in rows[0] else "image"
+    has_gaps = sees_images(trainer) and any(row.get(column, ()) is None for row in rows)
+    return [{"images": images_of(row)} for row in rows] if has_gaps else []
 
 
 def score_apart(call: Call) -> Any:
@@ -132,8 +123,7 @@ FAULT = Fault(
     ],
     trainers=BATCHED,
     fixes=[
-        AtTrainer("rollout", prepare=with_empty_lists, needs=("inputs",)),
-        AtTrainer("rewards", prepare=with_cells_as_written),
+        *edit_rows(with_empty_lists, EMPTY_CELLS),
         *at_processor("__call__", in_two_parts, TEXT_ONLY_ROWS),
         *at_processor("apply_chat_template", with_turns_in_parts, TEXT_ONLY_ROWS),
         at_scoring(split=score_apart, around=skip_the_tower, order=WITHOUT_TOWER),

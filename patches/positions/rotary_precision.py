@@ -13,6 +13,7 @@ from typing import Any
 
 from vlfix._engine.call import Call
 from vlfix._engine.records import EachClass, Fault, Wrap
+from vlfix._seams.forward import holds_no_values
 from vlfix._seams.models import Module, Tensor, is_built_in, is_model, names_used
 from vlfix._seams.subject import having
 
@@ -113,6 +114,47 @@ def initialise_exactly(call: Call) -> Any:
     return result
 
 
+def _built_again(layer: Module, rounded: Tensor) -> Module | None:
+    """Calls the layer's constructor with the attributes that are named like its parameters."""
+    import torch
+
+    known = {"dim": 2 * rounded.shape[-1]} | vars(layer)  # a tower's layer keeps none of its arguments
+    names = ["config"] if known.get("config") else inspect.signature(type(layer)).parameters
+    try:
+        with torch.device("cpu"), torch.random.fork_rng([]):
+            return type(layer)(**{name: known[name] for name in names if name in known})
+    except Exception:  # the call is ours
+        return None
+
+
+def catch_up(layer: Module, trainer: Any) -> None:
+    """Works out the exact values of a layer that was built before `apply()`, and may have been cast since."""
+    import torch
+
+    if _EXACT in vars(layer) or not any(map(_is_rotary, type(layer).__mro__)):
+        return
+    frequencies = _frequencies(layer)
+    if any(holds_no_values(value) for value in frequencies.values()):
+        return
+    _remember(layer, frequencies)
+    _layers.add(layer)
+    for name, value in frequencies.items():
+        halves = [half for half in (torch.bfloat16, torch.float16) if value.to(half).to(value.dtype).equal(value)]
+        twin = _built_again(layer, value) if halves else None
+        exact = _frequencies(twin).get(name) if twin else None
+        if exact is not None and any(exact.to(half).float().equal(value.float().cpu()) for half in halves):
+            vars(layer)[_EXACT][name], value.data = exact, exact.to(value.device, copy=True)
+        elif _is_rounded(value) and (twin is None or not vars(layer).get("config")):  # else the user set these values
+            delattr(layer, _EXACT)
+            if trainer is not None:
+                raise ValueError(
+                    f"vlfix: a {type(layer).__name__} was cast to {value.dtype} before vlfix.apply(), and its exact "
+                    "frequencies are lost. Call apply() before loading the model. To go on regardless, skip "
+                    "rotary-precision."
+                )
+            return
+
+
 def _is_rotary(cls: type) -> bool:
     """A rotary layer that can take fp32 frequencies beside half-precision weights, since someone casts its result."""
     if not re.search("rotary|rope", cls.__name__, re.IGNORECASE) or is_model(cls):
@@ -138,6 +180,7 @@ FAULT = Fault(
     remedy="Rotary frequencies stay exact in fp32, and still follow the model between devices.",
     affects={"transformers": ">=4.45"},
     harms=having(_is_rotary),
+    catch_up=catch_up,
     errors=["Input and cos/sin must have the same dtype, got torch.float32 and torch.bfloat16"],
     upstream=[
         "https://github.com/huggingface/transformers/pull/36188",

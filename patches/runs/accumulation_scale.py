@@ -3,13 +3,27 @@
 Other releases tell accelerate that there is one step, since `Trainer` does the accumulating. The logged loss is right.
 """
 
+from typing import Any
+
 from vlfix._engine.call import Call
 from vlfix._engine.records import Fault, Wrap
 
+_MENDED = "_vlfix_divides_once"
+
+
+def _mend(trainer: Any) -> None:
+    if not trainer.is_deepspeed_enabled:  # accelerate leaves DeepSpeed's loss alone
+        trainer.accelerator.gradient_accumulation_steps = 1
+    setattr(trainer, _MENDED, True)
+
 
 def divide_once(call: Call, result: None) -> None:
-    if not call.instance.is_deepspeed_enabled:  # accelerate leaves DeepSpeed's loss alone
-        call.instance.accelerator.gradient_accumulation_steps = 1
+    _mend(call.instance)
+
+
+def catch_up(_: Any, trainer: Any) -> None:
+    if trainer is not None and not hasattr(trainer, _MENDED):
+        _mend(trainer)
 
 
 FAULT = Fault(
@@ -19,5 +33,6 @@ FAULT = Fault(
     effect="With N accumulation steps the gradient is N times too small, so clipping and SGD steps are off.",
     remedy="The loss is divided by N once.",
     affects={"transformers": ">=5.2,<5.5.4", "trl": ">=0.20"},
+    catch_up=catch_up,
     fixes=[Wrap("transformers.trainer:Trainer.create_accelerator_and_postprocess", after=divide_once)],
 )

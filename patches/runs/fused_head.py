@@ -11,12 +11,14 @@ import types
 from typing import Any
 
 from vlfix._engine.call import Call
-from vlfix._engine.messages import announce, warn
+from vlfix._engine.messages import announce
 from vlfix._engine.records import Fault, Wrap
-from vlfix._seams.models import Module, Tensor, beneath_peft, names_used, submodules, takes
-from vlfix._seams.trainers.adapters import GRPO, RLOO, AtTrainer, bare_model, state_of
+from vlfix._engine.wrappers import reachable
+from vlfix._seams.models import Module, Tensor, is_model, names_used, submodules, takes
+from vlfix._seams.trainers.adapters import GRPO, RLOO
 from vlfix._seams.trainers.redeeming import names_media
 
+_OWN_HEAD = "_vlfix_scores_with_its_own_head"
 _UTILS = "trl.trainer.utils"
 _SCALES_THAT_TRL_KNOWS = ("logit_scale", "output_multiplier", "lm_head_multiplier", "logits_scaling")
 
@@ -79,10 +81,17 @@ def _for_a_copy(forward: Any, model: Module, caller: Module) -> Any:
 
 
 def score_with_its_own_head(call: Call) -> Any:
-    model, temperature = call.get("model"), call.get("temperature") or 1.0
+    model = call.get("model")
     plain, result = model.forward, call.run()
-    if not set(call.get("outputs") or ()) <= {"log_probs", "entropy"} or not (reason := difference(model)):
-        return result
+    if set(call.get("outputs") or ()) <= {"log_probs", "entropy"}:  # all that GRPO and RLOO ask for
+        _use_its_own_head(model, plain, call.get("temperature") or 1.0)
+    return result
+
+
+def _use_its_own_head(model: Module, plain: Any, temperature: float) -> None:
+    if not (reason := difference(model)):
+        return
+    setattr(model, _OWN_HEAD, True)
     announce(f"a {type(model).__name__} is scored from its own logits, since {reason}")
     fused = model.forward
 
@@ -98,14 +107,15 @@ def score_with_its_own_head(call: Call) -> Any:
         return _from_the_logits(_for_a_copy(plain, model, self)(*args, **kwargs), labels, support, kept, temperature)
 
     model.forward = types.MethodType(forward, model)
-    return result
 
 
-def warn_of_another_head(call: Call) -> None:
-    """These losses multiply by the head's weight themselves, where no wrapper can reach."""
-    trainer = call.instance
-    if state_of(trainer).is_first("fused-head") and (reason := difference(beneath_peft(bare_model(trainer)))):
-        warn(f"this loss works out logits that differ from the model's own, since {reason}. Use GRPO or RLOO.")
+def catch_up(model: Module, trainer: Any) -> None:
+    """The trainer's constructor has already added TRL's head."""
+    if trainer is None or not is_model(type(model)) or "forward" not in vars(model) or _OWN_HEAD in vars(model):
+        return
+    names = [getattr(getattr(each, "__code__", None), "co_name", "") for each in reachable(model.forward, model)]
+    if "_fused_forward" in names and hasattr(trainer, "_get_per_token_logps_and_entropies"):
+        _use_its_own_head(model, model.forward, trainer.temperature)
 
 
 FAULT = Fault(
@@ -118,16 +128,14 @@ FAULT = Fault(
     harms=lambda subject: difference(subject.model),
     requires=["dropped-inputs", "prompt-padding"],
     errors=["...OutputWithPast' object has no attribute 'last_hidden_state'"],
+    catch_up=catch_up,
     fixes=[
-        *(
-            Wrap(
-                f"{_UTILS}:add_fused_lm_head",
-                trainer=adapter.name,
-                around=score_with_its_own_head,
-                needs=("model", "temperature", "outputs"),
-            )
-            for adapter in (GRPO, RLOO)
-        ),
-        AtTrainer("hidden states", check=warn_of_another_head),
+        Wrap(
+            f"{_UTILS}:add_fused_lm_head",
+            trainer=adapter.name,
+            around=score_with_its_own_head,
+            needs=("model", "temperature", "outputs"),
+        )
+        for adapter in (GRPO, RLOO)
     ],
 )

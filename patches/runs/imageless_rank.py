@@ -4,13 +4,14 @@ ZeRO-3 and FSDP gather the tower's weights together, and DDP reduces its gradien
 rank now adds one row with a blank picture or video, and drops that row's results. Its gradient is exactly zero.
 """
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from vlfix._engine.call import Call
 from vlfix._engine.records import DECLINED, Fault, Signature, Wrap
 from vlfix._seams import errors
 from vlfix._seams.generate import BLANK_ROW, GENERATE
-from vlfix._seams.models import token_id
+from vlfix._seams.models import Module, beneath_peft, is_model, submodules, token_id
 from vlfix._seams.subject import Subject
 from vlfix._seams.trainers import tickets
 from vlfix._seams.trainers.adapters import BATCHED, AtTrainer, bare_model, sees_images, state_of, uses_fsdp
@@ -115,6 +116,24 @@ def score_apart(call: Call) -> Any:
     return score_in_chunks(call) if _kinds_to_score(call.instance) and not is_safe else DECLINED
 
 
+def _outside_the_balancing_loss(trainer: Any, real_rows: int) -> AbstractContextManager[Any]:
+    """That loss counts the tokens in the mask that the backbone was called with. The backbone keeps a true copy."""
+
+    def mask_the_blank_rows(_: Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        mask: Any = kwargs.get("attention_mask")
+        if getattr(mask, "ndim", 0) == 2:
+            kwargs = kwargs | {"attention_mask": mask.clone()}
+            mask[real_rows:] = 0
+        return args, kwargs
+
+    model = beneath_peft(bare_model(trainer))
+    head = model.get_output_embeddings()
+    headless = [part for part in submodules(model) if is_model(type(part)) and head not in submodules(part)]
+    embeddings = model.get_input_embeddings()
+    backbone = next((part for part in headless if embeddings in submodules(part)), None)
+    return backbone.register_forward_pre_hook(mask_the_blank_rows, with_kwargs=True) if backbone else nullcontext()
+
+
 def score_with_every_kind(chunk: Call) -> Any:
     rows = len(chunk.get("input_ids"))
     # TRL names these even when they are None. A pass that does not is made without images on every rank.
@@ -124,7 +143,8 @@ def score_with_every_kind(chunk: Call) -> Any:
         return chunk.run()
     if chunk.accepts("batch_size"):
         chunk.set("batch_size", len(chunk.get("input_ids")))
-    result = chunk.run()
+    with _outside_the_balancing_loss(chunk.instance, rows) if chunk.get("compute_aux_loss") else nullcontext():
+        result = chunk.run()
     return tuple(v[:rows] if getattr(v, "ndim", 0) else v for v in result) if type(result) is tuple else result[:rows]
 
 

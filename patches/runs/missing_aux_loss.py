@@ -1,42 +1,69 @@
-"""TRL asks every mixture-of-experts model for its load-balancing loss, and some VLMs work none out."""
+"""TRL asks every mixture-of-experts model for its load-balancing loss, and some VLMs work none out.
 
+Their text model still records its router logits, and the loss is worked out from those, as TRL does for other models.
+"""
+
+import contextlib
 from typing import Any
 
 from vlfix._engine.call import Call
-from vlfix._engine.messages import warn
 from vlfix._engine.records import Fault
 from vlfix._engine.stack import is_loaded_within
-from vlfix._seams.models import Module, beneath_peft, is_built_in, names_used
-from vlfix._seams.subject import Subject
-from vlfix._seams.trainers.adapters import GRPO, RLOO, AtTrainer, bare_model
+from vlfix._seams.models import Module, Tensor, beneath_peft, is_built_in, names_used, submodules
+from vlfix._seams.trainers.adapters import GRPO, RLOO, AtTrainer, InOverrides, bare_model
+from vlfix._seams.trainers.scoring import WITH_BALANCING_LOSS
 from vlfix.patches.runs.fused_head import difference
 
 
 def _has_none(model: Module) -> bool:
     """Another author's `forward` may get one by ways that cannot be seen from here."""
     owner = next(cls for cls in type(model).__mro__ if "forward" in vars(cls))
-    return is_built_in(owner) and "aux_loss" not in names_used(owner, "forward")
+    if not is_built_in(owner) or "aux_loss" in names_used(owner, "forward"):
+        return False
+    return not is_loaded_within("trl", ">=1.15") or bool(difference(model))  # TRL's fused head works it out
 
 
-def ask_for_none(call: Call, result: Any) -> Any:
-    trainer = call.instance
-    if not getattr(trainer, "aux_loss_enabled", False):
-        return result
-    model = beneath_peft(bare_model(trainer))
-    is_left_to_trl = is_loaded_within("trl", ">=1.15") and not difference(model)
-    if _has_none(model) and not is_left_to_trl:
-        trainer.aux_loss_enabled = False
-        warn(
-            f"a {type(model).__name__} returns no load-balancing loss, so none is added. "
-            "Set router_aux_loss_coef=0.0 to say that this is what you want."
+def _balancing_loss(model: Module, router_logits: Any, mask: Tensor) -> Tensor:
+    from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
+
+    if router_logits is None:
+        raise ValueError(
+            f"vlfix: a {type(model).__name__} returns no router logits, so the load-balancing loss that "
+            "router_aux_loss_coef asks for cannot be worked out. Set router_aux_loss_coef=0.0."
         )
-    return result
+    if not router_logits:  # a dense model of the same architecture, such as Llama Guard 4
+        return mask.new_zeros(()).float()
+    chosen = model.config.get_text_config().num_experts_per_tok
+    return load_balancing_loss_func(tuple(router_logits), router_logits[0].shape[-1], chosen, mask)
 
 
-def _is_asked_for_one(subject: Subject) -> bool:
-    model = subject.model
-    is_left_to_trl = is_loaded_within("trl", ">=1.15") and not difference(model)
-    return hasattr(model.config.get_text_config(), "output_router_logits") and _has_none(model) and not is_left_to_trl
+def add_it_from_the_router_logits(call: Call) -> Any:
+    if not call.get("compute_aux_loss") or not _has_none(model := beneath_peft(bare_model(call.instance))):
+        return call.run()
+    import torch
+
+    recorders = [
+        part for part in submodules(model) if "router_logits" in (getattr(part, "_can_record_outputs", None) or ())
+    ]
+    text_model = next((part for part in reversed(recorders) if "layers" in part._modules), model)
+    recorded, losses = list[Any](), list[Tensor]()
+
+    def ask(_: Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        return args, kwargs | {"output_router_logits": True}
+
+    def work_it_out(_: Module, __: Any, kwargs: dict[str, Any], ___: Any) -> None:
+        losses.append(_balancing_loss(model, recorded.pop() if recorded else None, kwargs.get("attention_mask")))
+
+    call.set("compute_aux_loss", False)
+    with contextlib.ExitStack() as hooks:
+        for hook in (
+            text_model.register_forward_pre_hook(ask, with_kwargs=True),
+            text_model.register_forward_hook(lambda *own: recorded.append(getattr(own[2], "router_logits", None))),
+            bare_model(call.instance).register_forward_hook(work_it_out, with_kwargs=True),
+        ):
+            hooks.enter_context(hook)
+        result = call.run()
+    return *result[:-1], torch.stack(losses).mean()
 
 
 FAULT = Fault(
@@ -44,11 +71,20 @@ FAULT = Fault(
     kind="crash",
     trigger="Training Llama 4, MiniMax-M3-VL or another mixture of experts that has no load-balancing loss.",
     effect="The first step crashes, looking for a loss that the model does not return.",
-    remedy="The run goes on without that term, and says so.",
+    remedy="That loss is worked out from the text model's router logits.",
     affects={"trl": ">=1.7"},
-    harms=_is_asked_for_one,
+    harms=lambda subject: (
+        hasattr(subject.model.config.get_text_config(), "output_router_logits") and _has_none(subject.model)
+    ),
     requires=["dropped-inputs", "fused-head"],
     trainers=(GRPO.name, RLOO.name),
     errors=["...OutputWithPast' object has no attribute 'aux_loss'"],
-    fixes=[AtTrainer("constructor", after=ask_for_none, order=5)],
+    fixes=[
+        AtTrainer(
+            "scoring", around=add_it_from_the_router_logits, order=WITH_BALANCING_LOSS, needs=("compute_aux_loss",)
+        ),
+        InOverrides(
+            "scoring", around=add_it_from_the_router_logits, order=WITH_BALANCING_LOSS, needs=("compute_aux_loss",)
+        ),
+    ],
 )

@@ -5,7 +5,6 @@ beside a folder such as TRL's `ref`, some releases load only that folder. Checkp
 """
 
 import copy
-import json
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -15,25 +14,13 @@ from vlfix._engine.messages import announce, warn
 from vlfix._engine.records import DECLINED, Fault, Wrap
 from vlfix._seams.models import Module, is_model
 from vlfix._seams.training import TRAINER
+from vlfix.patches.runs._saved_weights import saved_keys
 
 _OF_ANOTHER_MODEL = "Give the trainer the model that this checkpoint was saved from."
 _OF_AN_ENCODER = (
     "PEFT saves only the output of a prompt encoder that has layers of its own, so training cannot go on from it. "
     "For inference, load the checkpoint with PeftModel.from_pretrained."
 )
-
-
-def _saved_keys(folder: Path) -> set[str] | None:
-    import safetensors
-    import torch
-
-    if (path := folder / "model.safetensors").exists():
-        with safetensors.safe_open(path, "pt") as file:
-            return set(file.keys())
-    if (path := folder / "pytorch_model.bin").exists():
-        return set(torch.load(path, map_location="meta", weights_only=True))
-    indexes = [folder / f"{name}.index.json" for name in ("model.safetensors", "pytorch_model.bin")]
-    return next((set(json.loads(path.read_bytes())["weight_map"]) for path in indexes if path.exists()), None)
 
 
 def _left_unloaded(model: Module, loaded: Iterable[str]) -> list[str]:
@@ -68,7 +55,7 @@ def load_under_the_right_names(call: Call) -> Any:
     model, folder = call.instance.model, _folder(call)
     if _is_sharded(call.instance) or not is_model(type(model)) or getattr(model, "_hf_peft_config_loaded", False):
         return DECLINED
-    if (saved := _saved_keys(folder)) is None or not (unloaded := _left_unloaded(model, saved)):
+    if (saved := saved_keys(folder)) is None or not (unloaded := _left_unloaded(model, saved)):
         return DECLINED
     trained = {name for name, weight in model.named_parameters(remove_duplicate=False) if weight.requires_grad}
     if saved <= model.state_dict().keys():  # nothing is renamed, and some are not there

@@ -8,7 +8,7 @@ from typing import Any
 
 from vlfix._engine.call import Call
 from vlfix._engine.records import EachClass, Fix
-from vlfix._engine.seam import stock_function
+from vlfix._engine.wrappers import stock_function
 from vlfix._seams.models import Module, Tensor, class_of, is_model, names_used, submodules
 from vlfix._seams.sharing import Scope
 from vlfix.patches.speedups._repeats import Repeats, hazard, repeats_among

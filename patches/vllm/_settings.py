@@ -3,26 +3,29 @@
 from typing import Any
 
 from vlfix._seams.trainers.adapters import bare_model, state_of
+from vlfix._seams.trainers.image_options import image_options, option_names
 
 
-def per_call(trainer: Any) -> dict[str, Any]:
-    """The picture settings among the trainer's `chat_template_kwargs`."""
-    given = dict(getattr(trainer, "chat_template_kwargs", None) or {})
-    given |= given.get("processor_kwargs") or {}
-    given |= given.get("images_kwargs") or {}
-    return {name: value for name, value in given.items() if name in _names(trainer.processing_class.image_processor)}
+def _saved_in(trainer: Any, folder: str) -> dict[str, Any]:
+    notes = state_of(trainer).notes
+    if (key := f"vllm-settings {folder}") not in notes:
+        notes[key] = type(trainer.processing_class.image_processor).from_pretrained(folder).to_dict()
+    return notes[key]
 
 
-def _names(image_processor: Any) -> set[str]:
-    options = getattr(getattr(image_processor, "valid_kwargs", None), "__annotations__", ())
-    return {name for name in (*options, *image_processor.to_dict()) if not name.endswith(("_class", "_type"))}
+def _as_saved(value: Any) -> Any:
+    return list(value) if isinstance(value, tuple) else value
+
+
+def settings_unlike(trainer: Any, folder: str) -> dict[str, Any]:
+    """The trainer's image settings, its `chat_template_kwargs` included, that differ from the folder's."""
+    ours, saved = trainer.processing_class.image_processor, _saved_in(trainer, folder)
+    names, given = option_names(ours), ours.to_dict() | image_options(trainer)
+    return {
+        name: value for name, value in given.items() if name in names and _as_saved(value) != _as_saved(saved.get(name))
+    }
 
 
 def own_settings(trainer: Any) -> dict[str, Any]:
-    notes = state_of(trainer).notes
-    if "vllm-settings" not in notes:
-        ours = trainer.processing_class.image_processor
-        saved = type(ours).from_pretrained(bare_model(trainer).name_or_path).to_dict()
-        changed = {name: value for name, value in ours.to_dict().items() if value != saved.get(name)}
-        notes["vllm-settings"] = {name: value for name, value in changed.items() if name in _names(ours)}
-    return {**notes["vllm-settings"], **per_call(trainer)}
+    """An option that equals the saved value is passed on too, since the processor may have another default for it."""
+    return settings_unlike(trainer, bare_model(trainer).name_or_path) | image_options(trainer)

@@ -13,10 +13,10 @@ from vlfix._engine.records import Fault
 from vlfix._seams.models import token_id
 from vlfix._seams.subject import Subject
 from vlfix._seams.trainers.adapters import bare_model, state_of
+from vlfix._seams.trainers.image_options import image_options
 from vlfix._seams.trainers.rollout import Rollout
 from vlfix._seams.vllm import CLIENT, PROMPTS, at_the_engine, in_rollouts
 from vlfix.patches.vllm._placeholders import Placeholders
-from vlfix.patches.vllm._settings import per_call
 
 _LIKELY_CAUSE = (
     "Its processor probably has other settings, such as max_pixels. Save the trainer's processor into the folder that "
@@ -37,7 +37,7 @@ def _for_vllm(rollout: Rollout, ids: Sequence[int], pictures: Any) -> list[int] 
     pictures = pictures if isinstance(pictures, list | tuple | None) else [pictures]
     if not pictures:
         return None
-    found = _placeholders(trainer).collapse(list(ids), pictures, per_call(trainer))
+    found = _placeholders(trainer).collapse(list(ids), pictures, image_options(trainer))
     return list(ids) if found is None and not getattr(trainer, "rollout_func", None) else found
 
 

@@ -1,15 +1,20 @@
 """vLLM loads a processor of its own from the model's folder, and never learns what the user set on the trainer's."""
 
+import os
 from typing import Any
 
 from vlfix._engine.call import Call
 from vlfix._engine.messages import announce, warn
 from vlfix._engine.records import Fault
 from vlfix._seams.subject import Subject
-from vlfix._seams.trainers.adapters import AtTrainer, state_of
+from vlfix._seams.trainers.adapters import AtTrainer, bare_model, state_of
+from vlfix._seams.trainers.image_options import image_options
 from vlfix._seams.trainers.rollout import Rollout, rollout_through_vllm
+from vlfix._seams.trainers.stopping import stop_together
 from vlfix._seams.vllm import SETTINGS, at_the_engine
-from vlfix.patches.vllm._settings import own_settings, per_call
+from vlfix.patches.vllm._settings import own_settings, settings_unlike
+
+_CHANGING_EVERY_PIXEL = {"image_mean", "image_std", "do_normalize", "do_rescale", "rescale_factor", "resample"}
 
 
 def _has_pictures(row: Any) -> bool:
@@ -27,20 +32,27 @@ def pass_them_on(rollout: Rollout, call: Call) -> Any:
     return call.run()
 
 
-def warn_of_them(call: Call) -> Any:
-    """A request has no room for them. The server may have been given them already, so this only warns."""
+def _settings_of_the_served_folder(trainer: Any) -> dict[str, Any]:
+    """How the trainer's processor differs from that of the folder which the server names, or else of the model's."""
+    client = getattr(getattr(trainer, "vllm_generation", trainer), "vllm_client", None)
+    served = str(getattr(client, "model", ""))  # only vLLM's own server says it
+    try:
+        return settings_unlike(trainer, served if os.path.isdir(served) else bare_model(trainer).name_or_path)
+    except OSError:  # that folder has no processor to compare with
+        return image_options(trainer)
+
+
+def refuse_what_a_server_cannot_get(call: Call) -> Any:
+    """A request has no room for them. Another size shows in an image's tokens, which vllm-prompts checks."""
     trainer, state = call.instance, state_of(call.instance)
     has_a_server = rollout_through_vllm() and trainer.args.vllm_mode == "server"
     if has_a_server and "image" in state.kinds and state.is_first("vllm-settings told"):
-        try:
-            settings = own_settings(trainer)
-        except OSError:  # the model's folder has no processor to compare with
-            settings = per_call(trainer)
+        settings = _settings_of_the_served_folder(trainer) if trainer.accelerator.is_main_process else {}
+        named = f"the trainer's processor has its own {', '.join(settings)}, which cannot be sent to a vLLM server."
+        remedy = "Save the processor, with these settings, into the model's folder, and serve that folder."
+        stop_together(trainer, "vllm-settings", [f"{named} {remedy}"] * bool(settings.keys() & _CHANGING_EVERY_PIXEL))
         if settings:
-            warn(
-                f"the trainer's processor has its own {', '.join(settings)}, which cannot be sent to a vLLM server. "
-                "Serve a folder into which that processor has been saved."
-            )
+            warn(f"{named} {remedy} If they change none of your images, all is well.")
     return call.run()
 
 
@@ -49,9 +61,12 @@ FAULT = Fault(
     kind="wrong",
     trigger="Sampling with vLLM, after setting max_pixels or the like on the processor.",
     effect="vLLM resizes or normalises the pictures in another way than the loss does.",
-    remedy="A colocated engine gets the trainer's settings. With a server, a warning names them.",
+    remedy="A colocated engine gets the trainer's settings. With a server, the run stops where they matter.",
     affects={"trl": ">=0.20", "vllm": ">=0.10"},
     harms=Subject.sees_pictures,
     requires=["vllm-prompts"],
-    fixes=[*at_the_engine(pass_them_on, SETTINGS), AtTrainer("planning", around=warn_of_them, order=6)],
+    fixes=[
+        *at_the_engine(pass_them_on, SETTINGS),
+        AtTrainer("planning", around=refuse_what_a_server_cannot_get, order=6),
+    ],
 )

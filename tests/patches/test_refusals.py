@@ -5,6 +5,7 @@ A case takes one flag, which turns the right call into the wrong one, and return
 
 import ast
 import contextlib
+import copy
 import functools
 import importlib.util
 import sys
@@ -15,8 +16,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from unittest import mock
 
+import numpy
 import pytest
 import torch
+from heads import with_head
+from PIL import Image
 from safetensors.torch import load_file, save_file
 from stacks import has
 
@@ -27,17 +31,23 @@ from vlfix._lab.models import build, logits
 from vlfix._lab.ranks import on_two_ranks
 from vlfix._lab.samples import Clip, Picture, packed, padded, samples, two_prompts
 from vlfix.patches.positions.packed_samples_probe import alone
+from vlfix.patches.runs.tied_head_probe import save_the_old_way
 
 if importlib.util.find_spec("trl"):
     from edits import CHANGING, POINTS
+    from row_sets import as_a_dataset
     from tool_calls import tool_step_error
+    from turn_ends import share_past_the_turn
 
     from vlfix._lab.resuming import trainer_in, weights
+    from vlfix._lab.shrinking import tiny
     from vlfix._lab.steps.alone import Reference
     from vlfix._lab.steps.judge import judge
-    from vlfix._lab.steps.plan import Plan
-    from vlfix._lab.steps.recorded import take_step
+    from vlfix._lab.steps.plan import Plan, picture
+    from vlfix._lab.steps.recorded import take_step, trainer_for
     from vlfix._lab.training import RecordingTrainer, dataset
+    from vlfix._seams.trainers.rows import in_parts
+    from vlfix.patches.runs.head_scale_probe import distillation_error
 
 ROOT = Path(vlfix.__file__).parent
 
@@ -337,6 +347,144 @@ def a_pass_without_images_beside_text_only_rows(is_wrong):
     return max(on_two_ranks(functools.partial(sharded_blind_pass_error, is_wrong), patience=10))
 
 
+def with_cells(**cells):
+    """The usual rows, with these columns in place of `image`. Each function gets the row's image."""
+    rows = [row | {name: make(row["image"]) for name, make in cells.items()} for row in dataset()]
+    return [{name: cell for name, cell in row.items() if name in ("prompt", "row", *cells)} for row in rows]
+
+
+def error_on(rows, shown=None):
+    """Against each sample alone, with the images of `shown`."""
+    trainer = RecordingTrainer("llava", as_a_dataset(rows)).run()
+    trainer.train_dataset = as_a_dataset(shown) if shown else dataset()
+    return trainer.loss_error()
+
+
+def in_16_bits(image):
+    return Image.fromarray(numpy.asarray(image.convert("L")).astype("uint16") * 257)
+
+
+@refusal("image_loading:load_the_rows_images", "clip to 8 bits", trl=">=0.20")
+def sixteen_bits_in_a_column(is_wrong):
+    grey = with_cells(image=lambda image: image.convert("L").convert("RGB"))
+    return error_on(with_cells(image=in_16_bits) if is_wrong else grey, shown=grey)
+
+
+@refusal("image_loading:load_the_observations", "clip to 8 bits", trl=">=1.10")
+def sixteen_bits_in_an_observation(is_wrong):
+    def subclass(cls):
+        class Grey(cls):
+            def _generate(self, prompts):
+                parts = [part for turns in prompts for part in turns[0]["content"] if part["type"] == "image"]
+                for part in parts * is_wrong:
+                    part["image"] = in_16_bits(part["image"])
+                return super()._generate(prompts)
+
+        return Grey
+
+    with mock.patch("vlfix._lab.steps.plan.picture", lambda *own: picture(*own).convert("L").convert("RGB")):
+        return judge(Plan("llava", ["s", "w"], source="environment", subclass=subclass)).worst
+
+
+@refusal("image_loading:load_the_tools_images", "clip to 8 bits", trl=">=1.20")
+def sixteen_bits_from_a_tool(is_wrong):
+    grey = picture(7, (64, 128)).convert("L").convert("RGB")
+    return tool_step_error("qwen2_5_vl", "s s", returned=in_16_bits(grey) if is_wrong else grey, shown=grey)
+
+
+@refusal("unseen_columns:_conclude", "`img` holds images", trl=">=0.20")
+def a_column_of_another_name(is_wrong):
+    rows = with_cells(**{"img" if is_wrong else "image": lambda image: image})
+    return error_on([row | {"prompt": in_parts(row["prompt"], not is_wrong)} for row in rows])
+
+
+@refusal("unseen_columns:_run_and_explain", "Pass the model's processor", trl="<0.25 or >=1.20")
+def a_tokenizer_for_a_processor(is_wrong):
+    model, processor = copy.deepcopy(tiny("qwen2_5_vl"))
+    processor.tokenizer.chat_template = processor.chat_template
+    if is_wrong:
+        with tempfile.TemporaryDirectory() as folder:
+            trainer_for(Plan("qwen2_5_vl", ["s", "w"]), model, processor.tokenizer, folder).train()
+    return judge(Plan("qwen2_5_vl", ["s", "w"])).worst
+
+
+@refusal("inline_pictures:move_them_to_the_column", "exactly one in every row", trl=">=0.20,<0.24 or >=0.26")
+def two_images_inside_a_prompt(is_wrong):
+    trainer = "GRPO" if has(trl="<0.24") else "OnlineDPO"
+    return judge(Plan("qwen2_5_vl", ["sw" if is_wrong else "w", "t"], trainer, "messages", is_lora=True)).worst
+
+
+@refusal("dropped_video:has_more_than_pictures", "holds video", trl=">=0.23")
+def a_video_in_online_dpo(is_wrong):
+    rows = ["v", "v"] if is_wrong else ["s", "w"]
+    return judge(Plan("qwen2_5_vl", rows, "OnlineDPO", "messages", is_lora=True)).worst
+
+
+@refusal("head_scale:_refuse", "does more than scale and cap", trl=">=1.10")
+def a_head_of_another_form(is_wrong):
+    with with_head(type(tiny("llava")[0]), torch.relu if is_wrong else lambda logits: logits * 2):
+        return distillation_error("llava")
+
+
+@refusal("missing_aux_loss:_balancing_loss", "no router logits", trl=">=1.7")
+def experts_that_record_no_logits(is_wrong):
+    def forget(_, __, output):
+        return type(output)(last_hidden_state=output.last_hidden_state)
+
+    def make():
+        model, processor = tiny("llama4")
+        if is_wrong:
+            model.language_model.model.register_forward_hook(forget)
+        return model, processor
+
+    return judge(Plan("llama4", ["s", "s"], maker=make)).worst
+
+
+@refusal("_other_turn_ends:_cut", "samples on past the end", trl=">=1.0,<1.14.2")
+def several_turns_that_run_on(is_wrong):
+    return share_past_the_turn("two turns" if is_wrong else "two turns, cut")
+
+
+@contextlib.contextmanager
+def before_apply():
+    """On stock, nothing is applied afterwards either."""
+    was_applied = vlfix.status()["rotary-precision"].state == "applied"
+    vlfix.undo()
+    yield
+    if was_applied:
+        vlfix.apply(strict=True)
+
+
+@refusal("tied_head:refuse_a_random_head", "got a random head", transformers=">=5.27")
+def a_tied_head_that_was_loaded_first(is_wrong):
+    model = build("qwen3_vl")
+    with tempfile.TemporaryDirectory() as folder:
+        save_the_old_way(model, Path(folder))
+        with before_apply():
+            loaded = type(model).from_pretrained(folder)
+            if not is_wrong:  # the usual way to train an untied head
+                loaded.lm_head.weight.data.copy_(loaded.get_input_embeddings().weight)
+    return gap(loaded.lm_head.weight, model.get_input_embeddings().weight)
+
+
+@refusal("rotary_precision:catch_up", "cast to torch.bfloat16 before", trl=">=0.20")
+def a_rotary_layer_that_cannot_be_built_again(is_wrong):
+    class PrivateRotaryEmbedding(torch.nn.Module):
+        def __init__(self, base):
+            super().__init__()
+            vars(self).update({} if is_wrong else {"base": base})
+            self.register_buffer("inv_freq", base ** -torch.linspace(0, 1, 8), persistent=False)
+
+        def forward(self, positions):
+            return (positions[:, None] * self.inv_freq.float()).cos()
+
+    with before_apply():
+        model = build("llava")
+        model.extra = PrivateRotaryEmbedding(500.0).to(torch.bfloat16)
+    RecordingTrainer("llava", model=model).run()
+    return gap(model.extra(torch.arange(1000)), PrivateRotaryEmbedding(500.0)(torch.arange(1000)))
+
+
 @pytest.mark.parametrize("entry", REFUSALS, ids=lambda entry: entry.case.__name__)
 def test_a_refusal(entry):
     if not has(**entry.releases):
@@ -359,6 +507,11 @@ def test_a_refusal(entry):
 # These need vLLM. `tests/integrations/vllm` has their proofs.
 WITH_VLLM = {"vllm_markers:in_the_request", "vllm_prompts:_check_lengths", "vllm_prompts:_check"}
 WITH_VLLM |= {"vllm_prompts:_refuse_videos", "vllm_prompts:place_the_features"}
+WITH_VLLM |= {"vllm_settings:refuse_what_a_server_cannot_get", "vllm_stale_features:check_the_server"}
+WITH_VLLM |= {"dropped_inputs:refuse_pairs_without_images"}
+
+
+REFUSING_HELPERS = ("assert_in_graph", "stop_together")
 
 
 def refusing_functions():
@@ -366,10 +519,10 @@ def refusing_functions():
     for path in [path for path in paths if not path.stem.endswith("_probe")]:
         for function in [node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.FunctionDef)]:
             calls = [node.exc for node in ast.walk(function) if isinstance(node, ast.Raise)]
-            asserts = [node for node in ast.walk(function) if getattr(node, "id", "") == "assert_in_graph"]
+            asserts = [node for node in ast.walk(function) if getattr(node, "id", "") in REFUSING_HELPERS]
             if asserts or any(isinstance(call, ast.Call) for call in calls):
                 yield f"{path.stem}:{function.name}"
 
 
 def test_every_refusal_has_its_proofs():
-    assert set(refusing_functions()) == {entry.site for entry in REFUSALS} | WITH_VLLM
+    assert set(refusing_functions()) == {entry.site for entry in REFUSALS} | WITH_VLLM | {"stopping:stop_together"}

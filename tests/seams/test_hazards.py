@@ -54,11 +54,11 @@ def test_after_unwrapping_the_autocast_wrapper(patched, accelerator):
     assert refuses_traded_images(accelerator.unwrap_model(model, keep_fp32_wrapper=False))
 
 
-def test_apply_after_prepare_warns(accelerator):
+def test_apply_after_prepare(accelerator):
     model = accelerator.prepare(build(outside.FAMILY))
-    with pytest.warns(vlfix.VlfixWarning, match="came too late"):
-        vlfix.apply()
-    del model
+    vlfix.apply(strict=True)
+    assert refuses_traded_images(model)
+    assert refuses_traded_images(accelerator.unwrap_model(model, keep_fp32_wrapper=False))
 
 
 @slow_before_5

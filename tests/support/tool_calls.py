@@ -14,9 +14,15 @@ from vlfix._lab.steps.recorded import trainer_for
 CALL, ANSWER, RETURNED = '({"name": "look", "arguments": {}})<eos>', "ok<eos>", picture(7, (64, 128))
 
 
-def look() -> list:
-    """Returns a picture."""
-    return [{"type": "image", "image": RETURNED}]
+def returning(image):
+    def look() -> list:
+        """Returns a picture."""
+        return [{"type": "image", "image": image}]
+
+    return look
+
+
+look = returning(RETURNED)
 
 
 def _steer(model, tokenizer, sampled):
@@ -39,7 +45,7 @@ def _steer(model, tokenizer, sampled):
     model._get_logits_processor = processors
 
 
-def _alone(plan, row, turn, is_after_the_tool=False):
+def _alone(plan, row, turn, is_after_the_tool=False, look=look):
     """The log-probs of one turn, given only what came before it."""
     model, processor = tiny(plan.family)
 
@@ -58,13 +64,13 @@ def _alone(plan, row, turn, is_after_the_tool=False):
     return logps.gather(1, batch["input_ids"][0, -length:, None])[:, 0]
 
 
-def tool_step_error(family, rows):
+def tool_step_error(family, rows, returned=RETURNED, shown=RETURNED, **settings):
     """The worst gap of the loss, on every turn, and of the rollout's second turn. It takes two rows."""
-    plan = Plan(family, rows.split(), source="messages", settings={"max_completion_length": 600})
+    plan = Plan(family, rows.split(), source="messages", settings={"max_completion_length": 600} | settings)
     model, processor = tiny(family)
     sampled, gaps = [], []
     with tempfile.TemporaryDirectory() as folder:
-        trainer = trainer_for(plan, model, with_tool_calls(processor), folder, tools=[look])
+        trainer = trainer_for(plan, model, with_tool_calls(processor), folder, tools=[returning(returned)])
         score = trainer._get_per_token_logps_and_entropies
 
         def note(model, ids, mask, kept, **more):
@@ -72,7 +78,7 @@ def tool_step_error(family, rows):
             for own, real, logps in zip(ids, mask.bool(), result[0], strict=True):
                 text, logps = processor.tokenizer.decode(own[real]), logps[real[-kept:]]
                 row, has_called = int(plan.question(1) in text), "look" in text
-                last = _alone(plan, row, ANSWER, has_called)
+                last = _alone(plan, row, ANSWER, has_called, returning(shown))
                 first = _alone(plan, row, CALL) if has_called else last
                 gaps.append(max(gap(logps[: len(first)], first), gap(logps[-len(last) :], last)))
             return result
@@ -84,5 +90,5 @@ def tool_step_error(family, rows):
     answer = processor.tokenizer(ANSWER, add_special_tokens=False)["input_ids"]
     for row in (0, 1):
         found = torch.stack([step[row, token] for step, token in zip(sampled[1], answer, strict=True)])
-        gaps.append(gap(found, _alone(plan, row, ANSWER, is_after_the_tool=True)))
+        gaps.append(gap(found, _alone(plan, row, ANSWER, True, returning(shown))))
     return max(gaps)

@@ -111,9 +111,10 @@ def test_an_indexer_needs_no_gradient(patched):
     assert verified(Plan("glm5_next", ["s", "w"]))["gradients"].verdict == "passed"
 
 
-def test_finds_a_column_that_the_model_never_sees(patched):
+def test_finds_a_column_that_the_model_never_sees():
     from vlfix._seams.trainers.rows import in_parts
 
+    vlfix.apply(skip=["unseen-columns"], strict=True)
     rows = dataset().rename_column("image", "img").map(lambda row: {"prompt": in_parts(row["prompt"])})
     found, message = stopped(RecordingTrainer("qwen2_5_vl", rows, scripted=False))
     assert found == {"image"} and "`img`" in message

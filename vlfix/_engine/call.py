@@ -11,8 +11,7 @@ class Parameters:
     """A signature, read once when the fix is bound."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self.signature = inspect.signature(function)
-        parameters = self.signature.parameters.values()
+        parameters = inspect.signature(function).parameters.values()
         self.names = tuple(parameter.name for parameter in parameters)
         self.index = {p.name: index for index, p in enumerate(parameters) if p.kind in _POSITIONAL}
         self.takes_any_keyword = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)

@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 
-def _descendants(base: type) -> Iterator[type]:
+def descendants(base: type) -> Iterator[type]:
     yield base
     child: type
     for child in type.__subclasses__(base):
-        yield from _descendants(child)
+        yield from descendants(child)
 
 
 class ClassWatcher:
@@ -38,7 +38,7 @@ class ClassWatcher:
     def replay(self) -> None:
         """Show the listener every class that exists."""
         self._seen.clear()
-        for model_class in list(_descendants(self._base)):
+        for model_class in list(descendants(self._base)):
             self._visit(model_class)
 
     def _visit(self, model_class: type) -> None:

@@ -122,6 +122,8 @@ class Fault:
     """Those that it serves, where they are fewer than have its steps."""
     harms: Callable[[Any], object] | None = None
     """Whether it can harm a `Subject`. By default any, or, where all its fixes are `EachClass`, those they pick."""
+    catch_up: Callable[[Any, Any], None] | None = None
+    """Mends a module that was built before `apply()`, and leaves others alone. It also gets the trainer, or None."""
     stock_runs: Sequence[Mapping[str, str]] = ({},)
     """Ranges in which a stock GRPO run with ordinary settings can meet it. By default, all of `affects`."""
     errors: Sequence[str | Signature] = ()

@@ -1,6 +1,5 @@
 """The one wrapper on an upstream function, through which all the fixes on that function run."""
 
-import contextlib
 import functools
 import inspect
 import sys
@@ -11,16 +10,13 @@ from typing import Any
 from vlfix._engine.aliases import replace_aliases
 from vlfix._engine.call import Call, Parameters
 from vlfix._engine.records import DECLINED, PHASES, EachClass, Fix, Wrap
+from vlfix._engine.wrappers import beneath_opaque_wrappers, plain_function, reachable
 
 _ABSENT = object()
 
 
 class TargetMoved(Exception):
     """The target is gone, or no longer has the shape that the fix was written for."""
-
-
-def _function(attribute: Any) -> Any:
-    return attribute.__func__ if isinstance(attribute, (classmethod, staticmethod)) else attribute
 
 
 def _in_python(attribute: Any) -> Any:
@@ -34,15 +30,6 @@ def _in_python(attribute: Any) -> Any:
     return classmethod(method)
 
 
-def stock_function(function: Any) -> Any:
-    """The function at the bottom of all wrappers, ours and others'."""
-    function = inspect.unwrap(_function(function))
-    if getattr(function, "__qualname__", "").endswith("<locals>.wrapped"):  # a decorator that leaves no `__wrapped__`
-        inner = [value for value in inspect.getclosurevars(function).nonlocals.values() if inspect.isfunction(value)]
-        return stock_function(inner[0]) if len(inner) == 1 else function
-    return function
-
-
 def _own_seam(function: Any) -> "Seam | None":
     """`functools.wraps` copies the attribute to another library's wrapper, which is no seam of ours."""
     seam = vars(function).get("__vlfix__") if isinstance(function, FunctionType) else None
@@ -51,19 +38,8 @@ def _own_seam(function: Any) -> "Seam | None":
 
 def seam_at(owner: Any, name: str) -> "Seam | None":
     """The seam that this attribute leads to now, through whatever has wrapped it since."""
-    frontier, seen = [vars(owner).get(name)], set()
-    while frontier:
-        function = _function(frontier.pop())
-        if (seam := _own_seam(function)) and seam.owner is owner:
-            return seam
-        if id(function) in seen or not callable(function):
-            continue
-        seen.add(id(function))
-        frontier += [getattr(function, "__wrapped__", None), getattr(function, "func", None)]
-        for cell in getattr(function, "__closure__", None) or ():
-            with contextlib.suppress(ValueError):  # an empty cell
-                frontier.append(cell.cell_contents)
-    return None
+    seams = filter(None, map(_own_seam, reachable(vars(owner).get(name), owner)))
+    return next((seam for seam in seams if seam.owner is owner and seam.name == name), None)
 
 
 class _Steps:
@@ -123,12 +99,12 @@ class Seam:
         self.steps = _Steps([])
         self._displaced_attribute = vars(owner).get(name, _ABSENT)
         found = _in_python(inspect.getattr_static(owner, name, None))
-        self.original: Callable[..., Any] = _function(found)
+        self.original: Callable[..., Any] = plain_function(found)
         if not callable(self.original):
             raise TargetMoved(f"{self.label} is gone")
         sibling = inspect.getattr_static(owner, signature_of, None) if signature_of else None
-        self.parameters = Parameters(sibling or self.original)
-        self.wrapper = self._wrap(inspect.signature(self.original) if sibling else self.parameters.signature)
+        self.parameters = Parameters(sibling or beneath_opaque_wrappers(self.original, owner, name))
+        self.wrapper = self._wrap(inspect.signature(self.original))
         is_descriptor = isinstance(found, (classmethod, staticmethod))
         setattr(owner, name, type(found)(self.wrapper) if is_descriptor else self.wrapper)
         if isinstance(owner, ModuleType):
@@ -175,7 +151,7 @@ class Seam:
         """With its last fix the wrapper goes too. One beneath another library's stays, inert."""
         self.fixes.remove(fix)
         self.steps = _Steps(self.fixes)
-        if self.fixes or _function(vars(self.owner).get(self.name)) is not self.wrapper:
+        if self.fixes or plain_function(vars(self.owner).get(self.name)) is not self.wrapper:
             return
         if self._displaced_attribute is _ABSENT:
             delattr(self.owner, self.name)

@@ -2,8 +2,6 @@
 
 import contextlib
 import functools
-import gc
-import sys
 import threading
 from collections.abc import Iterable, Iterator
 from types import ModuleType
@@ -40,7 +38,7 @@ def apply(
     strict: bool = False,
     verification: Fault | None = None,
     speedups: bool = False,
-    bookkeeping: Fault | None = None,
+    bookkeeping: Iterable[Fault] = (),
 ) -> Report:
     valid = [fault.id for fault in registry.faults()]
     named = None if only is None else registry.checked_ids(only, "only")
@@ -55,8 +53,9 @@ def apply(
         _select(named, skipped, versions, strict, speedups)
         if verification:
             _select_verification(verification, versions, strict)
-        if bookkeeping and bookkeeping.id not in _state.patches and _is_supported(bookkeeping, versions):
-            _state.patches[bookkeeping.id] = Patch(bookkeeping, versions, strict=False)
+        for record in bookkeeping:
+            if record.id not in _state.patches and _is_supported(record, versions):
+                _state.patches[record.id] = Patch(record, versions, strict=False)
         modules = sorted({fix.module for patch in _state.patches.values() for fix in patch.waiting})
         modules += sorted({entry[0] for patch in _state.patches.values() for entry in patch.expected})
     # Outside the lock: this may wait for another thread's import, whose hook needs the lock.
@@ -70,7 +69,6 @@ def apply(
         _raise_strict_failures()
     if is_news:
         announce(summary)
-        _warn_if_late()
     return report
 
 
@@ -81,6 +79,23 @@ def status() -> Report:
     with _lock:
         faults = tuple(_status_of(fault, versions) for fault in registry.faults())
     return Report(versions, faults, stack.untested(versions))
+
+
+def patched_faults() -> list[Fault]:
+    with _lock:
+        return [patch.fault for patch in _state.patches.values() if patch.fixes]
+
+
+def rebind_displaced() -> None:
+    """Binds again the fixes that another library or a reload has displaced since `apply()`."""
+    with _lock:
+        healthy = [patch for patch in _state.patches.values() if not patch.failure]
+        displaced = [patch for patch in _state.patches.values() if patch.displaced()]
+        for patch in displaced:
+            with _failures_recorded(patch):
+                patch.rebind_displaced()
+        _watch({base for patch in displaced for base in patch.bases.values()} - _state.watchers.keys())
+        _raise_strict_failures(healthy)
 
 
 def undo() -> None:
@@ -229,20 +244,3 @@ def _bind_class(base: type, cls: type) -> None:
             with _failures_recorded(patch):
                 patch.bind_class(base, cls)
         _raise_strict_failures(healthy)
-
-
-def _warn_if_late() -> None:
-    """`accelerator.prepare` stores `forward` on the instance, where a later fix on the class cannot reach."""
-    accelerator_state = getattr(sys.modules.get("accelerate.state"), "PartialState", None)
-    if not getattr(accelerator_state, "_shared_state", None):
-        return
-    wrappers = {seam.owner for patch in _state.patches.values() for _, seam in patch.bound if seam.name == "forward"}
-    for candidate in gc.get_objects():
-        if type(candidate) in wrappers and "_original_forward" in vars(candidate):
-            captured = getattr(candidate._original_forward, "__func__", None)
-            if captured is not vars(type(candidate))["forward"]:
-                warn(
-                    f"apply() came too late for a {type(candidate).__name__} that accelerate has already prepared; "
-                    "some fixes will not reach it. Call vlfix.apply() before building the model."
-                )
-                return

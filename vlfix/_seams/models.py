@@ -4,20 +4,20 @@ import inspect
 from typing import Any, TypeAlias
 
 from vlfix._engine.call import Call
-from vlfix._engine.seam import stock_function
+from vlfix._engine.wrappers import beneath_opaque_wrappers, stock_function
 
 Tensor: TypeAlias = Any
 Module: TypeAlias = Any
 
 
 def takes(cls: type, method: str, *names: str) -> bool:
-    function = getattr(cls, method, None)
+    function = beneath_opaque_wrappers(getattr(cls, method, None), cls, method)
     return callable(function) and set(names) <= set(inspect.signature(function).parameters)
 
 
 def names_used(cls: type, method: str) -> set[str]:
     """The variables, attributes and strings that the class's own method mentions."""
-    code = getattr(stock_function(vars(cls).get(method)), "__code__", None)
+    code = getattr(stock_function(beneath_opaque_wrappers(vars(cls).get(method), cls, method)), "__code__", None)
     if code is None:
         return set()
     return {*code.co_names, *code.co_varnames, *(value for value in code.co_consts if isinstance(value, str))}

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from vlfix._seams.models import Module, Tensor, is_model, submodules
-from vlfix._seams.trainers.columns import media_in, named_by_the_rewards
+from vlfix._seams.trainers.columns import first_medium, named_by_the_rewards
 from vlfix._seams.trainers.samples import sample_of
 
 
@@ -64,4 +64,4 @@ def unseen_columns(trainer: Any, rows: Sequence[Mapping[str, Any]]) -> list[str]
     if any(sample_of(row.get("prompt"), []).kinds for row in rows):
         return []
     excused = {"prompt", "image", "images", *named_by_the_rewards(trainer)}
-    return sorted({name for row in rows for name, cell in row.items() if name not in excused and media_in(cell)})
+    return sorted({name for row in rows for name, cell in row.items() if name not in excused and first_medium(cell)})

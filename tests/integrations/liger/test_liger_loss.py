@@ -4,8 +4,11 @@ import functools
 
 import pytest
 import torch
+from heads import with_head
 
+import vlfix
 from vlfix._lab.case import relative_gap
+from vlfix._lab.models import build
 from vlfix._lab.ranks import on_two_ranks
 from vlfix._lab.training import RecordingTrainer, dataset
 
@@ -26,3 +29,21 @@ def test_text_only_micro_batches(patched, family, loss_type):
 
 def test_a_rank_with_no_image(patched):
     assert max(on_two_ranks(functools.partial(gradient_gap, "qwen2_5_vl", (1, 1, 0, 0), "dapo", 2))) < 1e-4
+
+
+def gap_with_a_head(transform):
+    with with_head(type(build("qwen2_5_vl")), transform):
+        return gradient_gap("qwen2_5_vl", (1, 1, 1, 1), "grpo", 1)
+
+
+def test_a_scaled_head():
+    assert gap_with_a_head(lambda logits: logits / 4) > 0.1
+    vlfix.apply(strict=True)
+    assert gap_with_a_head(lambda logits: logits / 4) < 1e-4
+
+
+def test_a_capped_head_is_refused():
+    assert gap_with_a_head(torch.tanh) > 0.1
+    vlfix.apply(strict=True)
+    with pytest.raises(ValueError, match="Turn Liger's loss off"):
+        gap_with_a_head(torch.tanh)

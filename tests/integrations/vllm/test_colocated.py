@@ -1,18 +1,24 @@
 """Real vLLM beside the trainer. Each family's engine gets one process, in which all its runs take place."""
 
+import contextlib
+import copy
 import functools
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
+import transformers
 from side_by_side import assert_unharmed
 from stacks import needs
 
 import vlfix
 from vlfix._lab.ranks import in_a_process
 from vlfix._lab.steps.plan import Plan, picture
-from vlfix._lab.vllm_runs import ONLY_BYTES, sampling_gaps, vllm_trainer, worst_gap
+from vlfix._lab.steps.recorded import trainer_for
+from vlfix._lab.vllm_runs import ONLY_BYTES, _engine, checkpoint, sampling_gaps, vllm_trainer, worst_gap
+from vlfix.patches.images.image_loading_probe import on_a_transparent_page
 
 GEMMA3 = pytest.param("gemma3", marks=needs(transformers="<5.27"))  # there this vLLM cannot start with it
 FAMILIES = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "idefics3", "smolvlm", GEMMA3)  # this vLLM cannot import LLaVA
@@ -54,6 +60,7 @@ def test_a_limit_on_pixels_reaches_both_sides(patched):
 
 
 def test_prompts_that_differ_stop_the_run():
+    assert apart(with_fewer_pixels) > 0.01
     vlfix.apply(skip=["vllm-settings"], strict=True)
     with pytest.raises(ValueError, match=r"score \d+ prompt tokens where vLLM made \d+.*max_pixels"):
         apart(with_fewer_pixels)
@@ -63,9 +70,67 @@ def with_a_video():
     return worst_gap(vllm_trainer(Plan("qwen2_5_vl", ["v", "s"], source="messages")))
 
 
-def test_a_video_is_refused(patched):
+def sees_a_video():
+    trainer, calls = vllm_trainer(Plan("qwen2_5_vl", ["v", "v"], source="messages")), []
+    trainer.model.model.visual.register_forward_hook(lambda *_: calls.append(1))
+    with contextlib.suppress(RuntimeError, ValueError, IndexError):
+        trainer.train()
+    return bool(calls)
+
+
+def test_a_video_is_refused():
+    assert not apart(sees_a_video)
+    vlfix.apply(strict=True)
     with pytest.raises(ValueError, match="no videos"):
         apart(with_a_video)
+
+
+def on_transparent_files(folder):
+    trainer = vllm_trainer(Plan("qwen2_5_vl", ["s", "s"]))
+    on_a_transparent_page(picture(1, (64, 64)).convert("L")).save(path := f"{folder}/a.png")
+    trainer.train_dataset = [{"prompt": [{"role": "user", "content": "Hi"}], "image": path} for _ in range(2)]
+    return worst_gap(trainer)
+
+
+def test_vllm_gets_the_image_that_the_loss_gets(patched, tmp_path):
+    assert apart(on_transparent_files, tmp_path) < 1e-4
+
+
+def with_image_options():
+    options = {"chat_template_kwargs": {"processor_kwargs": {"image_mean": [0.1, 0.2, 0.9]}}}
+    return worst_gap(vllm_trainer(Plan("qwen2_5_vl", ["s", "w"], settings=options)))
+
+
+def test_image_options_reach_both_sides(patched):
+    assert apart(with_image_options) < 1e-4
+
+
+def pairs_see_their_images(rows):
+    folder, calls = checkpoint("qwen2_5_vl"), []
+    model = transformers.AutoModelForImageTextToText.from_pretrained(folder)
+    model.model.visual.register_forward_hook(lambda *_: calls.append(1))
+    settings = {"use_vllm": True, "vllm_mode": "colocate", "generation_kwargs": {"logit_bias": ONLY_BYTES}}
+    plan = Plan(
+        "qwen2_5_vl",
+        rows,
+        "OnlineDPO",
+        "column" if "s" in rows else "messages",
+        settings=settings | {"max_length": 512},
+    )
+    with mock.patch("trl.experimental.online_dpo.online_dpo_trainer.LLM", _engine):
+        trainer = trainer_for(
+            plan, model, transformers.AutoProcessor.from_pretrained(folder), folder, ref_model=copy.deepcopy(model)
+        )
+    trainer.train()
+    return bool(calls)
+
+
+def test_online_dpo_is_refused_only_with_images():
+    assert not apart(pairs_see_their_images, ["s", "s"])
+    vlfix.apply(strict=True)
+    assert not apart(pairs_see_their_images, ["-", "-"])
+    with pytest.raises(ValueError, match="without their images"):
+        apart(pairs_see_their_images, ["s", "s"])
 
 
 def later_turn(family):

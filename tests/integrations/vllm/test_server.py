@@ -121,6 +121,37 @@ def test_settings_that_cannot_be_sent_stop_the_run(patched, grid_server):
         sampling_gaps(trainer_at(grid_server, "qwen2_5_vl", edit))
 
 
+def test_another_mean_stops_the_run(grid_server):
+    def edit(_, processor):
+        processor.image_processor.image_mean = [0.1, 0.2, 0.9]
+
+    vlfix.apply(skip=["vllm-settings"], strict=True)
+    assert gap(trainer_at(grid_server, "qwen2_5_vl", edit)) > 0.01
+    vlfix.apply(only=["vllm-settings"], strict=True)
+    with pytest.raises(ValueError, match="its own image_mean"):
+        gap(trainer_at(grid_server, "qwen2_5_vl", edit))
+
+
+@pytest.mark.skipif(HAS_TRLS_OWN_SERVER, reason="it has no such endpoint")
+def test_a_server_that_keeps_its_features_stops_a_run_whose_tower_trains(patched, grid_server, monkeypatch):
+    """The probe of vllm-stale-features shows what those features do. Here the request goes astray."""
+    post = requests.Session.post
+    monkeypatch.setattr(
+        requests.Session, "post", lambda own, url, **more: post(own, url.replace("reset_encoder", "no"), **more)
+    )
+
+    def two_steps(trains_the_tower):
+        trainer = trainer_at(
+            grid_server, "qwen2_5_vl", lambda model, _: model.model.visual.requires_grad_(trains_the_tower)
+        )
+        trainer.args.max_steps = 2
+        return sampling_gaps(trainer)
+
+    assert len(two_steps(False)) == 2
+    with pytest.raises(ValueError, match="answered 404"):
+        two_steps(True)
+
+
 def test_tiles(patched, tmp_path):
     with serving("idefics3", tmp_path / "log") as url:
         if HAS_TRLS_OWN_SERVER:

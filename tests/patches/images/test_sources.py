@@ -1,26 +1,28 @@
 """Every source of pictures, in every online trainer, against one sample at a time."""
 
-import warnings
-
 import pytest
-import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from stacks import has, needs, slow_before_5
+from transformers.image_utils import make_flat_list_of_images
 
 pytest.importorskip("trl")
+
+from both_sides import assert_no_harm, steps_of, verdicts
 
 import vlfix
 from vlfix._lab.case import TOLERANCE, Unavailable
 from vlfix._lab.shrinking import tiny
-from vlfix._lab.steps.judge import judge
-from vlfix._lab.steps.plan import Plan, picture
+from vlfix._lab.steps.alone import checked_reference
+from vlfix._lab.steps.judge import compare, judge
+from vlfix._lab.steps.plan import Plan
 from vlfix._lab.steps.recorded import take_step
 from vlfix._lab.training import RecordingTrainer, dataset
 from vlfix._seams.trainers.tickets import are_tickets
+from vlfix.patches.images.image_options_probe import options_error
 
 TRAINERS = ["GRPO", "RLOO"] + ["Distillation"] * has(trl=">=1.10")
-SOURCES = ["column"] + ["messages"] * has(trl=">=0.25") + ["rollout_func", "environment"] * has(trl=">=1.10")
+SOURCES = ["column", "messages"] + ["rollout_func", "environment"] * has(trl=">=1.10")
 
 
 @needs(trl=">=0.24")
@@ -45,8 +47,8 @@ def test_any_mix_of_rows(family, rows, trainer, source, flags):
         assume(False)
 
 
-@needs(trl=">=1.10")
-@pytest.mark.parametrize("source", ["messages", "rollout_func", "environment"])
+@needs(trl=">=0.24")
+@pytest.mark.parametrize("source", SOURCES[1:])
 def test_videos_pictures_and_text_in_one_batch(patched, source):
     assert judge(Plan("qwen2_5_vl", ["v", "-", "sw"], source=source)).worst < TOLERANCE
 
@@ -56,6 +58,18 @@ def test_videos_pictures_and_text_in_one_batch(patched, source):
 @slow_before_5
 def test_online_dpo(patched, family, rows):
     assert judge(Plan(family, rows, "OnlineDPO", is_lora=True)).worst < TOLERANCE
+
+
+@pytest.mark.parametrize("trainer", ["GRPO"] + ["OnlineDPO"] * has(trl=">=0.23"))
+def test_an_image_inside_each_prompt(patched, trainer):
+    assert judge(Plan("qwen2_5_vl", ["s", "w"], trainer, "messages", is_lora=True)).worst < TOLERANCE
+
+
+@needs(trl=">=0.23")
+def test_online_dpo_with_a_model_type_that_it_does_not_know(patched):
+    plan = Plan("llava", ["s", "w"], "OnlineDPO", is_lora=True)
+    seen = take_step(plan, lambda trainer: setattr(trainer, "is_vision_model", False))
+    assert compare(plan, seen, checked_reference(plan)).worst < TOLERANCE
 
 
 def batches_of(plan, edit=lambda batch: None):
@@ -111,44 +125,6 @@ def test_a_dataset_with_no_image_column(patched):
     assert RecordingTrainer("qwen2_5_vl", dataset((0, 0, 0, 0)).remove_columns("images")).run().loss_error() < TOLERANCE
 
 
-def column_warnings(cell, with_image=False, **options):
-    def columns(batch):
-        rows = len(batch["row"])
-        prompts = [[{"role": "user", "content": [{"type": "image"}] * with_image + [{"type": "text", "text": "Hi"}]}]]
-        return (
-            batch
-            | {"prompt": prompts * rows, "extra": [cell] * rows}
-            | ({"image": [picture(0, (16, 16))] * rows} if with_image else {})
-        )
-
-    data = dataset().select_columns("row").with_transform(columns)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        RecordingTrainer("llava", data, max_steps=2, **options).run()
-    return [str(each.message) for each in caught if each.category is vlfix.VlfixWarning]
-
-
-@pytest.mark.parametrize(
-    ("cell", "kind"),
-    [
-        ([picture(0, (8, 8))], "pictures"),
-        ("a b/c.JPG", "pictures"),
-        (torch.zeros(4, 3, 8, 8), "videos"),
-        ("c.mp4", "videos"),
-    ],
-)
-@slow_before_5
-def test_one_warning_for_a_column_that_the_model_never_sees(patched, cell, kind):
-    (message,) = column_warnings(cell)
-    assert f"`extra` holds {kind}" in message
-
-
-@slow_before_5
-def test_no_warning_for_a_column_with_another_use(patched):
-    assert column_warnings("seen.png", with_image=True) == column_warnings("a png") == []
-    assert column_warnings(picture(0, (8, 8)), reward=lambda extra, **_: list(map(float, range(len(extra))))) == []
-
-
 @needs(trl=">=0.24")
 def test_a_processors_own_error_reaches_the_user(patched, monkeypatch):
     def fail(*_, **__):
@@ -157,3 +133,56 @@ def test_a_processors_own_error_reaches_the_user(patched, monkeypatch):
     monkeypatch.setattr(type(tiny("llava_onevision")[1].image_processor), "__call__", fail)
     with pytest.raises(OSError, match="own words"):
         take_step(Plan("llava_onevision", ["s", "w"]))
+
+
+@needs(trl=">=0.25")
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        pytest.param("idefics3", {"do_image_splitting": False}, marks=needs(transformers=">=5")),
+        ("qwen2_5_vl", {"image_std": (0.9, 0.9, 0.9)}),
+    ],
+)
+def test_image_options_reach_the_loss(patched, family, options):
+    assert options_error(family, "sw - t", options) < TOLERANCE
+
+
+@needs(trl=">=1.10")
+def test_an_option_that_changes_nothing_leaves_the_batch_alone():
+    given = {"image_mean": tiny("llava")[1].image_processor.image_mean, "enable_thinking": False}
+    plan = Plan("llava", ["s", "w"], settings={"chat_template_kwargs": given})
+    case = verdicts(plan, steps_of(plan))
+    assert case["stock"] == "right"
+    assert_no_harm(case)
+
+
+@needs(trl=">=0.24")
+def test_a_processor_that_takes_no_blank_image_is_judged_by_its_real_output(patched, monkeypatch):
+    cls = type(tiny("llava_onevision")[1].image_processor)
+    stock = cls.__call__
+
+    def picky(self, images, *args, **kwargs):
+        if any(image.getextrema()[0] == (255, 255) for image in make_flat_list_of_images(images)):
+            raise ValueError("this image is empty")
+        return stock(self, images, *args, **kwargs)
+
+    monkeypatch.setattr(cls, "__call__", picky)
+    assert judge(Plan("llava_onevision", ["sw", "t"])).worst < TOLERANCE
+
+
+@needs(trl=">=0.24")
+def test_rows_that_trade_whole_tiles_stop_a_trainer():
+    class Trading(RecordingTrainer):
+        def _compute_loss(self, model, inputs):
+            ids = inputs["prompt_ids"].clone()
+            marker = self.model.config.image_token_id
+            half = (ids[0] == marker).nonzero()[:, 0].chunk(2)[0]
+            ids[0, half], ids[1, -len(half) :] = 40, marker
+            return super()._compute_loss(model, inputs | {"prompt_ids": ids})
+
+    vlfix.apply(skip=["merger-mismatch"], strict=True)
+    assert Trading("idefics3", dataset((2, 2, 2, 2))).run().loss_error() > TOLERANCE
+    vlfix.apply(only=["merger-mismatch"], strict=True)
+    assert RecordingTrainer("idefics3", dataset((2, 2, 2, 2))).run().loss_error() < TOLERANCE
+    with pytest.raises(ValueError, match="image tiles"):
+        Trading("idefics3", dataset((2, 2, 2, 2))).run()

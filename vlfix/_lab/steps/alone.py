@@ -53,10 +53,10 @@ class Reference:
         with torch.no_grad(), self.model.disable_adapter() if self.plan.is_lora else contextlib.nullcontext():
             return self.logps(row, draw)
 
-    def gradient(self, logps: dict[int, Tensor], advantages: dict[int, float]) -> dict[str, Tensor]:
-        """Of Dr. GRPO's loss at its first step, which is linear in the log-probs."""
+    def gradient(self, logps: dict[int, Tensor], advantages: dict[int, float], added: Tensor = 0) -> dict[str, Tensor]:
+        """Of Dr. GRPO's loss at its first step, which is linear in the log-probs, plus any `added` term."""
         self.model.zero_grad()
-        (-torch.stack([advantages[draw] * own.sum() for draw, own in logps.items()]).mean() / LONGEST).backward()
+        (added - torch.stack([advantages[draw] * own.sum() for draw, own in logps.items()]).mean() / LONGEST).backward()
         return {name: weight.grad for name, weight in self.model.named_parameters() if weight.grad is not None}
 
 

@@ -16,10 +16,13 @@ Step = Literal[
     "batches",
     "rollout",  # from a list of rows to a batch for the loss
     "pairs",  # online DPO's whole step, from a dict of columns
+    "pair sampling",  # from its prompts to padded ids and masks
+    "pair scoring",
     "planning",  # the first point at which the prompts are final
     "sampling",  # from prompts to lists of completion ids
     "turn",  # the same method, where tools may call it again with their images
     "tools",
+    "tool suffix",  # the ids that follow a turn in which tools were called
     "rewards",
     "scoring",  # cuts its batch into chunks, and gives log-probs
     "hidden states",  # takes its batch whole
@@ -77,6 +80,7 @@ GRPO = Adapter(
     methods=[
         *_REWARDED,
         *_with_tools(">=1.1"),
+        ("tool suffix", Method("_get_tool_suffix_ids", ">=0.29.1")),
         ("planning", Method(_ROLLOUT, "<0.24")),
         ("hidden states", Method(_HIDDEN_STATES, ">=0.20,<1.14")),  # for Liger's loss
     ],
@@ -87,7 +91,12 @@ DISTILLATION = Adapter(
     module="trl.trainer.distillation_trainer",
     name="DistillationTrainer",
     releases=">=1.10",
-    methods=[*_SHARED, *_with_tools(">=1.11"), ("hidden states", Method(_HIDDEN_STATES))],
+    methods=[
+        *_SHARED,
+        *_with_tools(">=1.11"),
+        ("tool suffix", Method("_get_tool_suffix_ids", ">=1.11")),
+        ("hidden states", Method(_HIDDEN_STATES)),
+    ],
 )
 ONLINE_DPO = Adapter(
     module="trl.experimental.online_dpo.online_dpo_trainer",
@@ -96,6 +105,8 @@ ONLINE_DPO = Adapter(
     methods=[
         ("constructor", Method("__init__")),
         ("pairs", Method("training_step")),
+        ("pair sampling", Method("_generate")),
+        ("pair scoring", Method("_forward")),
         ("planning", Method("training_step")),
         ("rewards", Method("_calculate_rewards_from_functions")),
     ],
@@ -118,6 +129,13 @@ def adapter_of(trainer: Any) -> Adapter:
     return next(named, None) or next(adapter for adapter in ADAPTERS if _bound_class(adapter) in bases)
 
 
+def bound_class_of(trainer: Any) -> type:
+    """TRL's class among the trainer's bases, or the rewritten copy that stands in its place."""
+    adapter, bases = adapter_of(trainer), type(trainer).__mro__
+    in_trl = next((cls for cls in bases if (cls.__module__, cls.__name__) == (adapter.module, adapter.name)), None)
+    return in_trl or _bound_class(adapter) or object
+
+
 def names_in_effect(trainer: Any, method: str) -> set[str]:
     """What the trainer's method mentions, with the methods above it for as long as each calls `super()`."""
     names: set[str] = set()
@@ -130,9 +148,7 @@ def names_in_effect(trainer: Any, method: str) -> set[str]:
 
 def names_in_the_rollout(trainer: Any) -> set[str]:
     """What TRL's method that builds the loss's batch mentions. Online DPO has no such method."""
-    adapter, bases = adapter_of(trainer), type(trainer).__mro__
-    in_trl = next((cls for cls in bases if (cls.__module__, cls.__name__) == (adapter.module, adapter.name)), None)
-    return names_used(in_trl or _bound_class(adapter) or object, adapter.method("rollout") or "")
+    return names_used(bound_class_of(trainer), adapter_of(trainer).method("rollout") or "")
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,14 +8,16 @@ import contextlib
 import functools
 import inspect
 import itertools
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from vlfix._engine.stack import is_loaded_within
 from vlfix._seams.models import Tensor
 from vlfix._seams.trainers.adapters import state_of
 from vlfix._seams.trainers.rollout import outside_the_rollout
-from vlfix._seams.trainers.samples import Sample, blank, showing
+from vlfix._seams.trainers.samples import Sample, blank, showing, source_of
 
 _NOT_PASSED_ON = ("attention_mask", "labels")
 
@@ -36,6 +38,10 @@ def _groups(samples: Sequence[Sample]) -> list[list[Sample]]:
     return [[sample for sample in samples if sample.kinds == own] for own in kinds]
 
 
+def _has_decoded_videos(samples: Sequence[Sample]) -> bool:
+    return any(not isinstance(part.get("video", ""), str) for sample in samples for part in sample.media("video"))
+
+
 class Encoder:
     def __init__(self, processor: Any) -> None:
         self.processor = processor
@@ -48,12 +54,30 @@ class Encoder:
             if isinstance(prompts[0], str):
                 images = [list(sample.images) for sample in samples] if samples[0].images else None
                 return dict(self.processor(text=prompts, images=images, **options | {"padding": is_padded}))
+            if is_loaded_within("transformers", "<4.56") and _has_decoded_videos(samples):
+                return self._run_on_rendered_prompts(samples, options, is_padded)
             apply = self.processor.apply_chat_template
-            if "padding" not in options and "processor_kwargs" in inspect.signature(apply).parameters:
+            if self._reads_processor_kwargs(options):
                 options["processor_kwargs"] = {**(options.get("processor_kwargs") or {}), "padding": is_padded}
             else:
                 options["padding"] = is_padded
             return dict(apply(prompts, **options | {"tokenize": True, "return_dict": True}))
+
+    def _reads_processor_kwargs(self, options: Mapping[str, Any]) -> bool:
+        """transformers drops that dict for any keyword which is neither its own nor a variable of the chat template."""
+        parameters = inspect.signature(self.processor.apply_chat_template).parameters
+        words = re.findall(r"\w+", str(options.get("chat_template") or self.processor.chat_template))
+        return "processor_kwargs" in parameters and not options.keys() - parameters.keys() - set(words)
+
+    def _run_on_rendered_prompts(self, samples: Sequence[Sample], options: dict[str, Any], is_padded: bool) -> Any:
+        """These releases' `apply_chat_template` takes a video only as a path or an address."""
+        texts = [
+            self.processor.apply_chat_template(sample.prompt, **sample.options, tokenize=False) for sample in samples
+        ]
+        images = [list(map(source_of, sample.media("image"))) for sample in samples]
+        videos = [part["video"] for sample in samples for part in sample.media("video")]
+        given = {"padding": is_padded, "return_tensors": options["return_tensors"], "add_special_tokens": False}
+        return dict(self.processor(text=texts, images=images if any(images) else None, videos=videos, **given))
 
     def showing(self, *media: Mapping[str, Any], words: str = ".") -> Sample:
         if getattr(self.processor, "chat_template", None):

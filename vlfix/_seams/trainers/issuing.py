@@ -1,6 +1,7 @@
 """Answers the trainer's calls to its processor with ids and tickets, in a rollout that takes vlfix's route."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from vlfix._engine.call import Call
@@ -72,25 +73,47 @@ def _is_in_doubt(rollout: Rollout) -> bool:
     return bool(rollout.is_carried) and not rollout.has_own_route and _is_the_trainers_call(rollout)
 
 
-def _ids_from_the_template(rollout: Rollout, call: Call) -> Any:
-    is_batch = call.get("tokenize") and call.get("return_dict") and isinstance(call.args[1][0], list)
-    if not is_batch or rollout.is_sampled or not (is_ours(rollout) or _is_in_doubt(rollout)):
-        return call.run()
+def _ids_and_tickets(rollout: Rollout, call: Call, samples: Sequence[Sample]) -> Any:
     from transformers import BatchFeature
 
-    samples = [Sample(in_parts(turns), options=_options(call)) for turns in call.args[1]]
-    _adopt(rollout, samples)
-    output = _stock_output(rollout, call, len(samples)) if _is_in_doubt(rollout) else None
-    # TRL hands `generate` all inputs, uncut. Where only the loss needs tickets, a second encoding is spared.
-    if not rollout.has_own_route or (output and is_rectangular(output) and not getattr(rollout.trainer, "tools", None)):
-        return output
     rows = [{"input_ids": ids, "attention_mask": [1] * len(ids)} for ids in _encode_once(rollout, samples)]
     pad_id = call.instance.tokenizer.pad_token_id if call.get("padding") else None
     fields = token_fields(rows, pad_id, call.get("return_tensors") == "pt")
     return BatchFeature(fields | {"pixel_values": issue(rollout, samples)})
 
 
+def _leaves_videos_out(rollout: Rollout, call: Call) -> bool:
+    """Before 0.25, TRL encodes the prompts for `generate` from their text and the column's images alone."""
+    if not is_ours(rollout) or rollout.is_sampled or not is_loaded_within("trl", "<0.25"):
+        return False
+    is_for_generate = "padding_side" in call.kwargs and len(call.kwargs.get("text") or ()) == len(rollout.samples)
+    return is_for_generate and any(sample.kinds - {"image"} for sample in rollout.samples)
+
+
+def _as_trl_would_end_it(sample: Sample) -> Sample:
+    """These releases continue a prompt that ends with the assistant's words."""
+    if sample.prompt[-1]["role"] != "assistant":
+        return sample
+    return replace(sample, options={**sample.options, "add_generation_prompt": False, "continue_final_message": True})
+
+
+def _ids_from_the_template(rollout: Rollout, call: Call) -> Any:
+    is_batch = call.get("tokenize") and call.get("return_dict") and isinstance(call.args[1][0], list)
+    if not is_batch or rollout.is_sampled or not (is_ours(rollout) or _is_in_doubt(rollout)):
+        return call.run()
+    samples = [Sample(in_parts(turns), options=_options(call)) for turns in call.args[1]]
+    _adopt(rollout, samples)
+    output = _stock_output(rollout, call, len(samples)) if _is_in_doubt(rollout) else None
+    # TRL hands `generate` all inputs, uncut. Where only the loss needs tickets, a second encoding is spared.
+    if not rollout.has_own_route or (output and is_rectangular(output) and not getattr(rollout.trainer, "tools", None)):
+        return output
+    return _ids_and_tickets(rollout, call, samples)
+
+
 def _ids_from_the_processor(rollout: Rollout, call: Call) -> Any:
+    if _leaves_videos_out(rollout, call):
+        rollout.samples = list(map(_as_trl_would_end_it, rollout.samples))
+        return _ids_and_tickets(rollout, call, rollout.samples)
     images, texts = call.kwargs.get("images"), call.kwargs.get("text")
     if not isinstance(images, list) or len(images) != len(rollout.samples):
         return call.run()

@@ -8,15 +8,13 @@ from vlfix._seams.trainers.adapters import AtTrainer, InOverrides, sees_images, 
 from vlfix._seams.trainers.rollout import FOLLOW_ROLLOUTS, Rollout, current_rollout
 from vlfix._seams.trainers.rows import images_of
 from vlfix._seams.trainers.samples import sample_of
+from vlfix._seams.trainers.stopping import from_all_ranks
 
 
 def share_kinds(rollout: Rollout) -> None:
     """Tells all ranks which kinds of media each row has. Every rank must call it at the same point."""
-    trainer, rows = rollout.trainer, {sample.kinds for sample in rollout.samples}
-    if trainer.accelerator.num_processes > 1:
-        from accelerate.utils import gather_object
-
-        rows = set(gather_object(list(rows)))
+    trainer = rollout.trainer
+    rows = set(from_all_ranks(trainer, list({sample.kinds for sample in rollout.samples})))
     rollout.kinds = rollout.kinds.union(*rows)
     state_of(trainer).kinds_of_rows |= rows
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from vlfix._engine.call import Call
 from vlfix._engine.records import EachClass, Wrap
+from vlfix._engine.wrappers import beneath_opaque_wrappers
 from vlfix._seams.forward import MEDIA, is_compiling
 from vlfix._seams.generate import GENERATE, OWN_MEDIA
 from vlfix._seams.models import Module, Tensor, is_built_in, is_model, submodules, takes
@@ -20,7 +21,7 @@ OURS = "_vlfix_from_the_processor"
 
 @functools.cache
 def _parameters(cls: type) -> frozenset[str]:
-    return frozenset(inspect.signature(cls.forward).parameters)  # type: ignore[attr-defined]
+    return frozenset(inspect.signature(beneath_opaque_wrappers(cls.forward, cls, "forward")).parameters)  # type: ignore[attr-defined]
 
 
 def inputs_taken(model: Module) -> frozenset[str]:

@@ -15,7 +15,7 @@ from vlfix._engine.records import EachClass, Fix, Wrap
 from vlfix._seams.generate import GENERATE
 from vlfix._seams.models import Module, submodules
 from vlfix._seams.trainers.adapters import AtTrainer, sees_images, state_of
-from vlfix._seams.trainers.rows import has_image_column
+from vlfix._seams.trainers.rows import has_image_column, rows_of
 from vlfix._seams.trainers.samples import Sample
 
 # `around` on the processor, from the outside in.
@@ -75,8 +75,7 @@ def outside_the_rollout() -> contextlib.AbstractContextManager[None]:
 def _enter(call: Call) -> Any:
     rows = call.get("inputs")
     if isinstance(rows, Mapping):
-        columns = {name: cells for name, cells in rows.items() if isinstance(cells, list) and name != "images"}
-        rows = [dict(zip(columns, cells, strict=False)) for cells in zip(*columns.values(), strict=False)]
+        rows = rows_of({name: cells for name, cells in rows.items() if name != "images"})  # online DPO ignores it
     state_of(call.instance).has_image_column = any(map(has_image_column, rows))
     with _within(Rollout(call.instance, rows)):
         return call.run()

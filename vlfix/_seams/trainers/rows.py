@@ -6,7 +6,16 @@ from typing import Any
 from vlfix._engine.call import Call
 from vlfix._seams.trainers.adapters import AtTrainer, state_of
 
+Row = Mapping[str, Any]
 _ROWS_READ_AHEAD = 256
+
+
+def rows_of(inputs: Any) -> list[Row]:
+    """Online DPO's batch is a dict of columns, and the other trainers' a list of rows."""
+    if not isinstance(inputs, Mapping):
+        return list(inputs)
+    columns = {name: cells for name, cells in inputs.items() if isinstance(cells, list)}
+    return [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=False)]
 
 
 def has_image_column(row: Mapping[str, Any]) -> bool:
@@ -16,6 +25,11 @@ def has_image_column(row: Mapping[str, Any]) -> bool:
 def images_of(row: Mapping[str, Any]) -> list[Any]:
     cell = row["images"] if "images" in row else row.get("image")
     return [] if cell is None else list(cell) if isinstance(cell, list | tuple) else [cell]
+
+
+def is_a_conversation(prompt: Any) -> bool:
+    """A subclass may take prompts of any kind, such as lists of ids."""
+    return isinstance(prompt, list) and all(isinstance(turn, dict) and "role" in turn for turn in prompt)
 
 
 def in_parts(prompt: Any, images: int = 0) -> Any:

@@ -5,9 +5,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from vlfix._seams.models import Tensor
-from vlfix._seams.trainers.rows import in_parts
+from vlfix._seams.trainers.rows import in_parts, is_a_conversation
 
 KINDS = ("image", "video", "audio")
+IMAGE_SOURCES = ("image", "url", "path", "base64", "image_url")
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +36,7 @@ class Sample:
             return self
         if isinstance(self.prompt, str):
             return replace(self, images=list(images))
-        return replace(self, prompt=_filled(self.prompt, images, _is_an_image))
+        return replace(self, prompt=_filled(self.prompt, images, is_an_image))
 
     def snapshot(self) -> "Sample":
         """A copy that stays as it is when a reward draws on an image, closes it, or adds to the prompt."""
@@ -64,8 +65,23 @@ def _is_empty_slot(part: Any) -> bool:
     }
 
 
-def _is_an_image(part: Any) -> bool:
+def is_an_image(part: Any) -> bool:
     return isinstance(part, dict) and str(part.get("type")).removesuffix("_url") == "image"
+
+
+def source_of(part: Mapping[str, Any]) -> Any:
+    """Returns the image, or its path or address. It is None in an empty slot."""
+    source = next((part[key] for key in IMAGE_SOURCES if part.get(key) is not None), None)
+    return source["url"] if isinstance(source, Mapping) and "url" in source else source
+
+
+def with_empty_slots(turns: Sequence[dict[str, Any]]) -> list[Any]:
+    """A copy of a conversation that only marks where its images go."""
+
+    def emptied(parts: list[Any]) -> list[Any]:
+        return [{"type": "image"} if is_an_image(part) else part for part in parts]
+
+    return [turn | {"content": emptied(turn["content"])} if turn.get("content") else turn for turn in in_parts(turns)]
 
 
 def _filled(turns: Sequence[dict[str, Any]], images: Sequence[Any], is_a_place: Callable[[Any], bool]) -> list[Any]:
@@ -79,8 +95,8 @@ def _filled(turns: Sequence[dict[str, Any]], images: Sequence[Any], is_a_place: 
 
 def sample_of(prompt: Any, images: Sequence[Any], **options: Any) -> Sample:
     """`images` are a column's. They fill the prompt's empty slots, or else open its first user turn."""
-    if not isinstance(prompt, list):
-        return Sample(prompt or "", images)
+    if not is_a_conversation(prompt):
+        return Sample(prompt if isinstance(prompt, str) else "", images)
     is_marked = any(part.get("type") == "image" for part in _parts(prompt))
     turns = _filled(in_parts(prompt, 0 if is_marked else len(images)), images, _is_empty_slot)
     return Sample(turns, options={"add_generation_prompt": True} | options)

@@ -13,7 +13,7 @@ from vlfix._seams.trainers.adapters import AtTrainer
 from vlfix._seams.trainers.pixels import PER_IMAGE, WITH_PIXELS, entries_by_row
 
 # `split`: any of them gives the same chunks. `around`, from the outside in.
-BY_OWNER, WITHOUT_TOWER, WITH_BLANK_ROW = range(3)
+BY_OWNER, WITHOUT_TOWER, WITH_BLANK_ROW, WITH_BALANCING_LOSS = range(4)
 
 
 def at_scoring(**fix: Any) -> Fix:

@@ -44,7 +44,8 @@ def _after_a_tool(call: Call) -> None:
         raise ValueError("vlfix: TRL forgets a prompt's video once a tool returns a picture. Use one or the other.")
     encoder = encoder_of(call.instance)
     rows = [[{"type": "image", "image": image} for image in own or ()] for own in call.get("images")]
-    call.set("multimodal_fields", {"pixel_values": issue(rollout, [encoder.showing(*own) for own in rows])})
+    samples = [dataclasses.replace(encoder.showing(*own), options=rollout.samples[0].options) for own in rows]
+    call.set("multimodal_fields", {"pixel_values": issue(rollout, samples)})
 
 
 def _note_tool_pictures(call: Call, result: Any) -> Any:

@@ -1,0 +1,101 @@
+"""The libraries drop an image's alpha channel, clip 16 bits to 8, and on some releases ignore a file's rotation.
+
+Black ink on a transparent background becomes a black square. Here each row's images are loaded once, before the
+rollout, so the rollout, the loss and vLLM get the same ones. An opaque, upright 8-bit image is passed on untouched.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from vlfix._engine.call import Call
+from vlfix._engine.records import Fault
+from vlfix._engine.stack import is_loaded_within
+from vlfix._seams.subject import Subject
+from vlfix._seams.trainers.adapters import AtTrainer, names_in_the_rollout, sees_images
+from vlfix._seams.trainers.row_edits import IMAGE_LOADING, edit_rows
+from vlfix._seams.trainers.rows import Row
+from vlfix._seams.trainers.stopping import stop_together
+from vlfix.patches.images._loader import Loader
+
+ID = "image-loading"
+
+
+def _loader_for(trainer: Any) -> Loader | None:
+    """Returns None unless the model takes images of three channels."""
+    image_processor = trainer.processing_class.image_processor if sees_images(trainer) else None
+    mean = getattr(image_processor, "image_mean", None)
+    if image_processor is None or (isinstance(mean, list | tuple) and len(mean) > 3):
+        return None
+    goes_to_vllm = getattr(trainer, "use_vllm", False) and not getattr(trainer, "rollout_func", None)
+    return Loader(image_processor, takes_paths=not goes_to_vllm and is_loaded_within("transformers", ">=4.56"))
+
+
+def _has_environments(trainer: Any) -> bool:
+    return bool(getattr(trainer, "environment_factories", None) or getattr(trainer, "environments", None))
+
+
+def load_the_rows_images(trainer: Any, rows: Sequence[Row]) -> list[Row]:
+    if not (loader := _loader_for(trainer)):
+        return []
+    # An environment is reset from the row, and should get it as written. This TRL takes all images from the prompts.
+    if _has_environments(trainer) and not trainer.rollout_func and "tool_images" in names_in_the_rollout(trainer):
+        return []
+    changes: list[Row] = []
+    for row in rows:
+        column = "images" if "images" in row else "image"
+        loaded = {column: loader.cell(row.get(column), f"the column `{column}`")}
+        loaded["prompt"] = loader.prompt(row.get("prompt"))
+        changes.append({name: cell for name, cell in loaded.items() if cell is not row.get(name)})
+    stop_together(trainer, ID, loader.complaints)
+    return changes
+
+
+def load_the_observations(call: Call) -> None:
+    if _has_environments(call.instance) and call.accepts("prompts") and (loader := _loader_for(call.instance)):
+        call.set("prompts", list(map(loader.prompt, call.get("prompts"))))
+        stop_together(call.instance, ID, loader.complaints)
+
+
+def _loading(tool: Callable[..., Any], loader: Loader) -> Callable[..., Any]:
+    def at_once(*args: Any, **kwargs: Any) -> Any:
+        return loader.parts(tool(*args, **kwargs), "a tool's result")
+
+    async def awaited(*args: Any, **kwargs: Any) -> Any:
+        return loader.parts(await tool(*args, **kwargs), "a tool's result")
+
+    return functools.wraps(tool)(awaited if inspect.iscoroutinefunction(tool) else at_once)
+
+
+def load_the_tools_images(call: Call) -> Any:
+    trainer = call.instance
+    if not (loader := _loader_for(trainer)):
+        return call.run()
+    tables = {name: vars(trainer)[name] for name in vars(trainer).keys() & {"_sync_tool_dicts", "_async_tool_dicts"}}
+    for name, rows in tables.items():
+        setattr(trainer, name, [{key: _loading(tool, loader) for key, tool in tools.items()} for tools in rows])
+    try:
+        result = call.run()
+    finally:
+        vars(trainer).update(tables)
+    stop_together(trainer, ID, loader.complaints)
+    return result
+
+
+FAULT = Fault(
+    id=ID,
+    kind="wrong",
+    trigger="Training on images that have a transparent background, 16 bits, or a rotation in their EXIF data.",
+    effect="The model sees a black square, a white one, or a photo on its side.",
+    remedy="Images are laid on white and turned upright, and 16-bit greyscale stops the run.",
+    affects={"trl": ">=0.20"},
+    harms=Subject.sees_pictures,
+    stock_runs=(),
+    upstream=["https://github.com/huggingface/transformers/issues/49003"],
+    fixes=[
+        *edit_rows(load_the_rows_images, IMAGE_LOADING),
+        AtTrainer("planning", prepare=load_the_observations, only_on={"trl": ">=0.29"}),
+        AtTrainer("tools", around=load_the_tools_images),
+    ],
+)

@@ -1,0 +1,39 @@
+"""The probe of image-loading."""
+
+import tempfile
+from collections.abc import Iterator
+from typing import Any
+
+import datasets
+from PIL import Image, ImageChops
+
+from vlfix._lab.case import Case, case
+from vlfix._lab.training import RecordingTrainer, dataset, has_trl
+
+
+def on_a_transparent_page(grey: Any) -> Any:
+    """Black ink, which shows these grey levels on white."""
+    return Image.merge("RGBA", [Image.new("L", grey.size)] * 3 + [ImageChops.invert(grey)])
+
+
+def _transparent_background(family: str, form: str) -> float:
+    columns = dataset()[:]
+    shown = datasets.Dataset.from_dict(
+        columns | {"image": [own.convert("L").convert("RGB") for own in columns["image"]]}
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        images = [on_a_transparent_page(image.convert("L")) for image in shown["image"]]
+        paths = [f"{folder}/{row}.png" for row in range(len(images))]
+        for image, path in zip(images, paths, strict=True):
+            image.save(path)
+        cells = paths if form == "path" else images
+        stored = shown.with_transform(lambda batch: batch | {"image": [cells[row] for row in batch["row"]]})
+        trainer = RecordingTrainer(family, stored).run()
+    trainer.train_dataset = shown
+    return trainer.loss_error(with_rollout=True)
+
+
+def cases() -> Iterator[Case]:
+    yield case(_transparent_background, "llava", "object")
+    if has_trl(">=0.25"):
+        yield case(_transparent_background, "llava", "path")

@@ -1,0 +1,63 @@
+"""TRL gives `chat_template_kwargs` to the processor for the rollout, and encodes the loss's images without them."""
+
+from dataclasses import replace
+from typing import Any
+
+from vlfix._engine.records import Fault
+from vlfix._seams.subject import Subject
+from vlfix._seams.trainers.adapters import BATCHED, state_of
+from vlfix._seams.trainers.encoder import encoder_of
+from vlfix._seams.trainers.encodings import PER_TOKEN
+from vlfix._seams.trainers.image_options import image_options
+from vlfix._seams.trainers.own_route import own_route
+from vlfix._seams.trainers.rollout import Rollout
+from vlfix._seams.trainers.samples import source_of
+
+
+def _are_equal(one: Any, other: Any) -> bool:
+    if isinstance(one, list | tuple):
+        return len(one) == len(other) and all(map(_are_equal, one, other))
+    if hasattr(one, "shape"):
+        return one.shape == getattr(other, "shape", None) and bool((one == other).all())
+    return (one == other) is True
+
+
+def _change_an_image(rollout: Rollout) -> bool:
+    """An option may be the processor's own setting, or a limit that no image reaches. Then stock is right."""
+    encoder, earlier = encoder_of(rollout.trainer), list[Any]()
+    for sample in rollout.samples:
+        images = list(map(source_of, sample.media("image")))
+        if images and not _are_equal(images, earlier):  # a group's rows follow each other
+            plain = encoder.showing(*sample.media("image"))
+            with_them = replace(plain, options={**plain.options, **rollout.trainer.chat_template_kwargs})
+            outputs = [encoder.run([each]) for each in (plain, with_them)]
+            media = [[output[name] for name in sorted(output.keys() - PER_TOKEN)] for output in outputs]
+            if not _are_equal(*media):
+                return True
+        earlier = images
+    return False
+
+
+def has_image_options(rollout: Rollout) -> bool:
+    """A `rollout_func` encodes its own prompts, with whichever options it likes."""
+    trainer = rollout.trainer
+    if getattr(trainer, "rollout_func", None) or not image_options(trainer):
+        return False
+    rollout.needs_route_for_tools = True
+    notes = state_of(trainer).notes
+    notes["image-options"] = notes.get("image-options") or _change_an_image(rollout)
+    return notes["image-options"] and "image" in rollout.kinds
+
+
+FAULT = Fault(
+    id="image-options",
+    kind="wrong",
+    trigger="Setting size, do_image_splitting or another image option in chat_template_kwargs.",
+    effect="The rollout's images are processed with those options, and the loss's without them.",
+    remedy="The loss's images are encoded with the rollout's options.",
+    affects={"trl": ">=0.25"},
+    harms=Subject.sees_pictures,
+    stock_runs=(),
+    trainers=BATCHED,
+    fixes=own_route(has_image_options, order=5),
+)

@@ -1,0 +1,130 @@
+"""Distillation and Liger's loss multiply the hidden states by the head's weight themselves.
+
+They miss a scale or a cap that the model puts on its logits, or apply one that it ignores. Here each model's head is
+measured, and the loss is given what was found.
+"""
+
+import threading
+from typing import Any
+
+from vlfix._engine.call import Call
+from vlfix._engine.records import Fault, Wrap
+from vlfix._seams.models import Module, Tensor, beneath_peft
+from vlfix._seams.subject import Subject
+from vlfix._seams.trainers.adapters import DISTILLATION, GRPO, AtTrainer, bare_model, state_of
+from vlfix.patches.runs._heads import Head, measure_head
+
+ID = "head-scale"
+
+
+class _Loss(threading.local):
+    heads: dict[str, tuple[Module, Head]] | None = None
+    """While a loss runs: the latest model whose hidden states it took, as "student" and as "teacher"."""
+    is_ligers = False
+
+
+_loss = _Loss()
+
+
+def _refuse(model: Module, what: str, remedy: str) -> None:
+    raise ValueError(
+        f"vlfix: the head of a {type(model).__name__} {what}, so this loss would work out other logits than the "
+        f"model does. {remedy} To go on regardless, skip {ID}."
+    )
+
+
+def _head_of(trainer: Any, model: Module) -> Head | None:
+    notes = state_of(trainer).notes
+    if (key := f"{ID} {id(model)}") not in notes:
+        notes[key] = measure_head(model)
+    head: Head | None = notes[key]
+    if head and not head.is_of_this_form:
+        _refuse(model, "does more than scale and cap its logits", "Use GRPO or RLOO, without Liger's loss.")
+    return head
+
+
+def _within_a_loss(call: Call, is_ligers: bool) -> Any:
+    outer, (_loss.heads, _loss.is_ligers) = (_loss.heads, _loss.is_ligers), ({}, is_ligers)
+    try:
+        return call.run()
+    finally:
+        _loss.heads, _loss.is_ligers = outer
+
+
+def within_ligers_loss(call: Call) -> Any:
+    return _within_a_loss(call, is_ligers=True)
+
+
+def within_distillations_loss(call: Call) -> Any:
+    return _within_a_loss(call, is_ligers=hasattr(call.instance, "liger_loss"))
+
+
+def note_the_head(call: Call, hidden: Tensor) -> Tensor:
+    trainer = call.instance
+    if _loss.heads is None:
+        return hidden
+    model = beneath_peft(call.get("unwrapped_model"))
+    role = "student" if model is beneath_peft(bare_model(trainer)) else "teacher"
+    if (head := _head_of(trainer, model)) is None:
+        _loss.heads.pop(role, None)
+        return hidden
+    _loss.heads[role] = model, head
+    if not _loss.is_ligers or (head.agrees_with(Head()) and not head.width):
+        return hidden
+    if head.cap or head.width or getattr(model.get_output_embeddings(), "bias", None) is not None:
+        _refuse(model, "caps, cuts or scales its logits, which Liger's loss cannot do", "Turn Liger's loss off.")
+    return hidden * head.scale
+
+
+def pass_the_heads_on(call: Call) -> None:
+    for role, (model, head) in (_loss.heads or {}).items():
+        scale, cap = f"{role}_logit_scale", f"{role}_final_logit_softcapping"
+        if not head.agrees_with(Head(call.get(scale) or 1.0, call.get(cap))):
+            call.set(scale, head.scale)
+            call.set(cap, head.cap)
+        for name in (f"{role}_lm_head_weight", f"{role}_lm_head_bias") if head.width else ():
+            if hasattr(value := call.get(name), "ds_id"):
+                _refuse(model, "cuts its vocabulary, which cannot be done to a ZeRO-3 shard", "Use ZeRO-2 or FSDP.")
+            if value is not None:
+                call.set(name, (value.full_tensor() if hasattr(value, "full_tensor") else value)[: head.width])
+
+
+def _has_another_head(subject: Subject) -> bool:
+    head = measure_head(subject.model)
+    return head is not None and head != Head()
+
+
+FAULT = Fault(
+    id=ID,
+    kind="wrong",
+    trigger="Distilling, or using Liger's loss, with a model that scales or caps its logits, such as Gemma 4.",
+    effect="The loss works out other logits than the model does, so its gradient is wrong.",
+    remedy="The loss gets each model's own scale and cap. Where Liger's cannot take them, the run stops.",
+    affects={"trl": ">=0.20"},
+    harms=_has_another_head,
+    stock_runs=(),
+    requires=["dropped-inputs", "prompt-padding"],
+    trainers=(GRPO.name, DISTILLATION.name),
+    fixes=[
+        AtTrainer("hidden states", after=note_the_head, needs=("unwrapped_model",)),
+        Wrap(
+            f"{GRPO.module}:{GRPO.name}.compute_liger_loss",
+            trainer=GRPO.name,
+            around=within_ligers_loss,
+            only_on={"trl": "<1.14"},
+        ),
+        Wrap(
+            f"{DISTILLATION.module}:{DISTILLATION.name}._compute_loss",
+            trainer=DISTILLATION.name,
+            around=within_distillations_loss,
+            only_on={"trl": DISTILLATION.releases},
+        ),
+        Wrap(
+            f"{DISTILLATION.module}:_chunked_divergence_loss",
+            trainer=DISTILLATION.name,
+            prepare=pass_the_heads_on,
+            needs=("student_logit_scale", "teacher_final_logit_softcapping", "student_lm_head_weight"),
+            only_on={"trl": DISTILLATION.releases},
+        ),
+    ],
+)

@@ -1,0 +1,17 @@
+"""The image processor's options among a trainer's `chat_template_kwargs`."""
+
+from typing import Any
+
+
+def option_names(image_processor: Any) -> set[str]:
+    options = getattr(getattr(image_processor, "valid_kwargs", None), "__annotations__", ())
+    return {name for name in (*options, *image_processor.to_dict()) if not name.endswith(("_class", "_type"))}
+
+
+def image_options(trainer: Any) -> dict[str, Any]:
+    given = dict(getattr(trainer, "chat_template_kwargs", None) or {})
+    given |= given.get("processor_kwargs") or {}
+    given |= given.get("images_kwargs") or {}
+    # transformers writes `return_tensors` into the caller's own `processor_kwargs`.
+    names = option_names(trainer.processing_class.image_processor) - {"return_tensors"} if given else ()
+    return {name: value for name, value in given.items() if name in names}

@@ -1,0 +1,21 @@
+"""Stops a run on every rank at once, for a cause that only some ranks' rows show."""
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+_Item = TypeVar("_Item")
+
+
+def from_all_ranks(trainer: Any, items: Sequence[_Item]) -> list[_Item]:
+    """Joins each rank's items. Every rank must call it at the same point."""
+    if trainer.accelerator.num_processes == 1:
+        return list(items)
+    from accelerate.utils import gather_object
+
+    return list(gather_object(list(items)))
+
+
+def stop_together(trainer: Any, fault_id: str, complaints: Sequence[str]) -> None:
+    """Raises the first complaint of any rank. A rank that raised alone would leave the others in a collective."""
+    if found := from_all_ranks(trainer, complaints[:1]):
+        raise ValueError(f"vlfix: {found[0]} To go on regardless, skip {fault_id}.")
