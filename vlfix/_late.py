@@ -35,8 +35,10 @@ def _through(seam: Seam, value: Any, seen: set[int]) -> Any:
     for cell in (value.__closure__ or ()) if isinstance(value, FunctionType) else ():
         with contextlib.suppress(ValueError):  # an empty cell
             cell.cell_contents = _through(seam, cell.cell_contents, seen)
-    if type(value).__name__ == "ConvertOutputsToFp32":  # accelerate's wrapper for mixed precision
-        value.model_forward = _through(seam, value.model_forward, seen)
+    # accelerate's wrapper for mixed precision calls the first, and `unwrap_model` follows the second.
+    if isinstance(value, FunctionType) or type(value).__name__ == "ConvertOutputsToFp32":
+        for name in vars(value).keys() & {"model_forward", "__wrapped__"}:
+            setattr(value, name, _through(seam, vars(value)[name], seen))
     return value
 
 

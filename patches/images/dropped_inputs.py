@@ -222,7 +222,7 @@ FAULT = Fault(
         *own_route(would_be_dropped, order=0),
         AtTrainer("scoring", prepare=leave_out_defaults, order=-9),
         InOverrides("scoring", prepare=leave_out_defaults, order=-9, needs=("pixel_values",)),
-        AtTrainer("pair sampling", prepare=recognise_the_vision_model),
+        AtTrainer("pair sampling", prepare=recognise_the_vision_model, order=1),
         AtTrainer("pair scoring", check=refuse_pairs_without_images, needs=("vision_inputs",)),
         CHECK_LATER_IMAGES,
     ],

@@ -3,8 +3,14 @@
 from collections.abc import Iterator
 
 from vlfix._lab.case import Case, case
-from vlfix._lab.steps.judge import step_error
+from vlfix._lab.steps.judge import judge
+from vlfix._lab.steps.plan import Plan
+
+
+def _step(family: str) -> float:
+    """Checkpointing is off, since on the older stacks it crashes the rollout first."""
+    return judge(Plan(family, ["v", "v"], source="messages", settings={"gradient_checkpointing": False})).worst
 
 
 def cases() -> Iterator[Case]:
-    yield case(step_error, "qwen2_5_vl", "v v", "GRPO", "messages")
+    yield case(_step, "qwen2_5_vl")

@@ -114,12 +114,13 @@ def initialise_exactly(call: Call) -> Any:
     return result
 
 
-def _built_again(layer: Module, rounded: Tensor) -> Module | None:
+def _built_again(layer: Module, rounded: Tensor, config: Any) -> Module | None:
     """Calls the layer's constructor with the attributes that are named like its parameters."""
     import torch
 
-    known = {"dim": 2 * rounded.shape[-1]} | vars(layer)  # a tower's layer keeps none of its arguments
-    names = ["config"] if known.get("config") else inspect.signature(type(layer)).parameters
+    # A tower's layer keeps none of its arguments, and an early text layer keeps them in a dict.
+    known = {"dim": 2 * rounded.shape[-1], "config": config} | vars(layer) | vars(layer).get("rope_kwargs", {})
+    names = ["config"] if vars(layer).get("config") else inspect.signature(type(layer)).parameters
     try:
         with torch.device("cpu"), torch.random.fork_rng([]):
             return type(layer)(**{name: known[name] for name in names if name in known})
@@ -127,12 +128,16 @@ def _built_again(layer: Module, rounded: Tensor) -> Module | None:
         return None
 
 
-def catch_up(layer: Module, trainer: Any) -> None:
+def catch_up(parent: Module, trainer: Any) -> None:
+    for layer in parent._modules.values():
+        if any(map(_is_rotary, type(layer).__mro__)) and _EXACT not in vars(layer):
+            _recover(layer, vars(parent).get("config"), trainer)
+
+
+def _recover(layer: Module, parents_config: Any, trainer: Any) -> None:
     """Works out the exact values of a layer that was built before `apply()`, and may have been cast since."""
     import torch
 
-    if _EXACT in vars(layer) or not any(map(_is_rotary, type(layer).__mro__)):
-        return
     frequencies = _frequencies(layer)
     if any(holds_no_values(value) for value in frequencies.values()):
         return
@@ -140,7 +145,7 @@ def catch_up(layer: Module, trainer: Any) -> None:
     _layers.add(layer)
     for name, value in frequencies.items():
         halves = [half for half in (torch.bfloat16, torch.float16) if value.to(half).to(value.dtype).equal(value)]
-        twin = _built_again(layer, value) if halves else None
+        twin = _built_again(layer, value, parents_config) if halves else None
         exact = _frequencies(twin).get(name) if twin else None
         if exact is not None and any(exact.to(half).float().equal(value.float().cpu()) for half in halves):
             vars(layer)[_EXACT][name], value.data = exact, exact.to(value.device, copy=True)

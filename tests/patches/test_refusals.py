@@ -467,7 +467,7 @@ def a_tied_head_that_was_loaded_first(is_wrong):
     return gap(loaded.lm_head.weight, model.get_input_embeddings().weight)
 
 
-@refusal("rotary_precision:catch_up", "cast to torch.bfloat16 before", trl=">=0.20")
+@refusal("rotary_precision:_recover", "cast to torch.bfloat16 before", trl=">=0.20")
 def a_rotary_layer_that_cannot_be_built_again(is_wrong):
     class PrivateRotaryEmbedding(torch.nn.Module):
         def __init__(self, base):

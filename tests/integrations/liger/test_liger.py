@@ -24,7 +24,8 @@ print(sorted(fault.id for fault in vlfix.status() if fault.state in ("displaced"
 vlfix.undo()
 print(type(build("qwen2_5_vl")).forward is liger_kernel.transformers.model.qwen2_5_vl.lce_forward)
 """
-ON_ITS_FORWARD = ["checkpoint-replay", "dropped-inputs", "imageless-rank", "prefix-attention", "text-only-rows"]
+ON_ITS_FORWARD = ["checkpoint-replay", "dropped-inputs", "dropped-video", "imageless-rank", "inline-pictures"]
+ON_ITS_FORWARD += ["prefix-attention", "text-only-rows"]
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,8 @@ def test_a_scaled_head():
 
 
 def test_a_capped_head_is_refused():
+    vlfix.apply(skip=["head-scale"], strict=True)  # so flat a policy samples image markers, on which stock crashes
     assert gap_with_a_head(torch.tanh) > 0.1
-    vlfix.apply(strict=True)
+    vlfix.apply(only=["head-scale"], strict=True)
     with pytest.raises(ValueError, match="Turn Liger's loss off"):
         gap_with_a_head(torch.tanh)

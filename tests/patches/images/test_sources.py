@@ -4,7 +4,6 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from stacks import has, needs, slow_before_5
-from transformers.image_utils import make_flat_list_of_images
 
 pytest.importorskip("trl")
 
@@ -158,6 +157,8 @@ def test_an_option_that_changes_nothing_leaves_the_batch_alone():
 
 @needs(trl=">=0.24")
 def test_a_processor_that_takes_no_blank_image_is_judged_by_its_real_output(patched, monkeypatch):
+    from transformers.image_utils import make_flat_list_of_images
+
     cls = type(tiny("llava_onevision")[1].image_processor)
     stock = cls.__call__
 
