@@ -14,10 +14,11 @@ from safetensors.torch import load_file, save_file
 from vlfix._engine.releases import matches
 from vlfix._engine.stack import detect
 from vlfix._lab import families
-from vlfix._lab.case import Model, Unavailable
+from vlfix._lab.case import Unavailable
 from vlfix._lab.families import M_ROPE
 from vlfix._lab.models import build, logits
 from vlfix._lab.samples import Clip, Layout, Picture, padded, samples
+from vlfix._seams.upstream import Module
 
 FOLDER = Path(__file__).parent / "checkpoints"
 SCORED_TOKENS = 3
@@ -40,7 +41,7 @@ def save(family: str) -> None:
     save_file(batch, FOLDER / family / "input.safetensors")
 
 
-def _saved(family: str) -> Model:
+def _saved(family: str) -> Module:
     return families.part(family, "ForConditionalGeneration").from_pretrained(FOLDER / family)
 
 

@@ -8,11 +8,11 @@ from typing import Any
 from vlfix._engine import registry
 from vlfix._engine.releases import matches
 from vlfix._lab.case import as_distance
+from vlfix._lab.verdicts import BAD
 
 from .stacks import Stack
 
 Records = Mapping[Stack, dict[str, Any]]
-BAD = ("crash", "silently wrong")
 SAME_ANSWER = 1e-3
 
 

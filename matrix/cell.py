@@ -10,6 +10,7 @@ import vlfix
 from vlfix._engine import registry
 from vlfix._lab import doctor
 from vlfix._lab.families import RECORDS
+from vlfix._lab.verdicts import NOT_RUN, WRONG
 
 from . import crashes
 
@@ -20,7 +21,7 @@ def _side(outcomes: dict[str, doctor.Outcome]) -> dict[str, Any]:
     side: dict[str, Any] = {"verdict": worst.verdict}
     if bad:
         side |= {"bad": len(bad), "worst": next(name for name in bad if outcomes[name] is worst)}
-    if worst.verdict == doctor.WRONG and worst.distance:
+    if worst.verdict == WRONG and worst.distance:
         side["by"] = float(f"{worst.distance:.2g}")
     return side | ({"detail": worst.detail[:120]} if worst.detail else {})
 
@@ -48,7 +49,7 @@ def main(output: str, *fault_ids: str) -> None:
     faults = {
         finding.id: {
             "state": finding.state,
-            "cases": sum(outcome.verdict != doctor.NOT_RUN for outcome in finding.patched.values()),
+            "cases": sum(outcome.verdict != NOT_RUN for outcome in finding.patched.values()),
             "families": [name for name in finding.harmed if name in RECORDS],
             "spared": [name for name in finding.spared if name in RECORDS],
             "stock": _side(finding.stock),

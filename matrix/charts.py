@@ -3,10 +3,12 @@
 import itertools
 from collections.abc import Sequence
 
+from vlfix._lab.verdicts import CRASH, NOT_RUN, OK, WRONG
+
 from .audit import Records
 from .stacks import release
 
-_COLOURS = {"ok": "#9ecae1", "crash": "#fdae3b", "silently wrong": "#b2182b", "not run": "#eeeeee"}
+_COLOURS = {OK: "#9ecae1", CRASH: "#fdae3b", WRONG: "#b2182b", NOT_RUN: "#eeeeee"}
 
 
 def _svg(width: int, height: int, parts: Sequence[str]) -> str:

@@ -4,9 +4,10 @@ from typing import Any
 
 from vlfix._advice.harms import meets_a_stock_run
 from vlfix._engine import registry
+from vlfix._lab.verdicts import BAD, NOT_RUN, RIGHT, WRONG
 
 from . import audit, census, provenance
-from .audit import BAD, Records
+from .audit import Records
 from .census import page as census_page
 from .markdown import table
 from .stacks import Stack, release
@@ -31,7 +32,7 @@ def reachable(stack: Stack, record: dict[str, Any]) -> dict[str, bool]:
     faults = [fault for fault in registry.faults() if fault.kind in ("wrong", "crash") and _takes_pictures(stack)]
     cells = {fault.id: record["faults"].get(fault.id) for fault in faults if meets_a_stock_run(fault, stack.versions)}
     verdicts = {name: cell["stock"]["verdict"] for name, cell in cells.items() if cell}
-    return {name: verdict == "silently wrong" for name, verdict in verdicts.items() if verdict in BAD}
+    return {name: verdict == WRONG for name, verdict in verdicts.items() if verdict in BAD}
 
 
 def _on(records: Records, stacks: list[Stack]) -> tuple[set[str], set[str]]:
@@ -76,11 +77,10 @@ def by_stack(records: Records) -> str:
         plain = [
             family
             for family, entry in built.items()
-            if any(entry["cases"][name]["stock"] not in (census.RIGHT, census.NOT_RUN) for name in _ONE_PICTURE_A_ROW)
+            if any(entry["cases"][name]["stock"] not in (RIGHT, NOT_RUN) for name in _ONE_PICTURE_A_ROW)
         ]
         stock, patched = (
-            sum(census.verdict(entry, side) != census.RIGHT for entry in built.values())
-            for side in ("stock", "patched")
+            sum(census.verdict(entry, side) != RIGHT for entry in built.values()) for side in ("stock", "patched")
         )
         named = ", ".join(name for family, name in _POPULAR.items() if family in plain)
         failing = f"{len(plain)} of {len(built)}" + f", such as {named}" * bool(named)

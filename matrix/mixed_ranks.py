@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 
-from vlfix._lab.case import Tensor, relative_gap
+from vlfix._lab.case import relative_gap
 from vlfix._lab.models import Hardware
 from vlfix._lab.ranks import on_two_ranks
 from vlfix._lab.steps.alone import Reference, gradient_gap
 from vlfix._lab.steps.plan import Plan
 from vlfix._lab.steps.recorded import take_step
+from vlfix._seams.upstream import Tensor
 
 RATE = 64.0  # so that the move is larger than the rounding of a bf16 weight
 MOST_TIMES_THE_ROUNDING = 2.0

@@ -7,9 +7,10 @@ from typing import Any
 
 from vlfix._engine import registry
 from vlfix._engine.records import Fault
+from vlfix._lab.verdicts import BAD
 
 from . import audit, benchmarks, census, charts, headline, provenance, releases, results, shipped
-from .audit import BAD, Records
+from .audit import Records
 from .census import page as census_page
 from .environments import ROOT
 from .markdown import NOTICE, filled, table

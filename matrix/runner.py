@@ -11,8 +11,9 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from vlfix._lab.verdicts import BAD
+
 from . import crashes, environments, provenance, results
-from .audit import BAD
 from .stacks import Stack
 
 

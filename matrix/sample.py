@@ -3,6 +3,8 @@
 import json
 from pathlib import Path
 
+from vlfix._lab.verdicts import BAD
+
 from . import releases
 from .stacks import MAIN, Stack
 
@@ -10,7 +12,7 @@ from .stacks import MAIN, Stack
 def _shown_on(stack: Stack) -> set[str]:
     path = Path(__file__).with_name("results") / f"{stack.name}.json"
     cells = json.loads(path.read_text()).get("faults", {}) if path.exists() else {}
-    return {name for name, cell in cells.items() if cell["stock"]["verdict"] in ("crash", "silently wrong")}
+    return {name for name, cell in cells.items() if cell["stock"]["verdict"] in BAD}
 
 
 def covering() -> dict[Stack, list[str]]:

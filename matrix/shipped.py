@@ -7,6 +7,7 @@ from vlfix._advice.measured import ANY_FAMILY, stack_name
 from vlfix._engine import registry
 from vlfix._engine.records import Fault
 from vlfix._engine.releases import matches
+from vlfix._lab.verdicts import BAD, OK
 
 from . import audit, census
 from .census import page
@@ -18,8 +19,8 @@ def _spared(records: audit.Records, fault: Fault) -> dict[str, str]:
     for stack, record in audit.usable(records).items():
         if (cell := record["faults"].get(fault.id)) and matches(fault.affects, stack.versions):
             name = stack_name(stack.versions, with_trl="trl" in fault.affects)
-            is_bad = cell["stock"]["verdict"] in audit.BAD
-            for family in cell.get("spared", []) + [ANY_FAMILY] * (cell["stock"]["verdict"] == "ok"):
+            is_bad = cell["stock"]["verdict"] in BAD
+            for family in cell.get("spared", []) + [ANY_FAMILY] * (cell["stock"]["verdict"] == OK):
                 right[family].add(name)
             for family in cell["families"] + [ANY_FAMILY] * is_bad:
                 harmed[family].add(name)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from vlfix import _checkpoints, _late, _settings
+from vlfix import _checkpoints, _late, _moved, _settings
 from vlfix._engine import selection
 from vlfix._engine.report import Report
 
@@ -35,7 +35,8 @@ def apply(
         from vlfix._verify import for_every_trainer
 
         verification = for_every_trainer("warn" if verify == "warn" else "raise")
-    report = selection.apply(only, skip, strict, verification, speedups, [_checkpoints.RECORD, _late.RECORD])
+    hooks = [_checkpoints.RECORD, _late.RECORD, _moved.RECORD]
+    report = selection.apply(only, skip, strict, verification, speedups, hooks)
     _late.catch_up_with_existing_models()
     return report
 

@@ -7,10 +7,10 @@ from typing import Any
 import vlfix
 from vlfix._engine.call import Call
 from vlfix._engine.messages import announce, is_first_rank, warn
-from vlfix._engine.records import Fault, Wrap
+from vlfix._engine.records import Wrap, bookkeeping
 from vlfix._engine.report import in_force
 from vlfix._engine.selection import status
-from vlfix._seams.trainers.adapters import state_of
+from vlfix._seams.trainers.state import state_of
 from vlfix._seams.training import TRAINER
 
 NAME, FORMAT = "vlfix.json", 1
@@ -47,7 +47,7 @@ def write_beside_the_state(call: Call, result: Any) -> Any:
 def compare_on_resuming(call: Call) -> None:
     if not (given := call.get("checkpoint")) or not is_first_rank():
         return
-    if not state_of(call.instance).is_first(f"resumed from {given}"):
+    if not state_of(call.instance).is_first(compare_on_resuming, str(given)):
         return
     folder, now = Path(given), set(in_force(status()))
     try:
@@ -61,20 +61,8 @@ def compare_on_resuming(call: Call) -> None:
         warn(f"{folder.name} was trained with other fixes, so the loss may jump. {' '.join(told)}")
 
 
-RECORD = Fault(
-    id=NAME,
-    kind="guard",
-    trigger="",
-    effect="",
-    remedy="",
-    affects={"transformers": ">=4.45"},
-    fixes=[
-        Wrap(
-            "transformers.trainer_callback:TrainerState.save_to_json",
-            after=write_beside_the_state,
-            needs=("json_path",),
-        ),
-        Wrap(f"{TRAINER}._load_optimizer_and_scheduler", check=compare_on_resuming, order=-1, needs=("checkpoint",)),
-    ],
+RECORD = bookkeeping(
+    NAME,
+    Wrap("transformers.trainer_callback:TrainerState.save_to_json", after=write_beside_the_state, needs=("json_path",)),
+    Wrap(f"{TRAINER}._load_optimizer_and_scheduler", check=compare_on_resuming, needs=("checkpoint",)),
 )
-"""In the shape of a fault's record, so that it is bound and undone like one."""

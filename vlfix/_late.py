@@ -14,10 +14,12 @@ from typing import Any
 from vlfix._engine import selection
 from vlfix._engine.call import Call
 from vlfix._engine.classes import descendants
-from vlfix._engine.records import Fault, Wrap
+from vlfix._engine.records import Wrap, bookkeeping
 from vlfix._engine.seam import Seam, seam_at
-from vlfix._seams.models import Module, is_built_in, submodules
+from vlfix._seams import places
+from vlfix._seams.models import is_built_in, submodules
 from vlfix._seams.training import TRAINER
+from vlfix._seams.upstream import Module
 
 _STORED_FORWARDS = ("_original_forward", "_old_forward")  # accelerate's, for mixed precision and for a `device_map`
 
@@ -84,13 +86,6 @@ def _before_training(call: Call) -> None:
     _catch_up([part for part in parts if isinstance(part, torch.nn.Module)], call.instance)
 
 
-RECORD = Fault(
-    id="the catch-up at train()",
-    kind="guard",
-    trigger="",
-    effect="",
-    remedy="",
-    affects={"transformers": ">=4.45"},
-    fixes=[Wrap(f"{TRAINER}.train", check=_before_training)],
+RECORD = bookkeeping(
+    "the catch-up at train()", Wrap(f"{TRAINER}.train", check=_before_training, place=places.Train.CATCH_UP)
 )
-"""In the shape of a fault's record, so that it is bound and undone like one."""

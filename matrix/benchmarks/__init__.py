@@ -18,7 +18,7 @@ _PLAN = (
     ("steps:tiny_overhead", "4.53.2+0.20.0"),
     ("steps:tiny_overhead", "5.27.1+1.20.0"),
     ("steps:real_overhead", "4.53.2+0.20.0"),
-    ("steps:own_route", "5.27.1+1.20.0"),
+    ("steps:media_route", "5.27.1+1.20.0"),
     ("resuming:real_model", "5.27.1+1.20.0"),
     ("sharing:real_model", "5.27.1+1.20.0"),
     ("sharing:nothing_to_share", "5.27.1+1.20.0"),

@@ -14,7 +14,8 @@ import vlfix
 from vlfix._lab.families import processor
 from vlfix._lab.models import build, enable_checkpointing, gradients
 from vlfix._lab.training import arguments, dataset
-from vlfix._seams.trainers.adapters import state_of
+from vlfix._seams.trainers.state import state_of
+from vlfix.patches.images.dropped_inputs import _how_often_carried
 
 from . import smolvlm
 from .measure import Action, Row, peak_bytes, ratio, row, seconds
@@ -83,10 +84,10 @@ def real_overhead() -> Iterator[Row]:
     yield from _overhead(smolvlm.trainer(with_adapters=True), "SmolVLM-256M", "<= 1.01", pairs=12)
 
 
-def own_route() -> Iterator[Row]:
+def media_route() -> Iterator[Row]:
     """Families that need this route have no right stock step to compare with, so SmolVLM is sent along it."""
     trainer = smolvlm.trainer(with_adapters=True)
-    state_of(trainer).notes["dropped-inputs 1 False"] = "never"
+    state_of(trainer).results[_how_often_carried, 1, False] = "never"
     yield from _overhead(trainer, "SmolVLM-256M by vlfix's own route for pictures", "<= 1.02", pairs=6)
 
 

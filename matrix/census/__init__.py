@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from vlfix._lab.verdicts import BEST_TO_WORST, CRASH, REFUSED, RIGHT, WRONG
+
 from .. import environments
 from ..stacks import Stack
 
@@ -14,7 +16,6 @@ STACKS = tuple(map(Stack.parse, ("5.27.1+1.20.0", "5.17.0+1.10.0", "4.57.6+0.24.
 SAME_GRADIENT = 1e-5
 NEED_MORE_PACKAGES = ("fast_vlm", "gemma3n", "perception_lm")
 """Their towers come from timm."""
-RIGHT, REFUSED, CRASH, WRONG, NOT_RUN = "right", "refused", "crash", "silently wrong", "not run"
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ def load(stack: Stack) -> dict[str, Any]:
 def verdict(entry: dict[str, Any], side: str) -> str:
     """The worst of a family's cases."""
     verdicts = [case[side] for case in entry["cases"].values()]
-    return max(verdicts, key=(NOT_RUN, RIGHT, REFUSED, CRASH, WRONG).index)
+    return max(verdicts, key=BEST_TO_WORST.index)
 
 
 def _is_known_limit(stack: Stack, family: str, name: str, case: dict[str, Any]) -> bool:

@@ -12,13 +12,12 @@ from pathlib import Path
 from typing import Any
 
 import vlfix
-from vlfix._engine import asides, registry
+from vlfix._engine import disabled, registry
 from vlfix._lab import doctor, shrinking
 from vlfix._lab.steps.alone import gradient_gap
 from vlfix._lab.steps.cases import (
     CASES,
     FAULTS_OF_ONE_SAMPLE,
-    NOT_RUN,
     Judged,
     attempted,
     brief,
@@ -28,6 +27,7 @@ from vlfix._lab.steps.cases import (
 )
 from vlfix._lab.steps.plan import Plan
 from vlfix._lab.steps.recorded import Recorded, take_step
+from vlfix._lab.verdicts import NOT_RUN
 from vlfix._seams import sharing
 
 from .. import provenance
@@ -58,7 +58,7 @@ def _with_speedups(plan: Plan) -> tuple[Recorded | Judged, dict[str, Any]]:
     found: dict[str, Any] = {"shared": sorted(shared), "verify": attempt.stops}
     if isinstance(attempt.step, Recorded):
         found["gradient"] = float(f"{gradient_gap(attempt.step.gradient, unshared.gradient):.1g}")
-    reasons = {fault.id: own for fault in registry.faults() if (own := list(asides.reasons.get(fault.id, ())))}
+    reasons = {fault.id: own for fault in registry.faults() if (own := list(disabled.reasons.get(fault.id, ())))}
     return attempt.step, found | {"asides": reasons}
 
 

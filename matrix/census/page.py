@@ -3,9 +3,11 @@
 from collections import Counter
 from typing import Any
 
+from vlfix._lab.verdicts import CRASH, NOT_RUN, REFUSED, RIGHT, WRONG
+
 from .. import provenance
 from ..markdown import NOTICE, table
-from . import CRASH, NOT_RUN, REFUSED, RIGHT, STACKS, WRONG, load, verdict
+from . import STACKS, load, verdict
 
 _METHOD = """\
 `make census` builds each architecture in transformers' image-text-to-text mapping tiny, with its real processor class.

@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from vlfix._engine import registry, stack
-from vlfix._lab.doctor import CRASH, NOT_RUN, OK, Outcome, hardware
+from vlfix._lab.doctor import Outcome, hardware
+from vlfix._lab.verdicts import CRASH, NOT_RUN, OK
 
 from .runs import Run, runs
 

@@ -11,8 +11,9 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 import vlfix
-from vlfix._lab.case import Case, Tensor, Unavailable, relative_gap
+from vlfix._lab.case import Case, Unavailable, relative_gap
 from vlfix._lab.doctor import measure, test_bench
+from vlfix._seams.upstream import Tensor
 
 _AUTO = dict.fromkeys(("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"), "auto")
 RECIPES = ("DDP", "ZeRO-2", "ZeRO-3", "FSDP1", "FSDP2")

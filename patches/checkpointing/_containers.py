@@ -1,75 +1,82 @@
-"""Carries the tensors in a layer's tuples and dicts through reentrant checkpointing, which sees only bare ones."""
+"""Carries the tensors in a layer's tuples, dicts and KV cache through checkpointing, which sees only bare ones.
+
+Reentrant checkpointing passes gradients only between its own inputs and outputs. So the tensors in these containers
+join its inputs, and those that the layer stores in them join its outputs.
+"""
 
 import copy
-import functools
 from collections import UserDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from vlfix._seams.checkpointing import is_tracked
-from vlfix._seams.models import Tensor
+from vlfix._seams.upstream import Tensor
 
 
-def _is_dict(value: Any) -> bool:
+def is_dict(value: object) -> bool:
     return type(value) is dict or isinstance(value, UserDict)
 
 
-def _mapped(value: Any, convert: Callable[[Tensor], Tensor]) -> Any:
-    """A copy of the containers, whose tensors have gone through `convert`."""
-    import torch
+def is_cache(value: object) -> bool:
+    return hasattr(type(value), "update") and hasattr(type(value), "get_seq_length")
 
-    if _is_dict(value):
-        twin = copy.copy(value)
-        twin.update({key: _mapped(item, convert) for key, item in value.items()})
-        return twin
+
+def needs_carrying(value: object) -> bool:
+    """Says whether an argument hides a tensor of the graph. A dict may be written to, even if it is empty now."""
     if type(value) in (list, tuple):
-        return type(value)(_mapped(item, convert) for item in value)
-    return convert(value) if torch.is_tensor(value) else value
+        return any(is_tracked(tensor) and not tensor.is_leaf for tensor in Carrier([value], is_dict).inputs.values())
+    return is_dict(value)
 
 
-def _tensors_in(value: Any) -> dict[int, Tensor]:
-    found: dict[int, Tensor] = {}
-    _mapped(value, lambda tensor: found.setdefault(id(tensor), tensor))
-    return found
+class Carrier:
+    """Serves one call of a layer, and its replays. `is_store` picks the objects that the layer may write to."""
 
+    def __init__(self, values: list[Any], is_store: Callable[[object], bool], only_tracked: bool = False) -> None:
+        self._values, self._is_store = values, is_store
+        self._as_found = self._mapped(values, lambda tensor: tensor)
+        self.inputs = {key: t for key, t in self._tensors_in(values).items() if t.requires_grad or not only_tracked}
+        self._first: tuple[list[int], bool] | None = None
+        """The ids of the tensors that the first run stored, and whether the layer's own output was a bare tensor."""
 
-def needs_carrying(value: Any) -> bool:
-    """A dict may be written to, even if it is empty now."""
-    if _is_dict(value):
-        return True
-    return type(value) in (list, tuple) and any(is_tracked(t) and not t.is_leaf for t in _tensors_in(value).values())
+    def _mapped(self, value: object, convert: Callable[[Tensor], Tensor]) -> Any:
+        """Copies the containers, and passes their tensors through `convert`."""
+        import torch
+        from torch.utils._pytree import tree_map
 
+        def map_leaf(leaf: Any) -> object:
+            if not self._is_store(leaf):
+                return convert(leaf) if torch.is_tensor(leaf) else leaf
+            twin = copy.copy(leaf)
+            vars(twin).update(self._mapped(vars(leaf), convert))
+            return twin
 
-def with_containers_flattened(
-    function: Any, keeps_rng: bool, args: Sequence[Any], keywords: Mapping[str, Any]
-) -> tuple[list[Any], Callable[[Any], Any]]:
-    """The checkpoint's new arguments, and a function that turns its result back into the layer's."""
-    import torch
+        # transformers registers its caches and outputs with pytree, in ways that lose some of their attributes.
+        return tree_map(map_leaf, value, is_leaf=lambda node: type(node) not in (list, tuple, dict))
 
-    bare = functools.partial(function.func, *function.args) if keywords else function
-    given = [*args, *keywords.values()]
-    as_found, inputs = _mapped(given, lambda tensor: tensor), _tensors_in(given)
-    dicts = [place for place, value in enumerate(given) if _is_dict(value)]
-    first: list[tuple[list[int], bool]] = []
+    def _tensors_in(self, value: object) -> dict[int, Tensor]:
+        found: dict[int, Tensor] = {}
+        self._mapped(value, lambda tensor: found.setdefault(id(tensor), tensor))
+        return found
 
-    def run(*stand_ins: Tensor) -> Any:
-        by_id = dict(zip(inputs, stand_ins, strict=True))
-        own = _mapped(as_found, lambda tensor: by_id[id(tensor)]) if first else given
-        earlier = _tensors_in(own)
-        output = bare(*own[: len(args)], **dict(zip(keywords, own[len(args) :], strict=True)))
-        written = _tensors_in([own[place] for place in dicts])
-        written = {key: value for key, value in written.items() if key not in earlier and value.is_floating_point()}
-        written = written if torch.is_tensor(output) or type(output) is tuple else {}
-        first.append((list(written), torch.is_tensor(output)))
-        return (*((output,) if torch.is_tensor(output) else output), *written.values()) if written else output
+    def run(self, layer: Callable[[list[Any]], Any], stand_ins: Sequence[Tensor]) -> object:
+        """Calls the layer with the values. A replay gets copies of them as the first run found them."""
+        import torch
 
-    def unpack(output: Any) -> Any:
-        keys, is_bare = first[0]
+        by_id = dict(zip(self.inputs, stand_ins, strict=True))
+        values = self._mapped(self._as_found, lambda t: by_id.get(id(t), t)) if self._first else self._values
+        earlier, output = self._tensors_in(values), layer(values)
+        stored = self._tensors_in(list(filter(self._is_store, values)))
+        stored = {key: tensor for key, tensor in stored.items() if key not in earlier and tensor.is_floating_point()}
+        stored = stored if torch.is_tensor(output) or type(output) is tuple else {}
+        self._first = self._first or (list(stored), torch.is_tensor(output))
+        return (*((output,) if torch.is_tensor(output) else output), *stored.values()) if stored else output
+
+    def unpack(self, output: Any) -> object:
+        """Turns the checkpoint's output back into the layer's, and leaves its tracked tensors in the dicts."""
+        keys, is_bare = self._first or ([], False)
         if not keys:
             return output
         tracked = dict(zip(keys, output[-len(keys) :], strict=True))
-        for place in dicts:
-            given[place].update(_mapped(given[place], lambda tensor: tracked.get(id(tensor), tensor)))
+        for store in filter(is_dict, self._values):
+            store.update(self._mapped(store, lambda tensor: tracked.get(id(tensor), tensor)))
         return output[0] if is_bare else output[: -len(keys)]
-
-    return [run, keeps_rng, *inputs.values()], unpack

@@ -9,13 +9,14 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
     checkpoint_wrapper,
 )
 
-from vlfix._lab.case import Case, Model, case, relative_gap
+from vlfix._lab.case import Case, case, relative_gap
 from vlfix._lab.families import present
 from vlfix._lab.models import backward, build, logits
 from vlfix._lab.samples import padded, two_prompts
+from vlfix._seams.upstream import Module
 
 
-def wrap_decoder_layers(model: Model, reentrant: bool) -> None:
+def wrap_decoder_layers(model: Module, reentrant: bool) -> None:
     """What FSDP's activation checkpointing does."""
     kind = CheckpointImpl.REENTRANT if reentrant else CheckpointImpl.NO_REENTRANT
     wrap = functools.partial(checkpoint_wrapper, checkpoint_impl=kind)

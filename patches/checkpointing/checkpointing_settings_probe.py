@@ -6,11 +6,12 @@ from typing import Any
 
 import transformers
 
-from vlfix._lab.case import Case, Model, case
+from vlfix._lab.case import Case, case
 from vlfix._lab.training import RecordingTrainer
+from vlfix._seams.upstream import Module
 
 
-def _checkpointing_of(model: Model) -> list[Any]:
+def _checkpointing_of(model: Module) -> list[Any]:
     layers = [vars(module) for module in model.modules() if "_gradient_checkpointing_func" in vars(module)]
     return [(layer["gradient_checkpointing"], layer["_gradient_checkpointing_func"]) for layer in layers]
 

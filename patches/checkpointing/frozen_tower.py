@@ -9,11 +9,13 @@ from typing import Any
 
 from vlfix._engine.call import Call
 from vlfix._engine.records import DECLINED, Fault, Wrap
+from vlfix._seams import places
 from vlfix._seams.checkpointing import REENTRANT, is_tracked, layers_behind
 from vlfix._seams.forward import is_compiling
 from vlfix._seams.input_hooks import NAME, after_hooking, implicit_hooks
-from vlfix._seams.models import Module, submodules
+from vlfix._seams.models import submodules
 from vlfix._seams.subject import Subject
+from vlfix._seams.upstream import Module
 
 _SPARED = "_vlfix_spared"
 
@@ -81,5 +83,8 @@ FAULT = Fault(
     remedy="The tower joins the backward pass only while one of its layers is trainable.",
     affects={"transformers": ">=4.45"},
     harms=Subject.sees_pictures,
-    fixes=[*after_hooking(spare_frozen_towers, order=1), Wrap(REENTRANT, replace=run_plainly)],
+    fixes=[
+        *after_hooking(spare_frozen_towers, place=places.InputHooks.FROZEN_TOWER),
+        Wrap(REENTRANT, replace=run_plainly),
+    ],
 )

@@ -7,6 +7,7 @@ from typing import Any
 
 from vlfix._engine.call import Call
 from vlfix._engine.records import Fault
+from vlfix._seams import places
 from vlfix._seams.input_hooks import after_hooking, implicit_hooks
 
 
@@ -25,5 +26,5 @@ FAULT = Fault(
     effect="Every step adds hooks to the model, so each forward is slower than the last.",
     remedy="An embedding keeps one such hook.",
     affects={"transformers": ">=5"},
-    fixes=[*after_hooking(keep_newest, order=0)],
+    fixes=[*after_hooking(keep_newest, place=places.InputHooks.HOOK_LEAK)],
 )

@@ -11,10 +11,10 @@ from collections.abc import Callable
 from typing import Any
 
 from vlfix._engine.call import Call
-from vlfix._engine.records import Fault, Signature, Wrap
+from vlfix._engine.records import ErrorPattern, Fault, Wrap
 from vlfix._seams.checkpointing import REENTRANT, is_tracked, layers_behind
-from vlfix._seams.models import Tensor
-from vlfix.patches.checkpointing._containers import needs_carrying, with_containers_flattened
+from vlfix._seams.upstream import Tensor
+from vlfix.patches.checkpointing._containers import Carrier, is_dict, needs_carrying
 
 
 @functools.cache
@@ -79,9 +79,15 @@ def connect_to_the_graph(call: Call) -> Any:
     function, count, is_connected = call.args[1], len(call.args) - 3, any(map(is_tracked, call.args[3:]))
     keywords = function.keywords if isinstance(function, functools.partial) else {}
     if any(map(needs_carrying, (*call.args[3:], *keywords.values()))):
-        call.args[1:], unpack = with_containers_flattened(function, call.args[2], call.args[3:], keywords)
+        bare = functools.partial(function.func, *function.args) if keywords else function
+        carrier = Carrier([*call.args[3:], *keywords.values()], is_dict)
+
+        def call_layer(values: list[object]) -> object:
+            return bare(*values[:count], **dict(zip(keywords, values[count:], strict=True)))
+
+        call.args[1:] = [lambda *stand_ins: carrier.run(call_layer, stand_ins), call.args[2], *carrier.inputs.values()]
         is_connected = any(map(is_tracked, call.args[3:]))
-        return unpack(call.run() if is_connected or not _trains(function) else _with_an_extra_input(call))
+        return carrier.unpack(call.run() if is_connected or not _trains(function) else _with_an_extra_input(call))
     # The replay reaches a leaf by itself.
     lifted = {
         name: value for name, value in keywords.items() if is_tracked(value) and not (is_connected and value.is_leaf)
@@ -104,7 +110,7 @@ FAULT = Fault(
     stock_runs=[{"transformers": "<5"}],
     errors=[
         "None of the inputs have requires_grad=True. Gradients will be None",
-        Signature(
+        ErrorPattern(
             "Trying to backward through the graph a second time",
             inside=["checkpoint.py:backward"],
             needs_a_traceback=True,

@@ -10,9 +10,10 @@ from typing import Any
 
 from vlfix._engine.call import Call
 from vlfix._engine.records import EachClass, Fault
-from vlfix._seams.forward import SHARED_KEYS
-from vlfix._seams.models import Tensor, is_model, names_used, takes
+from vlfix._seams import places
+from vlfix._seams.models import is_model, names_used, takes
 from vlfix._seams.subject import Subject
+from vlfix._seams.upstream import Tensor
 
 _KEYWORD = "vlfix_shared_keys"
 
@@ -77,8 +78,8 @@ FAULT = Fault(
             where=_is_their_model,
             expects={"gemma3n.Gemma3nTextModel": "<5.5"},
             prepare=start_sharing,
-            order=SHARED_KEYS,
+            place=places.Forward.SHARED_KEYS,
         ),
-        EachClass("forward", where=_shares_by_cache, prepare=share_without_a_cache, order=SHARED_KEYS),
+        EachClass("forward", where=_shares_by_cache, prepare=share_without_a_cache, place=places.Forward.SHARED_KEYS),
     ],
 )

@@ -6,8 +6,8 @@ import inspect
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
-from vlfix._seams.trainers.adapters import bound_class_of
 from vlfix._seams.trainers.columns import names_in
+from vlfix._seams.trainers.parts import bound_class_of
 
 
 def named_by_a_subclass(trainer: Any) -> set[str]:

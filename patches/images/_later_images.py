@@ -10,8 +10,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from vlfix._engine.call import Call
-from vlfix._seams.models import Module, Tensor, is_model, submodules
-from vlfix._seams.trainers.adapters import AtTrainer
+from vlfix._seams import places
+from vlfix._seams.models import is_model, submodules
+from vlfix._seams.trainers.binding import AtTrainer
+from vlfix._seams.upstream import Module, Tensor
 
 
 def _turn_numbers(inputs: Mapping[str, Any]) -> Tensor:
@@ -53,4 +55,6 @@ def _watch_the_masks(call: Call) -> Any:
         return call.run()
 
 
-CHECK_LATER_IMAGES = AtTrainer("loss", around=_watch_the_masks, order=2, needs=("inputs",), only_on={"trl": ">=1.1"})
+CHECK_LATER_IMAGES = AtTrainer(
+    "loss", around=_watch_the_masks, place=places.Loss.LATER_IMAGES, only_on={"trl": ">=1.1"}
+)

@@ -11,7 +11,8 @@ from vlfix._engine.call import Call
 from vlfix._engine.records import DECLINED
 from vlfix._engine.wrappers import stock_function
 from vlfix._seams.forward import assert_in_graph, is_compiling
-from vlfix._seams.models import Module, Tensor, is_built_in
+from vlfix._seams.models import is_built_in
+from vlfix._seams.upstream import Module, Tensor
 from vlfix.patches.images._mergers import MISMATCH, feature_count, is_merger, placeholders
 
 _PLAIN_NAMES = {"image_token_id", "config", "clone", "view", "reshape", "flatten", "contiguous", "to"}

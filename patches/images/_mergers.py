@@ -3,7 +3,8 @@
 import dis
 
 from vlfix._engine.wrappers import stock_function
-from vlfix._seams.models import Module, Tensor, takes, token_id
+from vlfix._seams.models import takes, token_id
+from vlfix._seams.upstream import Module, Tensor
 
 CAUSE = (
     "The likely cause is truncation (raise or unset max_prompt_length or max_length), or a placeholder that the "

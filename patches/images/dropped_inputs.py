@@ -9,24 +9,21 @@ from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 from vlfix._engine.call import Call
-from vlfix._engine.records import Fault, Signature
+from vlfix._engine.records import ErrorPattern, Fault
+from vlfix._seams import places
 from vlfix._seams.models import token_id
 from vlfix._seams.subject import Subject
-from vlfix._seams.trainers.adapters import (
-    AtTrainer,
-    InOverrides,
-    adapter_of,
-    bare_model,
-    names_in_the_rollout,
-    state_of,
-)
+from vlfix._seams.trainers.binding import AtTrainer, InOverrides
 from vlfix._seams.trainers.encoder import encoder_of
 from vlfix._seams.trainers.encodings import PER_TOKEN
-from vlfix._seams.trainers.own_route import own_route
+from vlfix._seams.trainers.media_route import media_route
+from vlfix._seams.trainers.parts import bare_model, is_online_dpo, names_in_the_rollout
 from vlfix._seams.trainers.pixels import entries_by_row, is_laid_out_by_row
 from vlfix._seams.trainers.redeeming import inputs_taken
 from vlfix._seams.trainers.rollout import Rollout, current_rollout
 from vlfix._seams.trainers.samples import blank
+from vlfix._seams.trainers.state import once_per_trainer
+from vlfix._seams.upstream import Trainer
 from vlfix.patches.images._later_images import CHECK_LATER_IMAGES
 
 Carried = Literal["always", "sometimes", "never", "unknown"]
@@ -56,21 +53,22 @@ def leave_out_defaults(call: Call) -> None:
             del call.kwargs[name]
 
 
+@once_per_trainer
+def _reports_patch_counts(trainer: Trainer) -> bool:
+    options = {"images": [[blank("image")["image"]]], "crop_to_patches": True, "return_tensors": "pt"}
+    try:
+        return "num_patches" in trainer.processing_class.image_processor(**options)
+    except (TypeError, ValueError):  # TRL's own call would fail alike
+        return False
+
+
 def _counts_tiles(trainer: Any, output: Mapping[str, Any]) -> bool:
     """Whether TRL asks the image processor how many tiles each image has. Its tool loop never does."""
     names = set() if getattr(trainer, "tools", None) else names_in_the_rollout(trainer)
     if "spatial_shapes" in output:
         return "image_rows" in names
-    if "num_patches" not in names or "image_grid_thw" in output or output["pixel_values"].ndim != 4:
-        return False
-    notes = state_of(trainer).notes
-    if "dropped-inputs num_patches" not in notes:
-        options = {"images": [[blank("image")["image"]]], "crop_to_patches": True, "return_tensors": "pt"}
-        try:
-            notes["dropped-inputs num_patches"] = "num_patches" in trainer.processing_class.image_processor(**options)
-        except (TypeError, ValueError):  # TRL's own call would fail alike
-            notes["dropped-inputs num_patches"] = False
-    return bool(notes["dropped-inputs num_patches"])
+    is_tiled = "image_grid_thw" not in output and output["pixel_values"].ndim == 4
+    return "num_patches" in names and is_tiled and _reports_patch_counts(trainer)
 
 
 def _survives(trainer: Any, images: list[int], output: Mapping[str, Any]) -> bool:
@@ -129,6 +127,7 @@ def _check_room_for_two(trainer: Any, one: dict[str, Any], two: dict[str, Any]) 
         raise ValueError("vlfix: this processor makes room for one picture in a prompt. Give each row exactly one.")
 
 
+@once_per_trainer
 def _how_often_carried(trainer: Any, pictures: int, has_text_rows: bool) -> Carried:
     encoder = encoder_of(trainer)
     try:
@@ -157,21 +156,17 @@ def _takes_any_tool_picture(trainer: Any) -> bool:
 
 
 def would_be_dropped(rollout: Rollout) -> bool:
-    trainer, notes = rollout.trainer, state_of(rollout.trainer).notes
-    if getattr(trainer, "use_vllm", False) and not adapter_of(trainer).method("rollout"):
+    trainer = rollout.trainer
+    if getattr(trainer, "use_vllm", False) and is_online_dpo(trainer):
         return False  # online DPO orders vLLM's rows its own way
     if getattr(trainer, "tools", None):
-        if "dropped-inputs tools" not in notes:
-            notes["dropped-inputs tools"] = not _takes_any_tool_picture(trainer)
-        rollout.needs_route_for_tools |= notes["dropped-inputs tools"]
+        rollout.needs_route_for_tools |= not _takes_any_tool_picture(trainer)
     if not any(counts := [len(sample.media("image")) for sample in rollout.samples]):
         return False
-    pictures, has_text_rows = min(max(counts), 2), not all(counts)
-    if (key := f"dropped-inputs {pictures} {has_text_rows}") not in notes:
-        notes[key] = _how_often_carried(trainer, pictures, has_text_rows)
-    if notes[key] in ("sometimes", "unknown"):
+    carried = _how_often_carried(trainer, min(max(counts), 2), not all(counts))
+    if carried in ("sometimes", "unknown"):
         rollout.is_carried = functools.partial(_real_output_survives, rollout)
-    return bool(notes[key] == "never")
+    return carried == "never"
 
 
 def recognise_the_vision_model(call: Call) -> None:
@@ -214,16 +209,20 @@ FAULT = Fault(
         "`aspect_ratio_ids` must be provided if `pixel_values` is provided",
         "KeyError: 'num_patches'",
         "Prompt contained 0 image tokens but received 1 images",
-        Signature("split_with_sizes expects split_sizes to sum exactly to 6", inside=["get_image_features"]),
-        Signature("'list' object has no attribute 'shape'", inside=["_pad_for_batching"], needs_a_traceback=True),
-        Signature("Got unsupported ScalarType BFloat16", inside=["_generate_single_turn"]),
+        ErrorPattern("split_with_sizes expects split_sizes to sum exactly to 6", inside=["get_image_features"]),
+        ErrorPattern("'list' object has no attribute 'shape'", inside=["_pad_for_batching"], needs_a_traceback=True),
+        ErrorPattern("Got unsupported ScalarType BFloat16", inside=["_generate_single_turn"]),
     ],
     fixes=[
-        *own_route(would_be_dropped, order=0),
-        AtTrainer("scoring", prepare=leave_out_defaults, order=-9),
-        InOverrides("scoring", prepare=leave_out_defaults, order=-9, needs=("pixel_values",)),
-        AtTrainer("pair sampling", prepare=recognise_the_vision_model, order=1),
-        AtTrainer("pair scoring", check=refuse_pairs_without_images, needs=("vision_inputs",)),
+        *media_route(would_be_dropped, place=places.Rollout.DROPPED_INPUTS),
+        AtTrainer(
+            "scoring", prepare=leave_out_defaults, place=places.Scoring.DEFAULT_INPUTS, reads=("_tokenize_prompts",)
+        ),
+        InOverrides(
+            "scoring", prepare=leave_out_defaults, place=places.Scoring.DEFAULT_INPUTS, needs=("pixel_values",)
+        ),
+        AtTrainer("pair sampling", prepare=recognise_the_vision_model, reads=("is_vision_model",)),
+        AtTrainer("pair scoring", check=refuse_pairs_without_images),
         CHECK_LATER_IMAGES,
     ],
 )

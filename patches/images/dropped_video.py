@@ -4,24 +4,24 @@ The loss scores the completion against placeholders with nothing behind them. Be
 rollout loses the video too. Sound goes the same way.
 """
 
-from vlfix._engine.records import Fault, Signature
+from vlfix._engine.records import ErrorPattern, Fault
 from vlfix._engine.stack import is_loaded_within
-from vlfix._seams import errors
-from vlfix._seams.trainers.adapters import adapter_of, state_of
-from vlfix._seams.trainers.own_route import own_route
+from vlfix._seams import errors, places
+from vlfix._seams.trainers.media_route import media_route
+from vlfix._seams.trainers.parts import is_online_dpo
 from vlfix._seams.trainers.rollout import Rollout
+from vlfix._seams.trainers.specs import spec_of
+from vlfix._seams.trainers.state import state_of
 
 
 def has_more_than_pictures(rollout: Rollout) -> bool:
     trainer = rollout.trainer
     # With vLLM, vllm-prompts stops the run from TRL 0.29.1. A `rollout_func` may send the videos itself.
     is_left_out = getattr(trainer, "use_vllm", False) and is_loaded_within("trl", "<0.29.1")
-    is_left_out = not adapter_of(trainer).method("rollout") or (
-        is_left_out and not getattr(trainer, "rollout_func", None)
-    )
+    is_left_out = is_online_dpo(trainer) or (is_left_out and not getattr(trainer, "rollout_func", None))
     if is_left_out and (lost := rollout.kinds - {"image"}):  # all ranks know these kinds, and stop alike
         raise ValueError(
-            f"vlfix: a prompt holds {min(lost)}, which this {adapter_of(trainer).name} would never show to the model. "
+            f"vlfix: a prompt holds {min(lost)}, which this {spec_of(trainer).name} would never show to the model. "
             "Use a GRPOTrainer with use_vllm=False. To go on regardless, skip dropped-video."
         )
     # On several ranks, one that has images needs tickets to add a blank video beside them.
@@ -38,11 +38,11 @@ FAULT = Fault(
     affects={"trl": ">=0.20"},
     harms=lambda subject: subject.takes("video", "audio") or hasattr(subject.processor, "video_processor"),
     errors=[
-        Signature(
+        ErrorPattern(
             "The size of tensor a (2) must match the size of tensor b (0) at non-singleton dimension 1",
             inside=errors.IN_SCORING,
             sizes=lambda _, other, __: other == 0,
         )
     ],
-    fixes=own_route(has_more_than_pictures, order=1),
+    fixes=media_route(has_more_than_pictures, place=places.Rollout.DROPPED_VIDEO),
 )

@@ -4,35 +4,30 @@ Before 0.20 they know none, and before 0.24 only `image`, which every row must f
 by its own route, so the check goes by what the model is really given.
 """
 
-import threading
 from typing import Any
 
 from vlfix._engine.call import Call
 from vlfix._engine.records import EachClass, Fault
 from vlfix._engine.releases import matches
 from vlfix._engine.stack import version_of
+from vlfix._seams import places
+from vlfix._seams.context import context
 from vlfix._seams.forward import is_compiling
 from vlfix._seams.models import takes, token_id
 from vlfix._seams.subject import Subject
-from vlfix._seams.trainers.adapters import AtTrainer, bare_model, sees_images, state_of
+from vlfix._seams.trainers.binding import AtTrainer
 from vlfix._seams.trainers.columns import named_by_the_rewards
+from vlfix._seams.trainers.parts import bare_model, sees_images
 from vlfix._seams.trainers.rows import READ_AHEAD, images_of, opening_rows
 from vlfix._seams.trainers.samples import sample_of
+from vlfix._seams.trainers.state import state_of
 
 _PICTURES = ("pixel_values", "images", "grid_thw")
 _OTHER_WAYS_IN = ("inputs_embeds", "image_hidden_states")
 
 
-class _Evidence(threading.local):
-    seen: set[str] | None = None
-    """What this thread's forwards were given: "text", "placeholder" or "picture"."""
-
-
-_evidence = _Evidence()
-
-
 def note_the_inputs(call: Call) -> None:
-    if is_compiling() or (seen := _evidence.seen) is None:
+    if is_compiling() or (seen := context.inputs_seen) is None:
         return
     ids, marker = call.get("input_ids"), token_id(getattr(call.instance, "config", None), "image")
     if any(call.get(name) is not None for name in (*_PICTURES, *_OTHER_WAYS_IN)):
@@ -62,24 +57,22 @@ def _is_meant_for_the_model(trainer: Any) -> bool:
 
 def watch_the_model(call: Call) -> Any:
     """Until the model has been seen with a picture, or without one that its rows had."""
-    trainer, rows, notes = call.instance, call.get("inputs"), state_of(call.instance).notes
+    trainer, rows, state = call.instance, call.get("inputs"), state_of(call.instance)
     if isinstance(rows, list):  # the loss gets tensors, and with vLLM its forward is the only one
-        notes["ignored-images rows"] = any(map(images_of, rows))
-    if "ignored-images settled" in notes or not notes.get("ignored-images rows"):
+        state.rows_have_images = any(map(images_of, rows))
+    if state.has_checked_model_inputs or not state.rows_have_images:
         return call.run()
     seen: set[str] = set()
-    outer, _evidence.seen = _evidence.seen, seen
     try:
-        result = call.run()
+        with context.having(inputs_seen=seen):
+            result = call.run()
     except ValueError as error:
         if not seen and "`images` are expected" in str(error):
             raise ValueError(f"vlfix: {_complaint()}") from error
         raise
-    finally:
-        _evidence.seen = outer
     if seen and "picture" not in seen and ("placeholder" in seen or _is_meant_for_the_model(trainer)):
         raise ValueError(f"vlfix: {_complaint()} If the model is not meant to see them, skip ignored-images.")
-    notes |= {"ignored-images settled": True} if seen else {}
+    state.has_checked_model_inputs |= bool(seen)
     return result
 
 
@@ -87,7 +80,7 @@ def refuse_empty_cells(call: Call) -> None:
     trainer, rows = call.instance, call.get("inputs")
     if not sees_images(trainer) or "image" not in rows[0]:
         return
-    ahead = opening_rows(trainer, rows) if state_of(trainer).is_first("ignored-images ahead") else []
+    ahead = opening_rows(trainer, rows) if state_of(trainer).is_first(refuse_empty_cells) else []
     if any(not sample_of(row.get("prompt"), images_of(row)).kinds for row in (*rows, *ahead)):
         raise ValueError(
             f"vlfix: TRL {version_of('trl')} needs an image in every row of the `image` column, and some rows have "
@@ -109,16 +102,21 @@ FAULT = Fault(
     harms=Subject.sees_pictures,
     errors=["`images` are expected as arguments to a `PaliGemmaProcessor` instance"],
     fixes=[
-        AtTrainer("batches", around=watch_the_model, only_on={"trl": ">=0.15,<0.16"}),
-        AtTrainer("rollout", around=watch_the_model, needs=("inputs",), only_on={"trl": ">=0.16"}),
-        AtTrainer("loss", around=watch_the_model, needs=("inputs",)),
+        AtTrainer(
+            "batches", around=watch_the_model, place=places.Batches.IGNORED_IMAGES, only_on={"trl": ">=0.15,<0.16"}
+        ),
+        AtTrainer("rollout", around=watch_the_model, place=places.Rollout.IGNORED_IMAGES, only_on={"trl": ">=0.16"}),
+        AtTrainer("loss", around=watch_the_model, place=places.Loss.IGNORED_IMAGES),
         EachClass(
             "forward",
             where=_takes_pictures,
             expects={"llava.LlavaForConditionalGeneration": ">=4.45"},
             check=note_the_inputs,
+            place=places.Forward.IGNORED_IMAGES,
         ),
-        AtTrainer("rollout", check=refuse_empty_cells, needs=("inputs",), only_on={"trl": ">=0.20"}),
+        AtTrainer(
+            "rollout", check=refuse_empty_cells, place=places.Rollout.IMAGE_IN_EVERY_ROW, only_on={"trl": ">=0.20"}
+        ),
         READ_AHEAD,
     ],
 )

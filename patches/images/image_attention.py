@@ -7,8 +7,9 @@ from typing import Any
 
 from vlfix._engine.call import Call
 from vlfix._engine.records import EachClass, Fault, Wrap
-from vlfix._seams.models import Tensor, is_built_in, names_used
+from vlfix._seams.models import is_built_in, names_used
 from vlfix._seams.subject import built_on
+from vlfix._seams.upstream import Tensor
 
 
 def _image_numbers(types: Tensor) -> Tensor:

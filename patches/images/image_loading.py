@@ -12,14 +12,17 @@ from typing import Any
 from vlfix._engine.call import Call
 from vlfix._engine.records import Fault
 from vlfix._engine.stack import is_loaded_within
+from vlfix._seams import places
 from vlfix._seams.subject import Subject
-from vlfix._seams.trainers.adapters import AtTrainer, names_in_the_rollout, sees_images
-from vlfix._seams.trainers.row_edits import IMAGE_LOADING, edit_rows
+from vlfix._seams.trainers.binding import AtTrainer
+from vlfix._seams.trainers.parts import has_environments, names_in_the_rollout, sees_images
+from vlfix._seams.trainers.ranks import stop_together
+from vlfix._seams.trainers.row_edits import edit_rows
 from vlfix._seams.trainers.rows import Row
-from vlfix._seams.trainers.stopping import stop_together
 from vlfix.patches.images._loader import Loader
 
 ID = "image-loading"
+_TOOL_TABLES = ("_sync_tool_dicts", "_async_tool_dicts")
 
 
 def _loader_for(trainer: Any) -> Loader | None:
@@ -32,15 +35,11 @@ def _loader_for(trainer: Any) -> Loader | None:
     return Loader(image_processor, takes_paths=not goes_to_vllm and is_loaded_within("transformers", ">=4.56"))
 
 
-def _has_environments(trainer: Any) -> bool:
-    return bool(getattr(trainer, "environment_factories", None) or getattr(trainer, "environments", None))
-
-
 def load_the_rows_images(trainer: Any, rows: Sequence[Row]) -> list[Row]:
     if not (loader := _loader_for(trainer)):
         return []
     # An environment is reset from the row, and should get it as written. This TRL takes all images from the prompts.
-    if _has_environments(trainer) and not trainer.rollout_func and "tool_images" in names_in_the_rollout(trainer):
+    if has_environments(trainer) and not trainer.rollout_func and "tool_images" in names_in_the_rollout(trainer):
         return []
     changes: list[Row] = []
     for row in rows:
@@ -53,7 +52,7 @@ def load_the_rows_images(trainer: Any, rows: Sequence[Row]) -> list[Row]:
 
 
 def load_the_observations(call: Call) -> None:
-    if _has_environments(call.instance) and call.accepts("prompts") and (loader := _loader_for(call.instance)):
+    if has_environments(call.instance) and call.accepts("prompts") and (loader := _loader_for(call.instance)):
         call.set("prompts", list(map(loader.prompt, call.get("prompts"))))
         stop_together(call.instance, ID, loader.complaints)
 
@@ -72,7 +71,7 @@ def load_the_tools_images(call: Call) -> Any:
     trainer = call.instance
     if not (loader := _loader_for(trainer)):
         return call.run()
-    tables = {name: vars(trainer)[name] for name in vars(trainer).keys() & {"_sync_tool_dicts", "_async_tool_dicts"}}
+    tables = {name: vars(trainer)[name] for name in vars(trainer).keys() & _TOOL_TABLES}
     for name, rows in tables.items():
         setattr(trainer, name, [{key: _loading(tool, loader) for key, tool in tools.items()} for tools in rows])
     try:
@@ -94,8 +93,10 @@ FAULT = Fault(
     stock_runs=(),
     upstream=["https://github.com/huggingface/transformers/issues/49003"],
     fixes=[
-        *edit_rows(load_the_rows_images, IMAGE_LOADING),
-        AtTrainer("planning", prepare=load_the_observations, only_on={"trl": ">=0.29"}),
-        AtTrainer("tools", around=load_the_tools_images),
+        *edit_rows(load_the_rows_images, places.Rollout.IMAGE_LOADING),
+        AtTrainer(
+            "planning", prepare=load_the_observations, place=places.Rollout.OBSERVATIONS, only_on={"trl": ">=0.29"}
+        ),
+        AtTrainer("tools", around=load_the_tools_images, reads=_TOOL_TABLES),
     ],
 )

@@ -4,14 +4,16 @@ from dataclasses import replace
 from typing import Any
 
 from vlfix._engine.records import Fault
+from vlfix._seams import places
 from vlfix._seams.subject import Subject
-from vlfix._seams.trainers.adapters import BATCHED, state_of
 from vlfix._seams.trainers.encoder import encoder_of
 from vlfix._seams.trainers.encodings import PER_TOKEN
 from vlfix._seams.trainers.image_options import image_options
-from vlfix._seams.trainers.own_route import own_route
+from vlfix._seams.trainers.media_route import media_route
 from vlfix._seams.trainers.rollout import Rollout
 from vlfix._seams.trainers.samples import source_of
+from vlfix._seams.trainers.specs import BATCHED
+from vlfix._seams.trainers.state import state_of
 
 
 def _are_equal(one: Any, other: Any) -> bool:
@@ -29,8 +31,8 @@ def _change_an_image(rollout: Rollout) -> bool:
         images = list(map(source_of, sample.media("image")))
         if images and not _are_equal(images, earlier):  # a group's rows follow each other
             plain = encoder.showing(*sample.media("image"))
-            with_them = replace(plain, options={**plain.options, **rollout.trainer.chat_template_kwargs})
-            outputs = [encoder.run([each]) for each in (plain, with_them)]
+            with_options = replace(plain, options={**plain.options, **rollout.trainer.chat_template_kwargs})
+            outputs = [encoder.run([each]) for each in (plain, with_options)]
             media = [[output[name] for name in sorted(output.keys() - PER_TOKEN)] for output in outputs]
             if not _are_equal(*media):
                 return True
@@ -44,9 +46,9 @@ def has_image_options(rollout: Rollout) -> bool:
     if getattr(trainer, "rollout_func", None) or not image_options(trainer):
         return False
     rollout.needs_route_for_tools = True
-    notes = state_of(trainer).notes
-    notes["image-options"] = notes.get("image-options") or _change_an_image(rollout)
-    return notes["image-options"] and "image" in rollout.kinds
+    state = state_of(trainer)
+    state.options_change_images = state.options_change_images or _change_an_image(rollout)
+    return state.options_change_images and "image" in rollout.kinds
 
 
 FAULT = Fault(
@@ -59,5 +61,5 @@ FAULT = Fault(
     harms=Subject.sees_pictures,
     stock_runs=(),
     trainers=BATCHED,
-    fixes=own_route(has_image_options, order=5),
+    fixes=media_route(has_image_options, place=places.Rollout.IMAGE_OPTIONS),
 )

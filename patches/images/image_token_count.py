@@ -1,9 +1,8 @@
 """LLaVA compares the first row's image tokens with one image's features, and so rejects most multi-image batches."""
 
 from vlfix._engine.call import Call
-from vlfix._engine.records import Fault, Signature, Wrap
-from vlfix._seams import errors
-from vlfix._seams.forward import EMBEDDINGS
+from vlfix._engine.records import ErrorPattern, Fault, Wrap
+from vlfix._seams import errors, places
 from vlfix._seams.subject import built_on
 from vlfix.patches.images._mergers import scatter_checked
 
@@ -33,7 +32,7 @@ FAULT = Fault(
     harms=built_on("llava"),
     stock_runs=(),
     errors=[
-        Signature(
+        ErrorPattern(
             f"{errors.IMAGE_TOKENS}: tokens: 576, features: 1152",
             inside=["modeling_llava.py"],
             sizes=lambda *counts: 0 in counts or max(counts) % min(counts) == 0,
@@ -43,7 +42,7 @@ FAULT = Fault(
         Wrap(
             "transformers.models.llava.modeling_llava:LlavaForConditionalGeneration.forward",
             prepare=merge_images_first,
-            order=EMBEDDINGS + 1,
+            place=places.Forward.IMAGE_EMBEDDINGS,
             needs=("pixel_values", "inputs_embeds"),
         )
     ],

@@ -9,20 +9,22 @@ from typing import Any
 
 from vlfix._engine.records import Fault
 from vlfix._engine.stack import is_loaded_within, version_of
+from vlfix._seams import places
 from vlfix._seams.subject import Subject
-from vlfix._seams.trainers.adapters import adapter_of, names_in_the_rollout, sees_images
-from vlfix._seams.trainers.own_route import own_route
+from vlfix._seams.trainers.media_route import media_route
+from vlfix._seams.trainers.parts import is_online_dpo, names_in_the_rollout, sees_images
+from vlfix._seams.trainers.ranks import stop_together
 from vlfix._seams.trainers.rollout import Rollout
-from vlfix._seams.trainers.row_edits import INLINE_IMAGES, edit_rows
+from vlfix._seams.trainers.row_edits import edit_rows
 from vlfix._seams.trainers.rows import Row, images_of, is_a_conversation
 from vlfix._seams.trainers.samples import sample_of, source_of, with_empty_slots
-from vlfix._seams.trainers.stopping import stop_together
+from vlfix._seams.trainers.specs import spec_of
 
 ID = "inline-pictures"
 
 
 def _reads_only_columns(trainer: Any) -> bool:
-    return is_loaded_within("trl", "<0.25") or not adapter_of(trainer).method("rollout")
+    return is_loaded_within("trl", "<0.25") or is_online_dpo(trainer)
 
 
 def has_pictures_that_trl_misses(rollout: Rollout) -> bool:
@@ -46,9 +48,9 @@ def move_them_to_the_column(trainer: Any, rows: Sequence[Row]) -> list[Row]:
         return []
     inline = list(map(_inline_images, rows))
     images = [found or images_of(row) for row, found in zip(rows, inline, strict=True)]
-    takes_lists = is_loaded_within("trl", ">=0.24") and adapter_of(trainer).method("rollout")
+    takes_lists = is_loaded_within("trl", ">=0.24") and not is_online_dpo(trainer)
     complaints = [
-        f"a prompt has {len(found)} images, and the {adapter_of(trainer).name} of TRL {version_of('trl')} takes "
+        f"a prompt has {len(found)} images, and the {spec_of(trainer).name} of TRL {version_of('trl')} takes "
         "exactly one in every row. Give each row one image, or use the GRPOTrainer of TRL 0.24 or later."
         for found in images
         if any(inline) and len(found) != 1 and not takes_lists
@@ -73,5 +75,8 @@ FAULT = Fault(
     harms=Subject.sees_pictures,
     stock_runs=(),
     requires=["skipped-batches"],
-    fixes=[*own_route(has_pictures_that_trl_misses, order=2), *edit_rows(move_them_to_the_column, INLINE_IMAGES)],
+    fixes=[
+        *media_route(has_pictures_that_trl_misses, place=places.Rollout.MISSED_IMAGES),
+        *edit_rows(move_them_to_the_column, places.Rollout.INLINE_IMAGES),
+    ],
 )

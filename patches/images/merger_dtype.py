@@ -4,7 +4,7 @@ fp32 weights with `bf16=True` are GRPOConfig's defaults.
 """
 
 from vlfix._engine.call import Call
-from vlfix._engine.records import EachClass, Fault, Signature
+from vlfix._engine.records import EachClass, ErrorPattern, Fault
 from vlfix.patches.images._mergers import MERGERS, writes_into_the_embeddings
 
 
@@ -22,7 +22,7 @@ FAULT = Fault(
     remedy="Image features take the dtype of the embeddings.",
     affects={"transformers": ">=4.45"},
     errors=[
-        Signature(
+        ErrorPattern(
             "Index put requires the source and destination dtypes match, got Float for the destination and BFloat16",
             inside=["inputs_merger", "modeling_idefics", "modeling_smolvlm"],
         )

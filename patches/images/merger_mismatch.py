@@ -9,11 +9,11 @@ from typing import Any
 
 from vlfix._engine.call import Call
 from vlfix._engine.messages import warn
-from vlfix._engine.records import EachClass, Fault, Signature
-from vlfix._seams import errors
+from vlfix._engine.records import EachClass, ErrorPattern, Fault
+from vlfix._seams import errors, places
 from vlfix._seams.forward import assert_in_graph, holds_no_values, is_compiling
 from vlfix._seams.models import is_built_in, is_decoding, names_used, takes
-from vlfix._seams.trainers.adapters import ADAPTERS
+from vlfix._seams.trainers.specs import SPECS
 from vlfix.patches.images._merger_copies import is_plain_copy, scatter_when_compiling
 from vlfix.patches.images._mergers import CAUSE, MISMATCH, feature_count, is_merger, placeholders
 
@@ -66,7 +66,7 @@ def explain_a_failure(call: Call) -> Any:
 
 def _is_called_by_an_online_trainer() -> bool:
     """Its processor makes one entry for each row."""
-    modules = {adapter.module for adapter in ADAPTERS}
+    modules = {spec.module for spec in SPECS}
     return any(frame.f_globals.get("__name__") in modules for frame, _ in traceback.walk_stack(None))
 
 
@@ -139,8 +139,8 @@ FAULT = Fault(
     remedy="Images and placeholders are counted row by row, and a mismatch is refused with its likely cause.",
     affects={"transformers": ">=4.45"},
     errors=[
-        Signature(errors.VALUE_SHAPE, inside=["inputs_merger"], sizes=lambda _, width, __, room: width == room),
-        Signature(
+        ErrorPattern(errors.VALUE_SHAPE, inside=["inputs_merger"], sizes=lambda _, width, __, room: width == room),
+        ErrorPattern(
             f"{errors.IMAGE_TOKENS}: tokens: 4, features: 8",
             inside=["modeling_smolvlm.py", "modeling_idefics"],
             needs_a_traceback=True,
@@ -162,7 +162,7 @@ FAULT = Fault(
             where=_takes_tiles,
             expects={"idefics3.Idefics3Model": ">=4.46", "smolvlm.SmolVLMModel": ">=4.50"},
             check=check_rows,
-            order=1,
+            place=places.Forward.IMAGE_COUNTS,
         ),
     ],
 )

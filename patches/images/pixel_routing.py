@@ -7,10 +7,10 @@ Newer ones assume one for each image whenever the totals happen to agree, which 
 from typing import Any
 
 from vlfix._engine.call import Call
-from vlfix._engine.records import DECLINED, Fault, Signature, Wrap
-from vlfix._seams import errors
+from vlfix._engine.records import DECLINED, ErrorPattern, Fault, Wrap
+from vlfix._seams import errors, places
 from vlfix._seams.trainers.pixels import PER_IMAGE, WITH_PIXELS, entries_by_row
-from vlfix._seams.trainers.scoring import BY_OWNER, at_scoring, score_in_chunks
+from vlfix._seams.trainers.scoring import at_scoring, score_in_chunks
 
 _UTILS = "trl.trainer.utils"
 
@@ -45,12 +45,12 @@ FAULT = Fault(
     harms=lambda subject: subject.sees_pictures() and not subject.takes("image_grid_thw"),
     requires=["text-only-rows"],
     errors=[
-        Signature(errors.IMAGE_TOKENS, near=errors.IN_SCORING),
+        ErrorPattern(errors.IMAGE_TOKENS, near=errors.IN_SCORING),
         "The number of images in the text [...] and images [",
     ],
     fixes=[
         Wrap(f"{_UTILS}:split_pixel_values_by_grid", replace=split_by_owner, needs=("batch",)),
         Wrap(f"{_UTILS}:unsplit_pixel_values_by_grid", after=join_the_rest),
-        at_scoring(split=score_by_owner, order=BY_OWNER),
+        at_scoring(split=score_by_owner, place=places.Scoring.PIXELS_BY_ROW),
     ],
 )

@@ -4,11 +4,11 @@ Each scored token then sees the ones that follow it.
 """
 
 from vlfix._engine.call import Call
-from vlfix._engine.records import EachClass, Fault, Signature
-from vlfix._seams.forward import TOKEN_TYPES
+from vlfix._engine.records import EachClass, ErrorPattern, Fault
+from vlfix._seams import places
 from vlfix._seams.models import names_used
 from vlfix._seams.trainers.continuation import has_two_way_prefix
-from vlfix._seams.trainers.own_route import own_route
+from vlfix._seams.trainers.media_route import media_route
 from vlfix._seams.trainers.redeeming import OURS
 from vlfix._seams.trainers.rollout import Rollout
 
@@ -36,25 +36,25 @@ FAULT = Fault(
     affects={"trl": ">=0.20"},
     harms=lambda subject: subject.is_built_on("paligemma") or has_two_way_prefix(subject.processor),
     errors=[
-        Signature(
+        ErrorPattern(
             "setting an array element with a sequence. The requested array has an inhomogeneous shape",
             inside=["_tokenize_prompts", "apply_chat_template"],
             near=["processing_paligemma.py"],
         ),
-        Signature(
+        ErrorPattern(
             "setting an array element with a sequence. The requested array has an inhomogeneous shape",
             inside=["_generate_single_turn"],
             needs_a_traceback=True,
         ),
     ],
     fixes=[
-        *own_route(has_a_prefix, order=3),
+        *media_route(has_a_prefix, place=places.Rollout.TWO_WAY_PREFIX),
         EachClass(
             "forward",
             where=_waits_for_labels,
             expects={"paligemma.PaliGemmaModel": "<5"},
             prepare=heed_the_types,
-            order=TOKEN_TYPES + 4,
+            place=places.Forward.PREFIX_LABELS,
         ),
     ],
 )

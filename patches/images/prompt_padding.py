@@ -7,8 +7,9 @@ from typing import Any
 
 from vlfix._engine.call import Call
 from vlfix._engine.records import Fault
+from vlfix._seams import places
 from vlfix._seams.subject import Subject
-from vlfix._seams.trainers.rollout import NO_PADDING, Rollout, at_processor
+from vlfix._seams.trainers.rollout import Rollout, at_processor
 
 
 def pad_only_on_request(rollout: Rollout, call: Call) -> Any:
@@ -36,5 +37,5 @@ FAULT = Fault(
     remedy="Where the trainer asks for no padding, the processor is told so.",
     affects={"trl": ">=0.29.1"},
     harms=_pads_unasked,
-    fixes=[*at_processor("__call__", pad_only_on_request, NO_PADDING)],
+    fixes=[*at_processor("__call__", pad_only_on_request, places.Processor.NO_PADDING)],
 )

@@ -8,13 +8,16 @@ from typing import Any
 
 from vlfix._engine.call import Call
 from vlfix._engine.messages import announce
-from vlfix._engine.records import Fault, Signature
-from vlfix._seams import errors
+from vlfix._engine.records import ErrorPattern, Fault
+from vlfix._seams import errors, places
 from vlfix._seams.models import token_id
 from vlfix._seams.subject import Subject
-from vlfix._seams.trainers.adapters import GRPO, AtTrainer, bare_model, sees_images, state_of
-from vlfix._seams.trainers.rollout import TRUNCATION, Rollout, at_processor
+from vlfix._seams.trainers.binding import AtTrainer
+from vlfix._seams.trainers.parts import bare_model, sees_images
+from vlfix._seams.trainers.rollout import Rollout, at_processor
 from vlfix._seams.trainers.rows import READ_AHEAD, images_of, in_parts, opening_rows
+from vlfix._seams.trainers.specs import GRPO
+from vlfix._seams.trainers.state import state_of
 
 
 def _header_length(processor: Any) -> int:
@@ -28,11 +31,11 @@ def _header_length(processor: Any) -> int:
 
 def _kept(trainer: Any, ids: list[int]) -> list[int]:
     """The places that survive this release's truncation."""
-    limit, places = trainer.max_prompt_length, list(range(len(ids)))
+    limit, indexes = trainer.max_prompt_length, list(range(len(ids)))
     if not hasattr(sys.modules[GRPO.module], "truncate_with_protected_tokens"):
-        return places[-limit:] if trainer.processing_class.tokenizer.truncation_side == "left" else places[:limit]
+        return indexes[-limit:] if trainer.processing_class.tokenizer.truncation_side == "left" else indexes[:limit]
     protected = {getattr(trainer, f"{kind}_token_id", None) for kind in ("image", "vision_start", "vision_end")}
-    return sorted(sorted(places, key=lambda place: ids[place] in protected)[-limit:])
+    return sorted(sorted(indexes, key=lambda place: ids[place] in protected)[-limit:])
 
 
 def _check(trainer: Any, processor: Any, ids: list[int]) -> None:
@@ -70,7 +73,7 @@ def check_opening_rows(call: Call) -> None:
     trainer, processor = call.instance, call.instance.processing_class
     if getattr(trainer, "max_prompt_length", None) is None or not sees_images(trainer):
         return
-    for row in opening_rows(trainer, call.get("inputs")) if state_of(trainer).is_first("prompt-truncation") else ():
+    for row in opening_rows(trainer, call.get("inputs")) if state_of(trainer).is_first(check_opening_rows) else ():
         images = images_of(row)
         text = in_parts(row["prompt"], len(images))
         try:
@@ -93,15 +96,15 @@ FAULT = Fault(
     errors=[
         "Mismatch in `image` token count between text and `input_ids`",
         "is too small for the protected tokens",
-        Signature(
+        ErrorPattern(
             f"{errors.IMAGE_TOKENS}: tokens: 500, features: 1024",
             near=errors.IN_A_ROLLOUT,
             sizes=lambda tokens, features: tokens < features,
         ),
     ],
     fixes=[
-        *at_processor("__call__", check_the_batch, TRUNCATION),
-        AtTrainer("rollout", check=check_opening_rows, order=1, needs=("inputs",)),
+        *at_processor("__call__", check_the_batch, places.Processor.TRUNCATION),
+        AtTrainer("rollout", check=check_opening_rows, place=places.Rollout.PROMPT_LENGTHS),
         READ_AHEAD,
     ],
 )

@@ -8,18 +8,21 @@ from collections.abc import Sequence
 from typing import Any
 
 from vlfix._engine.call import Call
-from vlfix._engine.records import DECLINED, Fault, Signature
+from vlfix._engine.records import DECLINED, ErrorPattern, Fault
 from vlfix._engine.stack import is_loaded_within
-from vlfix._seams import errors
+from vlfix._seams import errors, places
 from vlfix._seams.subject import Subject
-from vlfix._seams.trainers.adapters import BATCHED, AtTrainer, adapter_of, sees_images, state_of
+from vlfix._seams.trainers.binding import AtTrainer
 from vlfix._seams.trainers.encodings import token_fields, token_rows, with_blank_rows
-from vlfix._seams.trainers.own_route import own_route
+from vlfix._seams.trainers.media_route import media_route
+from vlfix._seams.trainers.parts import sees_images
 from vlfix._seams.trainers.pixels import is_laid_out_by_row
-from vlfix._seams.trainers.rollout import TEXT_ONLY_ROWS, Rollout, at_processor
-from vlfix._seams.trainers.row_edits import EMPTY_CELLS, edit_rows
+from vlfix._seams.trainers.rollout import Rollout, at_processor
+from vlfix._seams.trainers.row_edits import edit_rows
 from vlfix._seams.trainers.rows import Row, images_of, in_parts
-from vlfix._seams.trainers.scoring import WITHOUT_TOWER, at_scoring, drop_images, has_no_image, score_in_chunks
+from vlfix._seams.trainers.scoring import at_scoring, drop_images, has_no_image, score_in_chunks
+from vlfix._seams.trainers.specs import BATCHED, spec_of
+from vlfix._seams.trainers.state import state_of
 
 
 def _with(call: Call, **options: Any) -> Any:
@@ -94,7 +97,7 @@ def skip_the_tower_in_a_whole_batch(call: Call) -> None:
 def cannot_be_scored_apart(rollout: Rollout) -> bool:
     """Distillation has no scoring method to split, and no count of images there."""
     has_images = "image" in rollout.kinds
-    return has_images and _has_text_only_rows(rollout) and not adapter_of(rollout.trainer).method("scoring")
+    return has_images and _has_text_only_rows(rollout) and not spec_of(rollout.trainer).method("scoring")
 
 
 FAULT = Fault(
@@ -106,15 +109,15 @@ FAULT = Fault(
     affects={"trl": ">=0.24"},
     harms=Subject.sees_pictures,
     errors=[
-        Signature(
+        ErrorPattern(
             "object of type 'NoneType' has no len()", inside=["_generate_single_turn", "prepare_multimodal_messages"]
         ),
         "only a single or a list of entries is supported but got type=<class 'NoneType'>",
-        Signature("torch.cat(): expected a non-empty list of Tensors", inside=["get_image_features", "rot_pos_emb"]),
-        Signature("The number of images in the text [...] and images [", inside=["_tokenize_prompts"]),
-        Signature("Number of elements of source < number of ones in mask", inside=["inputs_merger"]),
-        Signature("string indices must be integers", inside=["processing_utils.py:apply_chat_template"]),
-        Signature(
+        ErrorPattern("torch.cat(): expected a non-empty list of Tensors", inside=["get_image_features", "rot_pos_emb"]),
+        ErrorPattern("The number of images in the text [...] and images [", inside=["_tokenize_prompts"]),
+        ErrorPattern("Number of elements of source < number of ones in mask", inside=["inputs_merger"]),
+        ErrorPattern("string indices must be integers", inside=["processing_utils.py:apply_chat_template"]),
+        ErrorPattern(
             errors.OUT_OF_BOUNDS,
             inside=["modeling_idefics", "modeling_smolvlm"],
             needs_a_traceback=True,
@@ -123,11 +126,11 @@ FAULT = Fault(
     ],
     trainers=BATCHED,
     fixes=[
-        *edit_rows(with_empty_lists, EMPTY_CELLS),
-        *at_processor("__call__", in_two_parts, TEXT_ONLY_ROWS),
-        *at_processor("apply_chat_template", with_turns_in_parts, TEXT_ONLY_ROWS),
-        at_scoring(split=score_apart, around=skip_the_tower, order=WITHOUT_TOWER),
-        AtTrainer("hidden states", prepare=skip_the_tower_in_a_whole_batch),
-        *own_route(cannot_be_scored_apart, order=4),
+        *edit_rows(with_empty_lists, places.Rollout.EMPTY_CELLS),
+        *at_processor("__call__", in_two_parts, places.Processor.TEXT_ONLY_ROWS),
+        *at_processor("apply_chat_template", with_turns_in_parts, places.Processor.TEXT_ONLY_ROWS),
+        at_scoring(split=score_apart, around=skip_the_tower, place=places.Scoring.TEXT_ONLY_ROWS),
+        AtTrainer("hidden states", prepare=skip_the_tower_in_a_whole_batch, place=places.Scoring.TEXT_ONLY_ROWS),
+        *media_route(cannot_be_scored_apart, place=places.Rollout.TEXT_ONLY_ROWS),
     ],
 )

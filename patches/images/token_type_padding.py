@@ -6,12 +6,12 @@ The loss then looks for the image in the wrong place. The policy and the referen
 from typing import Any
 
 from vlfix._engine.call import Call
-from vlfix._engine.records import Fault, Signature
+from vlfix._engine.records import ErrorPattern, Fault
 from vlfix._engine.stack import is_loaded_within
-from vlfix._seams import errors
+from vlfix._seams import errors, places
 from vlfix._seams.subject import Subject
 from vlfix._seams.trainers.encodings import PER_TOKEN, token_fields, token_rows
-from vlfix._seams.trainers.rollout import PADDING, Rollout, at_processor
+from vlfix._seams.trainers.rollout import Rollout, at_processor
 
 
 def pad_left(_: Rollout, call: Call) -> Any:
@@ -48,17 +48,17 @@ FAULT = Fault(
     affects={"trl": ">=0.24"},
     harms=_has_types_on_the_wrong_side,
     errors=[
-        Signature(
+        ErrorPattern(
             "shape mismatch: value tensor of shape [3, 42] cannot be broadcast to indexing result of shape [3, 44]",
             inside=errors.IN_POSITIONS,
             near=["compute_3d_position_ids", "_prepare_position_ids_for_generation"],
             sizes=lambda axes, *_: axes == 3,
         ),
-        Signature(
+        ErrorPattern(
             "setting an array element with a sequence. The requested array has an inhomogeneous shape",
             inside=["_tokenize_prompts", "apply_chat_template"],
         ),
     ],
     upstream=["https://github.com/huggingface/trl/issues/5785"],
-    fixes=[*at_processor("__call__", pad_left, PADDING)],
+    fixes=[*at_processor("__call__", pad_left, places.Processor.LEFT_PADDING)],
 )

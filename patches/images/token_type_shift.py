@@ -5,10 +5,13 @@ The types are then one column wider than the ids, and Gemma3 reads them from the
 
 from vlfix._engine.call import Call
 from vlfix._engine.records import Fault
-from vlfix._seams.models import Tensor, token_id
+from vlfix._seams import places
+from vlfix._seams.models import token_id
 from vlfix._seams.subject import Subject
-from vlfix._seams.trainers.adapters import AtTrainer, bare_model
+from vlfix._seams.trainers.binding import AtTrainer
+from vlfix._seams.trainers.parts import bare_model
 from vlfix._seams.trainers.scoring import at_scoring
+from vlfix._seams.upstream import Tensor
 
 
 def _mark_the_placeholders(types: Tensor, call: Call) -> bool:
@@ -37,5 +40,8 @@ FAULT = Fault(
     remedy="Token types are lined up with the ids.",
     affects={"trl": ">=0.24"},
     harms=_adds_a_token,
-    fixes=[at_scoring(prepare=drop_second_bos), AtTrainer("hidden states", prepare=drop_second_bos, order=1)],
+    fixes=[
+        at_scoring(prepare=drop_second_bos, place=places.Scoring.SECOND_BOS),
+        AtTrainer("hidden states", prepare=drop_second_bos, place=places.Scoring.SECOND_BOS),
+    ],
 )

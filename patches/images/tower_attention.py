@@ -2,7 +2,7 @@
 
 from vlfix._engine.call import Call
 from vlfix._engine.records import EachClass, Fault
-from vlfix._seams.forward import PACK_MASK
+from vlfix._seams import places
 from vlfix._seams.models import is_built_in, names_used
 
 _KEYWORD = "vlfix_picture_lengths"
@@ -54,13 +54,13 @@ FAULT = Fault(
             where=lambda cls: _lacks_boundaries(cls, "MiniMaxM3VLVisionModel"),
             expects={"minimax_m3_vl.MiniMaxM3VLVisionModel": "<5.18"},
             prepare=note_the_lengths,
-            order=PACK_MASK + 5,
+            place=places.Forward.TOWER_MASK,
         ),
         EachClass(
             "forward",
             where=lambda cls: _lacks_boundaries(cls, "MiniMaxM3VLVisionAttention"),
             prepare=keep_pictures_apart,
-            order=PACK_MASK + 5,
+            place=places.Forward.TOWER_MASK,
         ),
     ],
 )

@@ -4,12 +4,12 @@ Its checkpoints were trained on what goes *into* each of `intermediate_layers_in
 4.55 uses the last layer's output for all of them, and later releases use what comes *out of* each.
 """
 
-import threading
 from typing import Any
 
 from vlfix._engine.call import Call
 from vlfix._engine.records import Fault, Wrap
-from vlfix._seams.models import Tensor
+from vlfix._seams import places
+from vlfix._seams.context import context
 from vlfix._seams.subject import built_on
 
 _FILE = "transformers.models.mllama.modeling_mllama"
@@ -21,27 +21,20 @@ def count_from_the_input(call: Call, output: Any) -> Any:
     return output
 
 
-class _Pass(threading.local):
-    inputs: list[Tensor] | None = None
-
-
-_pass = _Pass()
-
-
 def note_the_input(call: Call) -> None:
-    if _pass.inputs is not None:
-        _pass.inputs.append(call.get("hidden_state"))
+    if context.tower_inputs is not None:
+        context.tower_inputs.append(call.get("hidden_state"))
 
 
 def take_from_the_layers(call: Call) -> Any:
     import torch
 
     tower = call.instance
-    inputs = _pass.inputs = []
-    try:
+    inputs = context.tower_inputs = []
+    try:  # `context.having` would break a compiled graph
         output = call.run()
     finally:
-        _pass.inputs = None
+        context.tower_inputs = None
     stock, chosen = output[0], torch.stack([inputs[index] for index in tower.intermediate_layers_indices], -1)
     chosen = chosen.reshape(*stock.shape[:3], -1, chosen.shape[-2] * chosen.shape[-1])[..., : stock.shape[3], :]
     output.last_hidden_state = torch.cat([stock[..., : -chosen.shape[-1]], chosen], -1)
@@ -61,12 +54,15 @@ FAULT = Fault(
         Wrap(
             f"{_FILE}:MllamaVisionEncoderLayer.forward",
             check=note_the_input,
-            order=2,
+            place=places.Forward.TOWER_FEATURES,
             needs=("hidden_state",),
             only_on={"transformers": ">=4.55,<4.56"},
         ),
         Wrap(
-            f"{_FILE}:MllamaVisionModel.forward", around=take_from_the_layers, only_on={"transformers": ">=4.55,<4.56"}
+            f"{_FILE}:MllamaVisionModel.forward",
+            around=take_from_the_layers,
+            place=places.Forward.TOWER_FEATURES,
+            only_on={"transformers": ">=4.55,<4.56"},
         ),
         Wrap(f"{_FILE}:MllamaVisionEncoder.forward", after=count_from_the_input, only_on={"transformers": ">=4.56"}),
     ],

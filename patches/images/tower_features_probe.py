@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
-from vlfix._lab.case import Case, Tensor, case, gap
+from vlfix._lab.case import Case, case, gap
 from vlfix._lab.models import build, logits
 from vlfix._lab.samples import Picture, sample
+from vlfix._seams.upstream import Tensor
 
 
 def _first_layer_features(family: str) -> float:

@@ -12,18 +12,23 @@ from vlfix._engine.call import Call
 from vlfix._engine.messages import warn
 from vlfix._engine.records import Fault, Wrap
 from vlfix._engine.stack import is_loaded_within
+from vlfix._seams import places
 from vlfix._seams.generate import GENERATE
 from vlfix._seams.subject import Subject
-from vlfix._seams.trainers.adapters import AtTrainer, adapter_of, bare_model, sees_images, state_of
+from vlfix._seams.trainers.binding import AtTrainer
 from vlfix._seams.trainers.columns import first_medium, named_by_the_rewards
+from vlfix._seams.trainers.parts import bare_model, has_environments, is_online_dpo, sees_images
 from vlfix._seams.trainers.planning import PLAN
+from vlfix._seams.trainers.ranks import from_all_ranks, stop_together
 from vlfix._seams.trainers.rollout import current_rollout, rollout_by
 from vlfix._seams.trainers.rows import Row, images_of, rows_of
 from vlfix._seams.trainers.samples import Sample, sample_of
-from vlfix._seams.trainers.stopping import from_all_ranks, stop_together
+from vlfix._seams.trainers.specs import spec_of
+from vlfix._seams.trainers.state import once_per_trainer, state_of
 from vlfix._seams.trainers.tickets import are_tickets
+from vlfix._seams.trainers.unseen import Unseen, unseen_in
+from vlfix._seams.upstream import Trainer
 from vlfix.patches.images._column_readers import named_by_a_subclass, noting_reads
-from vlfix.patches.images._unseen import Unseen, unseen_in
 
 ID = "unseen-columns"
 _MEDIA_INPUTS = ("pixel", "image_", "images", "_embeds", "_features")
@@ -39,22 +44,16 @@ class _Evidence:
     model_got_media: bool = False
 
 
-def _evidence_of(trainer: Any) -> _Evidence:
-    notes = state_of(trainer).notes
-    if ID not in notes:
-        subject = Subject(bare_model(trainer))
-        kinds = {"image", "video"} if subject.sees_pictures() else set()
-        notes[ID] = _Evidence(kinds | ({"audio"} if subject.takes("audio", "input_features") else set()))
-    return notes[ID]
-
-
-def _is_online_dpo(trainer: Any) -> bool:
-    return not adapter_of(trainer).method("rollout")
+@once_per_trainer
+def _evidence_of(trainer: Trainer) -> _Evidence:
+    subject = Subject(bare_model(trainer))
+    kinds = {"image", "video"} if subject.sees_pictures() else set()
+    return _Evidence(kinds | ({"audio"} if subject.takes("audio", "input_features") else set()))
 
 
 def _image_column(trainer: Any, row: Row) -> str:
     """The one that the trainer reads. Before 0.24, `images` is a matter for ignored-images."""
-    return "images" if "images" in row and not _is_online_dpo(trainer) else "image"
+    return "images" if "images" in row and not is_online_dpo(trainer) else "image"
 
 
 def _unseen_without_a_processor(row: Row) -> list[Unseen]:
@@ -81,14 +80,14 @@ def _unseen(trainer: Any, samples: list[Sample]) -> list[Unseen]:
 
 
 def _complaint(trainer: Any, unseen: Unseen) -> str:
-    name = adapter_of(trainer).name
+    name = spec_of(trainer).name
     held = f"the column `{unseen.column}` holds {'audio' if unseen.kind == 'audio' else unseen.kind + 's'}"
     if not sees_images(trainer):
         return (
             f"{held}, and processing_class is a {type(trainer.processing_class).__name__}, so the model never sees "
             "them. Pass the model's processor, from AutoProcessor.from_pretrained."
         )
-    if _is_online_dpo(trainer):
+    if is_online_dpo(trainer):
         remedy = "Give each row one image, in a column named `image`"
     elif unseen.kind == "image":
         remedy = "Put a row's image in a column named `image`, or its list of images in `images`"
@@ -118,7 +117,7 @@ def _conclude(trainer: Any, samples: list[Sample]) -> None:
     certain = [each for each in found if each.is_awaited or (each.is_certain and not getattr(trainer, "tools", None))]
     stop_together(trainer, ID, [_complaint(trainer, unseen) for unseen in certain])
     for unseen in found:
-        if state_of(trainer).is_first(f"{ID} {unseen.column}"):
+        if state_of(trainer).is_first(_conclude, unseen.column):
             warn(f"{_complaint(trainer, unseen)} If it is only a record, all is well.")
 
 
@@ -126,7 +125,7 @@ def _with_removed_columns(trainer: Any, rows: list[Row]) -> list[Row]:
     """`remove_unused_columns` drops them before any row gets here, so a stored dataset's first row is judged too."""
     dataset = trainer.train_dataset
     is_stored = type(dataset).__name__ == "Dataset" and getattr(dataset, "format", {}).get("type") != "custom"
-    is_due = trainer.args.remove_unused_columns and is_stored and state_of(trainer).is_first(f"{ID} removed")
+    is_due = trainer.args.remove_unused_columns and is_stored and state_of(trainer).is_first(_with_removed_columns)
     return (
         [*rows, dataset[0]]
         if is_due and not any(sample_of(row.get("prompt"), images_of(row)).kinds for row in rows)
@@ -149,14 +148,14 @@ def check_the_columns(call: Call) -> Any:
     trainer, rollout = call.instance, current_rollout(call.instance)
     evidence = _evidence_of(trainer)
     # An environment is given the whole row.
-    if not rollout or not evidence.kinds or any(map(vars(trainer).get, ("environments", "environment_factories"))):
+    if not rollout or not evidence.kinds or has_environments(trainer):
         return call.run()
     evidence.rows = _with_removed_columns(trainer, rows_of(call.get("inputs")))
     try:
-        if _is_online_dpo(trainer) and not trainer.reward_funcs:
+        if is_online_dpo(trainer) and not trainer.reward_funcs:
             _conclude(trainer, [])
         batch = _run_and_explain(call)
-        if not _is_online_dpo(trainer):
+        if not is_online_dpo(trainer):
             evidence.model_got_media |= _has_media(batch)
             _conclude(trainer, rollout.samples)
     finally:
@@ -170,7 +169,7 @@ def watch_the_rewards(call: Call) -> Any:
     columns = {unseen.column for unseen in _unseen(trainer, [])} - evidence.read - {"prompt"}
     with noting_reads(trainer, columns, evidence.read) if columns else contextlib.nullcontext():
         rewards = call.run()
-    if evidence.rows and _is_online_dpo(trainer):  # its step goes on to the backward pass
+    if evidence.rows and is_online_dpo(trainer):  # its step goes on to the backward pass
         _conclude(trainer, [])
     return rewards
 
@@ -190,8 +189,11 @@ FAULT = Fault(
     harms=Subject.sees_pictures,
     fixes=[
         *PLAN,
-        *(AtTrainer(step, around=check_the_columns, order=-98, needs=("inputs",)) for step in ("rollout", "pairs")),
-        AtTrainer("rewards", around=watch_the_rewards),
+        *(
+            AtTrainer(step, around=check_the_columns, place=places.Rollout.UNSEEN_COLUMNS)
+            for step in ("rollout", "pairs")
+        ),
+        AtTrainer("rewards", around=watch_the_rewards, place=places.Rewards.UNSEEN_COLUMNS, reads=("reward_funcs",)),
         Wrap(GENERATE, check=note_the_models_inputs),
     ],
 )

@@ -6,7 +6,7 @@ Qwen2-VL writes frames with the video token and looks for the image token. GLM-4
 from vlfix._engine.call import Call
 from vlfix._engine.records import EachClass, Fault, Wrap
 from vlfix._engine.stack import is_loaded_within
-from vlfix._seams.forward import EMBEDDINGS
+from vlfix._seams import places
 from vlfix._seams.rope_index import VIDEO, kinds_of
 from vlfix.patches.images._mergers import scatter_checked
 
@@ -47,7 +47,7 @@ FAULT = Fault(
         Wrap(
             "transformers.models.qwen2_vl.modeling_qwen2_vl:Qwen2VLModel.forward",
             prepare=merge_video_first,
-            order=EMBEDDINGS + 2,
+            place=places.Forward.VIDEO_EMBEDDINGS,
             needs=("pixel_values_videos", "inputs_embeds"),
             only_on={"transformers": ">=4.54,<4.55"},
         ),

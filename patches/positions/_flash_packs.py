@@ -4,7 +4,7 @@ from typing import Any
 
 from vlfix._engine.call import Call
 from vlfix._engine.records import EachClass, Wrap
-from vlfix._seams.forward import PACK_MASK
+from vlfix._seams import places
 from vlfix._seams.models import names_used, takes
 from vlfix.patches.positions._packs import additive
 
@@ -79,7 +79,7 @@ FLASH_FIXES = [
         where=_is_tower_attention,
         expects={"qwen2_vl.VisionAttention": ">=4.53"},
         prepare=prepare_tower,
-        order=PACK_MASK + 1,
+        place=places.Forward.FLASH_TOWER,
         only_on=_ONLY_4_53_0,
     ),
     EachClass(
@@ -87,7 +87,7 @@ FLASH_FIXES = [
         where=_keeps_lengths,
         expects={"glm4v.Glm4vVisionAttention": ">=4.53"},
         prepare=pass_on_lengths,
-        order=PACK_MASK + 2,
+        place=places.Forward.FLASH_TOWER,
         only_on=_ONLY_4_53_0,
     ),
     Wrap(

@@ -9,7 +9,8 @@ import sys
 from typing import Any
 
 from vlfix._engine.call import Call
-from vlfix._seams.models import Module, class_of, names_used, submodules
+from vlfix._seams.models import class_of, names_used, submodules
+from vlfix._seams.upstream import Module
 
 _KERNEL = re.compile(r".*chunk_\w*(delta|kda)\w*|causal_conv1d_fn")
 

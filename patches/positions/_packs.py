@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from vlfix._seams.models import Tensor
+from vlfix._seams.upstream import Tensor
 
 _STRIP = 256
 

@@ -4,7 +4,8 @@ Qwen2.5-VL multiplies an image's time row by the video pace. GLM-4V's first rele
 first row's grids.
 """
 
-from vlfix._engine.records import EachClass, Fault, Signature
+from vlfix._engine.records import EachClass, ErrorPattern, Fault
+from vlfix._seams import places
 from vlfix._seams.models import takes
 from vlfix._seams.rope_index import has_plain_rope_index, recompute_positions
 
@@ -16,7 +17,7 @@ FAULT = Fault(
     remedy="Their positions come from the M-RoPE rule.",
     affects={"transformers": ">=4.53,<4.53.2 or >=5.3,<5.5.4"},
     errors=[
-        Signature(
+        ErrorPattern(
             "shape mismatch: value tensor of shape [3, 10] cannot be broadcast to indexing result of shape [3, 8]",
             inside=["modeling_glm4v.py"],
             near=["modeling_glm4v.py:get_rope_index"],
@@ -29,6 +30,7 @@ FAULT = Fault(
             "get_rope_index",
             where=lambda cls: has_plain_rope_index(cls) and takes(cls, "get_rope_index", "second_per_grid_ts"),
             replace=recompute_positions,
+            place=places.RopeIndex.IMAGES,
             expects={"qwen2_5_vl.Qwen2_5_VLModel": ">=5"},
             only_on={"transformers": ">=5"},
         ),
@@ -36,6 +38,7 @@ FAULT = Fault(
             "get_rope_index",
             where=lambda cls: cls.__name__ == "Glm4vModel" and has_plain_rope_index(cls),
             replace=recompute_positions,
+            place=places.RopeIndex.IMAGES,
             expects={"glm4v.Glm4vModel": ">=4.53"},
             only_on={"transformers": ">=4.53,<5"},
         ),

@@ -8,8 +8,10 @@ import sys
 
 from vlfix._engine.call import Call
 from vlfix._engine.records import EachClass, Fault
-from vlfix._seams.forward import LEFT_PADDING, holds_no_values, is_one_graph
-from vlfix._seams.models import Tensor, is_decoding, is_model, names_used, takes
+from vlfix._seams import places
+from vlfix._seams.forward import holds_no_values, is_one_graph
+from vlfix._seams.models import is_decoding, is_model, names_used, takes
+from vlfix._seams.upstream import Tensor
 
 _PATHS = ("forward", "slow_forward", "torch_forward")
 
@@ -68,13 +70,15 @@ FAULT = Fault(
     remedy="Positions count from a row's first token, and layers with a state read zeros before it.",
     affects={"transformers": ">=4.54"},
     fixes=[
-        EachClass("forward", where=_has_such_a_layer, prepare=count_from_the_first_token, order=LEFT_PADDING),
+        EachClass(
+            "forward", where=_has_such_a_layer, prepare=count_from_the_first_token, place=places.Forward.LEFT_PADDING
+        ),
         EachClass(
             "forward",
             where=_masks_its_own_pads,
             expects={"lfm2.Lfm2ShortConv": ">=4.54"},
             prepare=blank_the_pads,
-            order=LEFT_PADDING,
+            place=places.Forward.LEFT_PADDING,
         ),
     ],
 )

@@ -5,7 +5,7 @@ Slicing one to fit would give positions for some other sequence, so the call is 
 
 from vlfix._engine.call import Call
 from vlfix._engine.messages import warn
-from vlfix._engine.records import EachClass, Fault, Signature
+from vlfix._engine.records import EachClass, ErrorPattern, Fault
 from vlfix._seams import errors
 from vlfix._seams.models import is_built_in
 from vlfix._seams.rope_index import POSITION_MODELS
@@ -43,10 +43,10 @@ FAULT = Fault(
     effect="A mask and ids of different lengths give wrong positions or a bare index error.",
     remedy="The call is refused, with both lengths.",
     affects={"transformers": ">=4.45"},
-    errors=[Signature(errors.MASK_SHAPE, inside=errors.IN_POSITIONS, near=errors.IN_THE_LOSS)],
+    errors=[ErrorPattern(errors.MASK_SHAPE, inside=errors.IN_POSITIONS, near=errors.IN_THE_LOSS)],
     upstream=["https://github.com/huggingface/transformers/issues/44805"],
     fixes=[
         EachClass("get_rope_index", check=check_lengths, expects=POSITION_MODELS),
-        EachClass("get_rope_index", check=check_token_types, order=1, only_on={"transformers": ">=5.3"}),
+        EachClass("get_rope_index", check=check_token_types, only_on={"transformers": ">=5.3"}),
     ],
 )

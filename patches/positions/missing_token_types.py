@@ -8,11 +8,12 @@ from typing import Any
 
 from vlfix._engine.call import Call
 from vlfix._engine.records import EachClass, Fault, Wrap
-from vlfix._seams.forward import TOKEN_TYPES
-from vlfix._seams.generate import GENERATE, IMAGE_TYPES
-from vlfix._seams.models import Tensor, is_decoding, names_used, takes, token_id
+from vlfix._seams import places
+from vlfix._seams.generate import GENERATE
+from vlfix._seams.models import is_decoding, names_used, takes, token_id
 from vlfix._seams.rope_index import has_grids, kinds_of
 from vlfix._seams.subject import Subject
+from vlfix._seams.upstream import Tensor
 
 
 def _are_ids(value: Tensor) -> bool:
@@ -117,7 +118,7 @@ FAULT = Fault(
             where=_takes_kinds,
             expects={"qwen2_vl.Qwen2VLModel": ">=5.3"},
             prepare=add_kinds,
-            order=TOKEN_TYPES,
+            place=places.Forward.TOKEN_TYPES,
         ),
         EachClass("_prepare_position_ids_for_generation", where=_takes_kinds, prepare=add_kinds_to_rollout),
         EachClass(
@@ -125,16 +126,18 @@ FAULT = Fault(
             where=_takes_image_types,
             expects={"gemma3.Gemma3ForConditionalGeneration": ">=4.50"},
             prepare=add_image_types,
-            order=TOKEN_TYPES + 1,
+            place=places.Forward.TOKEN_TYPES,
         ),
         EachClass(
             "forward",
             where=_takes_image_types,
             prepare=add_image_types_in_training,
-            order=TOKEN_TYPES + 2,
+            place=places.Forward.TOKEN_TYPES,
             only_on={"transformers": ">=5.0,<5.6"},
         ),
-        EachClass("forward", where=_demands_kinds, prepare=add_text_kinds_in_training, order=TOKEN_TYPES + 3),
-        Wrap(GENERATE, prepare=add_image_types_to_rollout, order=IMAGE_TYPES),
+        EachClass(
+            "forward", where=_demands_kinds, prepare=add_text_kinds_in_training, place=places.Forward.TOKEN_TYPES
+        ),
+        Wrap(GENERATE, prepare=add_image_types_to_rollout, place=places.Generate.IMAGE_TYPES),
     ],
 )

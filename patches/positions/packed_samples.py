@@ -10,11 +10,13 @@ from typing import Any
 
 from vlfix._engine.call import Call
 from vlfix._engine.messages import warn
-from vlfix._engine.records import EachClass, Fault, Signature
-from vlfix._seams.forward import PACK_MASK, PACK_POSITIONS, assert_in_graph, holds_no_values, is_one_graph
-from vlfix._seams.models import Module, Tensor, cache_of, is_decode_step, is_decoding, is_model, names_used, takes
+from vlfix._engine.records import EachClass, ErrorPattern, Fault
+from vlfix._seams import places
+from vlfix._seams.forward import assert_in_graph, holds_no_values, is_one_graph
+from vlfix._seams.models import cache_of, is_decode_step, is_decoding, is_model, names_used, takes
 from vlfix._seams.rope_index import POSITION_MODELS, VIDEO, computes_positions, has_grids, kinds_of
 from vlfix._seams.subject import having
+from vlfix._seams.upstream import Module, Tensor
 from vlfix.patches.positions import _packs
 from vlfix.patches.positions._flash_packs import FLASH_FIXES
 from vlfix.patches.positions._linear_packs import keeps_samples_apart
@@ -245,7 +247,7 @@ FAULT = Fault(
     errors=[
         "expand(...Tensor{[3, 1, 25]}, size=[1, -1]): the number of sizes provided (2) must be greater or equal",
         "...VisionAttention' object has no attribute 'is_causal'",
-        Signature(
+        ErrorPattern(
             "The size of tensor a (3) must match the size of tensor b (4) at non-singleton dimension 0",
             inside=["modeling_qwen2_vl.py", "modeling_qwen2_5_vl.py"],
             needs_a_traceback=True,
@@ -259,14 +261,18 @@ FAULT = Fault(
     fixes=[
         EachClass("get_rope_index", after=mark_unpacked),
         EachClass(
-            "forward", where=computes_positions, expects=POSITION_MODELS, prepare=use_the_ids, order=PACK_POSITIONS
+            "forward",
+            where=computes_positions,
+            expects=POSITION_MODELS,
+            prepare=use_the_ids,
+            place=places.Forward.PACK_POSITIONS,
         ),
         EachClass(
             "forward",
             where=_note_if_text_model,
             expects={"qwen2_vl.Qwen2VLModel": "<4.52", "qwen2_vl.Qwen2VLTextModel": ">=4.52"},
             prepare=separate_samples,
-            order=PACK_MASK,
+            place=places.Forward.PACK_MASK,
         ),
         *FLASH_FIXES,
     ],

@@ -6,8 +6,9 @@ ones round them to half precision. Patch i of n belongs in bucket i * side // n,
 
 from vlfix._engine.call import Call
 from vlfix._engine.records import EachClass, Fault
-from vlfix._seams.forward import POSITIONS
-from vlfix._seams.models import Overlay, Tensor, is_built_in, names_used, takes
+from vlfix._seams import places
+from vlfix._seams.models import Overlay, is_built_in, names_used, takes
+from vlfix._seams.upstream import Tensor
 
 
 def _exact_ids(visible: Tensor, side: int) -> Tensor:
@@ -58,7 +59,7 @@ FAULT = Fault(
             where=_sorts_patches,
             expects=_EXPECTED,
             prepare=use_exact_ids,
-            order=POSITIONS + 1,
+            place=places.Forward.PATCH_POSITIONS,
             only_on={"transformers": ">=4.55,<5"},
         ),
         EachClass(
@@ -66,7 +67,7 @@ FAULT = Fault(
             where=_sorts_patches,
             expects=_EXPECTED,
             prepare=in_half_precision,
-            order=POSITIONS + 1,
+            place=places.Forward.PATCH_POSITIONS,
             only_on={"transformers": ">=5"},
         ),
     ],

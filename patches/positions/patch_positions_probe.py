@@ -5,9 +5,10 @@ from collections.abc import Iterator
 import torch
 
 from vlfix._lab import families
-from vlfix._lab.case import Case, Tensor, case, gap
+from vlfix._lab.case import Case, case, gap
 from vlfix._lab.families import TILED, present
 from vlfix._lab.models import Hardware, build
+from vlfix._seams.upstream import Tensor
 
 
 def patch_ids(family: str, side: int, dtype: str, height: int, width: int) -> Tensor:

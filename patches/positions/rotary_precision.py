@@ -13,9 +13,11 @@ from typing import Any
 
 from vlfix._engine.call import Call
 from vlfix._engine.records import EachClass, Fault, Wrap
+from vlfix._seams import places
 from vlfix._seams.forward import holds_no_values
-from vlfix._seams.models import Module, Tensor, is_built_in, is_model, names_used
+from vlfix._seams.models import is_built_in, is_model, names_used
 from vlfix._seams.subject import having
+from vlfix._seams.upstream import Module, Tensor
 
 _EXACT = "_vlfix_exact_frequencies"
 _layers: "weakref.WeakSet[Module]" = weakref.WeakSet()
@@ -194,7 +196,7 @@ FAULT = Fault(
     fixes=[
         EachClass("__init__", where=_is_rotary, expects=_EXPECTED, around=construct_exactly),
         EachClass("_apply", where=_is_rotary, around=move_without_rounding, inherited=True),
-        EachClass("forward", where=_is_rotary, prepare=restore_if_rounded),
+        EachClass("forward", where=_is_rotary, prepare=restore_if_rounded, place=places.Forward.ROTARY),
         Wrap(
             "transformers.modeling_utils:PreTrainedModel._initialize_weights",
             around=initialise_exactly,

@@ -4,12 +4,13 @@ from collections.abc import Iterator
 
 import torch
 
-from vlfix._lab.case import Case, Model, Tensor, case, gap
+from vlfix._lab.case import Case, case, gap
 from vlfix._lab.families import MAIN, present
 from vlfix._lab.models import build
+from vlfix._seams.upstream import Module, Tensor
 
 
-def frequencies(model: Model) -> Tensor:
+def frequencies(model: Module) -> Tensor:
     return torch.cat([value.flatten().double() for name, value in model.named_buffers() if name.endswith("inv_freq")])
 
 

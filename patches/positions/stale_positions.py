@@ -1,9 +1,8 @@
 """An M-RoPE model keeps `rope_deltas` from its last batch, and takes a new sequence for that one's continuation."""
 
 from vlfix._engine.call import Call
-from vlfix._engine.records import EachClass, Fault, Signature
-from vlfix._seams import errors
-from vlfix._seams.forward import STALE_OFFSETS
+from vlfix._engine.records import EachClass, ErrorPattern, Fault
+from vlfix._seams import errors, places
 from vlfix._seams.models import is_decoding
 from vlfix._seams.rope_index import POSITION_MODELS, computes_positions
 
@@ -24,12 +23,12 @@ FAULT = Fault(
     remedy="A forward that starts a new sequence forgets the last one's offsets.",
     affects={"transformers": ">=4.47,<4.49 or >=5.2,<5.4"},
     errors=[
-        Signature(
+        ErrorPattern(
             "mat1 and mat2 shapes cannot be multiplied (7x0 and 48x48)",
             inside=errors.IN_A_MODEL,
             sizes=lambda _, width, *__: width == 0,
         ),
-        Signature(
+        ErrorPattern(
             "Sizes of tensors must match except in dimension 3. Expected size 0 but got size 1",
             inside=["apply_rotary_pos_emb"],
             needs_a_traceback=True,
@@ -39,7 +38,11 @@ FAULT = Fault(
     upstream=["https://github.com/huggingface/transformers/issues/44873"],
     fixes=[
         EachClass(
-            "forward", where=computes_positions, expects=POSITION_MODELS, prepare=forget_last_batch, order=STALE_OFFSETS
+            "forward",
+            where=computes_positions,
+            expects=POSITION_MODELS,
+            prepare=forget_last_batch,
+            place=places.Forward.STALE_OFFSETS,
         )
     ],
 )

@@ -2,7 +2,7 @@
 
 from vlfix._engine.call import Call
 from vlfix._engine.records import EachClass, Fault
-from vlfix._seams.forward import POSITIONS
+from vlfix._seams import places
 from vlfix._seams.models import is_decoding
 from vlfix._seams.rope_index import POSITION_MODELS, computes_positions, has_grids
 
@@ -27,6 +27,12 @@ FAULT = Fault(
     stock_runs=(),
     upstream=["https://github.com/QwenLM/Qwen3-VL/issues/488"],
     fixes=[
-        EachClass("forward", where=computes_positions, expects=POSITION_MODELS, prepare=add_positions, order=POSITIONS)
+        EachClass(
+            "forward",
+            where=computes_positions,
+            expects=POSITION_MODELS,
+            prepare=add_positions,
+            place=places.Forward.POSITIONS,
+        )
     ],
 )

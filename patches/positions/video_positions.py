@@ -7,8 +7,8 @@ after a long video start inside it. Inputs without a video keep the stock code.
 from typing import Any
 
 from vlfix._engine.call import Call
-from vlfix._engine.records import DECLINED, EachClass, Fault, Signature
-from vlfix._seams import errors
+from vlfix._engine.records import DECLINED, EachClass, ErrorPattern, Fault
+from vlfix._seams import errors, places
 from vlfix._seams.models import takes
 from vlfix._seams.rope_index import has_plain_rope_index, recompute_positions
 from vlfix._seams.subject import having
@@ -33,7 +33,7 @@ FAULT = Fault(
     affects={"transformers": ">=4.52,<5.27"},
     harms=having(_is_at_risk),
     stock_runs=[{"trl": ">=0.25"}],
-    errors=[Signature("StopIteration", inside=errors.IN_POSITIONS, needs_a_traceback=True)],
+    errors=[ErrorPattern("StopIteration", inside=errors.IN_POSITIONS, needs_a_traceback=True)],
     upstream=["https://github.com/huggingface/transformers/issues/48669"],
     fixes=[
         EachClass(
@@ -41,7 +41,7 @@ FAULT = Fault(
             where=has_plain_rope_index,
             expects={"qwen2_5_vl.Qwen2_5_VLModel": ">=4.52"},
             replace=place_videos,
-            order=1,
+            place=places.RopeIndex.VIDEOS,
         )
     ],
 )

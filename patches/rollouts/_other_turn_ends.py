@@ -6,10 +6,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from vlfix._engine.call import Call
-from vlfix._seams.models import Overlay, Tensor
-from vlfix._seams.trainers.adapters import AtTrainer, state_of
+from vlfix._seams import places
+from vlfix._seams.models import Overlay
+from vlfix._seams.trainers.binding import AtTrainer
+from vlfix._seams.trainers.ranks import stop_together
 from vlfix._seams.trainers.rollout import Rollout, current_rollout
-from vlfix._seams.trainers.stopping import stop_together
+from vlfix._seams.trainers.state import state_of
+from vlfix._seams.upstream import Tensor
 from vlfix.patches.rollouts._stops import end_at_the_first, noting_sampled_rows, own_eos, stop_tokens_of
 
 BEFORE_TRLS_FIX = {"trl": "<1.14.2"}
@@ -107,20 +110,26 @@ def end_each_pairs_completions(call: Call) -> Any:
     is_stop = torch.isin(ids, ids.new_tensor(stops))
     is_after = is_stop.cumsum(1) > is_stop
     ids = ids.masked_fill(is_after, trainer.generation_config.pad_token_id)
-    state_of(trainer).notes["stop-tokens spared"] = is_stop.any(1) & ~(ids == own_eos(trainer)).any(1)
+    state_of(trainer).ended_without_eos = is_stop.any(1) & ~(ids == own_eos(trainer)).any(1)
     return *prompts, ids, mask.masked_fill(is_after, 0)
 
 
 def spare_them_the_penalty(call: Call, rewards: Tensor) -> Tensor:
     """Online DPO is about to subtract `missing_eos_penalty` from each completion that lacks the tokenizer's EOS."""
-    spared = state_of(call.instance).notes.pop("stop-tokens spared", None)
+    state = state_of(call.instance)
+    spared, state.ended_without_eos = state.ended_without_eos, None
     penalty = getattr(call.instance.args, "missing_eos_penalty", None)
     return rewards + penalty * spared.to(rewards.device) if penalty and spared is not None else rewards
 
 
 OTHER_TURN_ENDS = (
     AtTrainer("tool suffix", around=continue_after_the_stop_token, only_on=BEFORE_TRLS_FIX),
-    AtTrainer("planning", around=end_a_rollout_funcs_completions, order=7, only_on={"trl": ">=0.29,<1.14.2"}),
+    AtTrainer(
+        "planning",
+        around=end_a_rollout_funcs_completions,
+        place=places.Rollout.ROLLOUT_FUNC,
+        only_on={"trl": ">=0.29,<1.14.2"},
+    ),
     AtTrainer("pair sampling", around=end_each_pairs_completions),
     AtTrainer("rewards", after=spare_them_the_penalty),
 )

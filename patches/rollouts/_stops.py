@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
-from vlfix._seams.trainers.adapters import bare_model
+from vlfix._seams.trainers.parts import bare_model
 from vlfix._seams.trainers.rollout import Rollout
 
 

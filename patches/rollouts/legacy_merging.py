@@ -5,8 +5,8 @@ Embeddings skip that path.
 """
 
 from vlfix._engine.call import Call
-from vlfix._engine.records import EachClass, Fault, Signature
-from vlfix._seams.forward import EMBEDDINGS
+from vlfix._engine.records import EachClass, ErrorPattern, Fault
+from vlfix._seams import places
 from vlfix._seams.models import cache_of, is_built_in, names_used
 
 
@@ -30,7 +30,7 @@ FAULT = Fault(
     affects={"transformers": ">=4.46,<4.48"},
     stock_runs=(),
     errors=[
-        Signature("'NoneType' object has no attribute 'shape'", inside=["modeling_llava.py"], needs_a_traceback=True)
+        ErrorPattern("'NoneType' object has no attribute 'shape'", inside=["modeling_llava.py"], needs_a_traceback=True)
     ],
     fixes=[
         EachClass(
@@ -38,7 +38,7 @@ FAULT = Fault(
             where=lambda cls: is_built_in(cls) and "legacy_processing" in names_used(cls, "forward"),
             expects={"llava.LlavaForConditionalGeneration": ">=4.46"},
             prepare=pass_embeddings,
-            order=EMBEDDINGS,
+            place=places.Forward.TEXT_EMBEDDINGS,
         )
     ],
 )

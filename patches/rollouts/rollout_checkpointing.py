@@ -12,12 +12,13 @@ from collections import Counter
 from typing import Any
 
 from vlfix._engine.call import Call
-from vlfix._engine.records import EachClass, Fault, Signature, Wrap
-from vlfix._seams import errors
+from vlfix._engine.records import EachClass, ErrorPattern, Fault, Wrap
+from vlfix._seams import errors, places
 from vlfix._seams.checkpointing import FLAG, FUNCTION, is_flagged, is_wrapped
 from vlfix._seams.forward import is_compiling
-from vlfix._seams.generate import GENERATE, KEEP_CACHE, NO_CHECKPOINTING, with_settings
-from vlfix._seams.models import Module, is_model, submodules
+from vlfix._seams.generate import GENERATE, with_settings
+from vlfix._seams.models import is_model, submodules
+from vlfix._seams.upstream import Module
 
 
 def _trains_with_checkpointing(model: Module) -> bool:
@@ -90,23 +91,23 @@ FAULT = Fault(
     affects={"transformers": ">=4.45"},
     stock_runs=[{"trl": "<0.22"}],
     errors=[
-        Signature(
+        ErrorPattern(
             "The shape of the mask [15] at index 0 does not match the shape of the indexed tensor [1] at index 0",
             inside=errors.IN_POSITIONS + errors.IN_A_ROLLOUT,
             near=errors.IN_A_ROLLOUT,
             sizes=lambda mask, _, ids, __: mask > ids == 1,
         ),
-        Signature(
+        ErrorPattern(
             "value tensor of shape [9600, 4096] cannot be broadcast to indexing result of shape [0, 4096]",
             near=errors.IN_A_ROLLOUT + ("inputs_merger",),
             sizes=lambda _, width, slots, room: slots == 0 and width == room,
         ),
-        Signature(
+        ErrorPattern(
             "output with shape [2, 2, 1, 1] doesn't match the broadcast shape [2, 2, 1, 10]",
             inside=errors.IN_A_ROLLOUT,
             sizes=lambda *sizes: sizes[2] == sizes[3] == 1,
         ),
-        Signature(
+        ErrorPattern(
             "index 14 is out of bounds for dimension 1 with size 1",
             inside=errors.IN_A_ROLLOUT + ("_trace_wrapped_higher_order_op",),
             needs_a_traceback=True,
@@ -119,8 +120,8 @@ FAULT = Fault(
         "https://github.com/EvolvingLMMs-Lab/open-r1-multimodal/issues/8",
     ],
     fixes=[
-        Wrap(GENERATE, prepare=keep_cache, order=KEEP_CACHE, needs=("generation_config",)),
-        Wrap(GENERATE, around=without_checkpointing, order=NO_CHECKPOINTING),
-        EachClass("generate", where=is_model, around=without_checkpointing, order=NO_CHECKPOINTING),
+        Wrap(GENERATE, prepare=keep_cache, place=places.Generate.KEEP_CACHE, needs=("generation_config",)),
+        Wrap(GENERATE, around=without_checkpointing, place=places.Generate.NO_CHECKPOINTING),
+        EachClass("generate", where=is_model, around=without_checkpointing, place=places.Generate.NO_CHECKPOINTING),
     ],
 )

@@ -4,40 +4,26 @@ Under ZeRO-3 and FSDP every rank must keep running forwards until the last one i
 growing its mask, positions and cache, but not its ids. Here its ids grow too; what it computes is thrown away.
 """
 
-import threading
-from typing import Any
-
 from vlfix._engine.call import Call
-from vlfix._engine.records import EachClass, Fault, Signature, Wrap
-from vlfix._seams import errors
-from vlfix._seams.generate import GENERATE, MIXIN, PREPARE_INPUTS, RANK_STATE
+from vlfix._engine.records import EachClass, ErrorPattern, Fault, Wrap
+from vlfix._seams import errors, places
+from vlfix._seams.context import context
+from vlfix._seams.generate import GENERATE, MIXIN, PREPARE_INPUTS
 from vlfix._seams.models import cache_of
 
 
-class _Rollout(threading.local):
-    waiting: Any = None
-    """The model, once this rank has finished."""
-    mask_lead: int | None = None
-    """How much longer than the ids the mask was at that moment; a prompt given as embeddings has no ids."""
-
-
-_rollout = _Rollout()
-
-
-def forget_afterwards(call: Call) -> Any:
-    try:
+def forget_afterwards(call: Call) -> object:
+    with context.having(finished_model=None, mask_lead=None):
         return call.run()
-    finally:
-        _rollout.waiting = _rollout.mask_lead = None
 
 
 def note_finish(call: Call) -> None:
     if call.get("synced_gpus") and call.get("this_peer_finished"):  # stock reads this flag on the host too
-        _rollout.waiting = call.instance
+        context.finished_model = call.instance
 
 
 def grow_ids(call: Call) -> None:
-    if _rollout.waiting is not call.instance:
+    if context.finished_model is not call.instance:
         return
     import torch
 
@@ -50,10 +36,10 @@ def grow_ids(call: Call) -> None:
         call.set("attention_mask", torch.nn.functional.pad(mask, (0, cached + 1 - mask.shape[1]), value=1))
         return
     lead = mask.shape[1] - ids.shape[1]
-    if _rollout.mask_lead is None:
-        _rollout.mask_lead = lead
-    if lead > _rollout.mask_lead:
-        call.set("input_ids", torch.cat([ids, ids[:, -1:].repeat_interleave(lead - _rollout.mask_lead, 1)], 1))
+    if context.mask_lead is None:
+        context.mask_lead = lead
+    if lead > context.mask_lead:
+        call.set("input_ids", torch.cat([ids, ids[:, -1:].repeat_interleave(lead - context.mask_lead, 1)], 1))
 
 
 FAULT = Fault(
@@ -64,25 +50,25 @@ FAULT = Fault(
     remedy="A finished rank's ids keep pace with its mask.",
     affects={"transformers": ">=4.45"},
     errors=[
-        Signature(
+        ErrorPattern(
             errors.MASK_SHAPE,
             inside=errors.IN_POSITIONS + errors.IN_A_ROLLOUT,
             near=errors.IN_A_ROLLOUT,
             sizes=lambda mask, _, ids, __: mask == ids + 1,
         ),
-        Signature(
+        ErrorPattern(
             "The size of tensor a (18) must match the size of tensor b (19) at non-singleton dimension 3",
             inside=errors.IN_A_ROLLOUT,
             sizes=lambda ids, mask, _: mask == ids + 1 > 8,
         ),
-        Signature(
+        ErrorPattern(
             "The size of tensor a (12) must match the size of tensor b (11) at non-singleton dimension 3",
             inside=["modeling_mllama.py"],
             near=errors.IN_A_ROLLOUT,
             needs_a_traceback=True,
             sizes=lambda mask, ids, _: mask == ids + 1,
         ),
-        Signature(
+        ErrorPattern(
             errors.OUT_OF_BOUNDS,
             inside=["prepare_inputs_for_generation"],
             needs_a_traceback=True,
@@ -91,7 +77,7 @@ FAULT = Fault(
     ],
     upstream=["https://github.com/EvolvingLMMs-Lab/open-r1-multimodal/issues/8"],
     fixes=[
-        Wrap(GENERATE, around=forget_afterwards, order=RANK_STATE),
+        Wrap(GENERATE, around=forget_afterwards, place=places.Generate.FINISHED_RANK),
         Wrap(f"{MIXIN}._has_unfinished_sequences", check=note_finish, needs=("this_peer_finished", "synced_gpus")),
         EachClass(PREPARE_INPUTS, prepare=grow_ids),
     ],

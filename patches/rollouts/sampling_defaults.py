@@ -5,13 +5,13 @@ both, so the trainer's settings are passed that way where the two differ.
 """
 
 from vlfix._engine.call import Call
-from vlfix._engine.messages import announce
 from vlfix._engine.records import Fault
 from vlfix._engine.stack import is_loaded_within
-from vlfix._seams.generate import SAMPLING, with_settings
+from vlfix._seams import places
+from vlfix._seams.generate import with_settings
 from vlfix._seams.subject import Subject
-from vlfix._seams.trainers.adapters import state_of
 from vlfix._seams.trainers.rollout import Rollout, at_sampling
+from vlfix._seams.trainers.state import announce_once
 
 _SETTINGS = ("do_sample", "temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
@@ -29,8 +29,8 @@ def prefer_the_trainer(rollout: Rollout, call: Call) -> None:
     for name in clashes if call.seam.name == "generate" else ():
         if getattr(chosen, name) == getattr(blank, name):
             call.kwargs.setdefault(name, getattr(chosen, name))
-    if state_of(rollout.trainer).is_first("sampling-defaults") and (told := [n for n in clashes if n != "do_sample"]):
-        announce(f"rollouts use the trainer's {', '.join(told)}, not the checkpoint's")
+    if told := [name for name in clashes if name != "do_sample"]:
+        announce_once(rollout.trainer, f"rollouts use the trainer's {', '.join(told)}, not the checkpoint's")
 
 
 def _has_defaults(subject: Subject) -> bool:
@@ -48,5 +48,5 @@ FAULT = Fault(
     affects={"trl": ">=0.20,<0.26.2"},
     harms=_has_defaults,
     upstream=["https://github.com/huggingface/trl/issues/5783"],
-    fixes=[*at_sampling(prefer_the_trainer, SAMPLING)],
+    fixes=[*at_sampling(prefer_the_trainer, places.Generate.SAMPLING)],
 )

@@ -2,7 +2,8 @@
 
 from vlfix._engine.call import Call
 from vlfix._engine.records import Fault
-from vlfix._seams.trainers.adapters import AtTrainer
+from vlfix._seams import places
+from vlfix._seams.trainers.binding import AtTrainer
 
 
 def gather_for_generate(call: Call) -> None:
@@ -22,5 +23,8 @@ FAULT = Fault(
     remedy="FSDP2 gathers those weights for generate, as it does for forward.",
     affects={"transformers": "<5", "trl": ">=0.20"},
     errors=["aten.embedding.default: got mixed torch.Tensor and DTensor"],
-    fixes=[AtTrainer(step, check=gather_for_generate, order=7) for step in ("rollout", "pairs")],
+    fixes=[
+        AtTrainer(step, check=gather_for_generate, place=places.Rollout.SHARDED_ADAPTERS)
+        for step in ("rollout", "pairs")
+    ],
 )

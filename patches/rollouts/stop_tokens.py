@@ -8,12 +8,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from vlfix._engine.call import Call
-from vlfix._engine.messages import announce
 from vlfix._engine.records import Fault, Wrap
-from vlfix._seams.generate import GENERATE, STOP_TOKENS, with_settings
+from vlfix._seams import places
+from vlfix._seams.generate import GENERATE, with_settings
 from vlfix._seams.subject import Subject
-from vlfix._seams.trainers.adapters import AtTrainer, InOverrides, state_of
+from vlfix._seams.trainers.binding import AtTrainer, InOverrides
 from vlfix._seams.trainers.rollout import Rollout, at_sampling, current_rollout, rollout_by
+from vlfix._seams.trainers.state import announce_once
 from vlfix.patches.rollouts._other_turn_ends import BEFORE_TRLS_FIX, OTHER_TURN_ENDS
 from vlfix.patches.rollouts._stops import (
     AnyStopToken,
@@ -32,8 +33,7 @@ def stop_at_any(rollout: Rollout, call: Call) -> None:
     stops = rollout.stop_tokens
     if stops and listed(call.get("generation_config").eos_token_id) == [own_eos(rollout.trainer)]:
         with_settings(call, eos_token_id=stops)
-        if state_of(rollout.trainer).is_first("stop-tokens told"):
-            announce(f"completions end at any of the checkpoint's stop tokens, {stops}")
+        announce_once(rollout.trainer, f"completions end at any of the checkpoint's stop tokens, {stops}")
 
 
 def note_the_sampled_rows(call: Call, sequences: Any) -> Any:
@@ -118,12 +118,14 @@ FAULT = Fault(
     harms=_has_other_stops,
     upstream=["https://github.com/huggingface/trl/issues/7039"],
     fixes=[
-        AtTrainer("rollout", around=widen_the_trainers_eos, order=2, only_on={"trl": "<0.24"}),
+        AtTrainer("rollout", around=widen_the_trainers_eos, place=places.Rollout.STOP_TOKENS, only_on={"trl": "<0.24"}),
         AtTrainer("sampling", around=end_each_completion, only_on=BEFORE_TRLS_FIX),
         InOverrides("sampling", around=cut_a_subclasses_completions, only_on=BEFORE_TRLS_FIX),
         *OTHER_TURN_ENDS,
-        *at_sampling(stop_at_any, STOP_TOKENS),
-        Wrap(GENERATE, after=note_the_sampled_rows, order=STOP_TOKENS),
-        AtTrainer("rewards", prepare=give_rewards_plain_ids, order=1, needs=("completion_ids_list",)),
+        *at_sampling(stop_at_any, places.Generate.STOP_TOKENS),
+        Wrap(GENERATE, after=note_the_sampled_rows, place=places.Generate.STOP_TOKENS),
+        AtTrainer(
+            "rewards", prepare=give_rewards_plain_ids, place=places.Rewards.PLAIN_IDS, needs=("completion_ids_list",)
+        ),
     ],
 )

@@ -7,11 +7,12 @@ accelerate never wrapped. FSDP1's blocks then compute in half precision, and the
 from typing import Any
 
 from vlfix._engine.call import Call
-from vlfix._engine.records import EachClass, Fault, Signature, Wrap
-from vlfix._seams import errors
-from vlfix._seams.generate import AUTOCAST, GENERATE
-from vlfix._seams.models import Module, submodules
+from vlfix._engine.records import EachClass, ErrorPattern, Fault, Wrap
+from vlfix._seams import errors, places
+from vlfix._seams.generate import GENERATE
+from vlfix._seams.models import submodules
 from vlfix._seams.trainers.rollout import FOLLOW_ROLLOUTS, rollout_by
+from vlfix._seams.upstream import Module
 
 
 def _has_two_dtypes(model: Module) -> bool:
@@ -39,11 +40,11 @@ FAULT = Fault(
     remedy="That part of the rollout runs under the trainer's autocast.",
     affects={"trl": ">=0.20"},
     errors=[
-        Signature("mat1 and mat2 must have the same dtype, but got Float and BFloat16", inside=errors.IN_A_ROLLOUT)
+        ErrorPattern("mat1 and mat2 must have the same dtype, but got Float and BFloat16", inside=errors.IN_A_ROLLOUT)
     ],
     fixes=[
         *FOLLOW_ROLLOUTS,
         EachClass("_prepare_multimodal_encoder_kwargs_for_generation", around=under_autocast),
-        Wrap(GENERATE, around=beneath_adapters, order=AUTOCAST),
+        Wrap(GENERATE, around=beneath_adapters, place=places.Generate.AUTOCAST),
     ],
 )

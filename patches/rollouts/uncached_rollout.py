@@ -3,7 +3,7 @@
 from typing import Any
 
 from vlfix._engine.call import Call
-from vlfix._engine.records import EachClass, Fault, Signature, Wrap
+from vlfix._engine.records import EachClass, ErrorPattern, Fault, Wrap
 from vlfix._seams.generate import PREPARE_INPUTS
 from vlfix._seams.models import is_decoding, takes
 from vlfix._seams.subject import having
@@ -41,7 +41,9 @@ FAULT = Fault(
     harms=having(_is_idefics),
     stock_runs=(),
     errors=[
-        Signature("'tuple' object has no attribute 'get_seq_length'", inside=["modeling_idefics", "modeling_smolvlm"])
+        ErrorPattern(
+            "'tuple' object has no attribute 'get_seq_length'", inside=["modeling_idefics", "modeling_smolvlm"]
+        )
     ],
     fixes=[
         EachClass(
@@ -54,7 +56,6 @@ FAULT = Fault(
             "transformers.models.idefics2.modeling_idefics2:Idefics2ForConditionalGeneration"
             ".prepare_inputs_for_generation",
             after=merge_once,
-            order=1,
             only_on={"transformers": ">=4.45,<4.46"},
         ),
     ],

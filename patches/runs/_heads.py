@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from vlfix._engine.wrappers import stock_function
-from vlfix._seams.models import Module, Tensor, is_model, submodules
+from vlfix._seams.models import is_model, submodules
+from vlfix._seams.upstream import Module, Tensor
 
 _NEAR_ZERO, _HUGE = 2.0**-30, 2.0**40
 

@@ -6,10 +6,12 @@ A library that replaces the attention for all models of a release, as verl does 
 from typing import Any
 
 from vlfix._engine.call import Call
-from vlfix._engine.records import EachClass, Fault, Signature
-from vlfix._seams.forward import ATTENTION_OUTPUTS, is_compiling
-from vlfix._seams.models import Module, Overlay, names_used
+from vlfix._engine.records import EachClass, ErrorPattern, Fault
+from vlfix._seams import places
+from vlfix._seams.forward import is_compiling
+from vlfix._seams.models import Overlay, names_used
 from vlfix._seams.subject import built_on
+from vlfix._seams.upstream import Module
 
 _FILES = ("transformers.models.qwen2_vl.", "transformers.models.qwen2_5_vl.", "transformers.models.qwen2_5_omni.")
 
@@ -46,7 +48,7 @@ FAULT = Fault(
     harms=built_on("qwen2_vl", "qwen2_5_vl", "qwen2_5_omni"),
     stock_runs=(),
     errors=[
-        Signature(
+        ErrorPattern(
             "not enough values to unpack (expected 3, got 2)",
             inside=["modeling_qwen2_vl.py", "modeling_qwen2_5_vl.py"],
             needs_a_traceback=True,
@@ -58,7 +60,7 @@ FAULT = Fault(
             where=_unpacks_three,
             expects={"qwen2_vl.Qwen2VLDecoderLayer": ">=4.45"},
             prepare=accept_two_values,
-            order=ATTENTION_OUTPUTS,
+            place=places.Forward.ATTENTION_OUTPUTS,
         )
     ],
 )

@@ -3,35 +3,38 @@
 The rollout and the loss have different batches, so they see different features of one picture.
 """
 
-from typing import Any
-
 from vlfix._engine.call import Call
 from vlfix._engine.messages import announce
 from vlfix._engine.records import Fault
-from vlfix._seams.generate import STATISTICS
+from vlfix._seams import places
 from vlfix._seams.models import submodules
-from vlfix._seams.trainers.adapters import AtTrainer, state_of
+from vlfix._seams.trainers.binding import AtTrainer
 from vlfix._seams.trainers.planning import PLAN
-from vlfix._seams.trainers.rollout import at_sampling
+from vlfix._seams.trainers.rollout import Rollout, at_sampling
+from vlfix._seams.trainers.state import once_per_trainer, state_of
+from vlfix._seams.upstream import Module, Trainer
 
 
-def _use_running_statistics(trainer: Any) -> None:
-    """The trainer turns training mode back on before each step, and the backward pass may replay these layers."""
-    state = state_of(trainer)
-    if not state.kinds:
-        return
-    if "batch-statistics" not in state.notes:
-        layers = [layer for layer in submodules(trainer.model) if vars(layer).get("track_running_stats")]
-        state.notes["batch-statistics"] = layers
-        if layers:
-            announce(
-                f"{len(layers)} normalisation layers keep their saved statistics; skip batch-statistics to update them"
-            )
-    for layer in state.notes["batch-statistics"]:
+@once_per_trainer
+def _normalising_layers(trainer: Trainer) -> list[Module]:
+    if layers := [layer for layer in submodules(trainer.model) if vars(layer).get("track_running_stats")]:
+        announce(
+            f"{len(layers)} normalisation layers keep their saved statistics; skip batch-statistics to update them"
+        )
+    return layers
+
+
+def _use_running_statistics(trainer: Trainer) -> None:
+    # Each time, and for good: the trainer turns training mode back on, and the backward pass may replay these layers.
+    for layer in _normalising_layers(trainer) if state_of(trainer).kinds else ():
         layer.training = False
 
 
-def before_scoring(call: Call) -> None:
+def freeze_before_sampling(rollout: Rollout, _: Call) -> None:
+    _use_running_statistics(rollout.trainer)
+
+
+def freeze_before_scoring(call: Call) -> None:
     _use_running_statistics(call.instance)
 
 
@@ -45,8 +48,8 @@ FAULT = Fault(
     harms=lambda subject: any(vars(layer).get("track_running_stats") for layer in submodules(subject.model)),
     fixes=[
         *PLAN,
-        *at_sampling(lambda rollout, _: _use_running_statistics(rollout.trainer), STATISTICS),
-        AtTrainer("scoring", prepare=before_scoring, order=2),
-        AtTrainer("hidden states", prepare=before_scoring, order=2),
+        *at_sampling(freeze_before_sampling, places.Generate.STATISTICS),
+        AtTrainer("scoring", prepare=freeze_before_scoring, place=places.Scoring.STATISTICS),
+        AtTrainer("hidden states", prepare=freeze_before_scoring, place=places.Scoring.STATISTICS),
     ],
 )

@@ -9,9 +9,9 @@ from typing import Any
 
 from vlfix._engine.call import Call
 from vlfix._engine.messages import announce
-from vlfix._engine.records import Fault, Signature, Wrap
+from vlfix._engine.records import ErrorPattern, Fault, Wrap
 from vlfix._seams import errors
-from vlfix._seams.trainers.adapters import uses_fsdp
+from vlfix._seams.models import uses_fsdp
 from vlfix._seams.training import BEFORE_DISTRIBUTING, checkpointed_layers, chosen_mode, set_reentrant
 
 
@@ -57,11 +57,11 @@ FAULT = Fault(
     requires=["checkpointing-settings", "rollout-checkpointing"],
     errors=[
         "Expected to mark a variable ready only once",
-        Signature(errors.RECOMPUTED, near=["engine.py:backward"]),
+        ErrorPattern(errors.RECOMPUTED, near=["engine.py:backward"]),
     ],
     upstream=["https://github.com/huggingface/transformers/issues/47254"],
     fixes=[
         Wrap(BEFORE_DISTRIBUTING, after=let_ddp_find_them),
-        Wrap(BEFORE_DISTRIBUTING, after=replay_reentrantly, order=1, only_on={"deepspeed": "<0.19.3"}),
+        Wrap(BEFORE_DISTRIBUTING, after=replay_reentrantly, only_on={"deepspeed": "<0.19.3"}),
     ],
 )

@@ -14,9 +14,10 @@ from vlfix._engine.call import Call
 from vlfix._engine.messages import announce
 from vlfix._engine.records import Fault, Wrap
 from vlfix._engine.wrappers import reachable
-from vlfix._seams.models import Module, Tensor, is_model, names_used, submodules, takes
-from vlfix._seams.trainers.adapters import GRPO, RLOO
+from vlfix._seams.models import is_model, names_used, submodules, takes
 from vlfix._seams.trainers.redeeming import names_media
+from vlfix._seams.trainers.specs import GRPO, RLOO
+from vlfix._seams.upstream import Module, Tensor
 
 _OWN_HEAD = "_vlfix_scores_with_its_own_head"
 _UTILS = "trl.trainer.utils"
@@ -132,10 +133,10 @@ FAULT = Fault(
     fixes=[
         Wrap(
             f"{_UTILS}:add_fused_lm_head",
-            trainer=adapter.name,
+            trainer=spec.name,
             around=score_with_its_own_head,
             needs=("model", "temperature", "outputs"),
         )
-        for adapter in (GRPO, RLOO)
+        for spec in (GRPO, RLOO)
     ],
 )

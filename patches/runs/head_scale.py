@@ -4,26 +4,28 @@ They miss a scale or a cap that the model puts on its logits, or apply one that 
 measured, and the loss is given what was found.
 """
 
-import threading
-from typing import Any
+from dataclasses import dataclass, field
 
 from vlfix._engine.call import Call
 from vlfix._engine.records import Fault, Wrap
-from vlfix._seams.models import Module, Tensor, beneath_peft
+from vlfix._seams.context import context
+from vlfix._seams.models import beneath_peft
 from vlfix._seams.subject import Subject
-from vlfix._seams.trainers.adapters import DISTILLATION, GRPO, AtTrainer, bare_model, state_of
+from vlfix._seams.trainers.binding import AtTrainer
+from vlfix._seams.trainers.parts import bare_model
+from vlfix._seams.trainers.specs import DISTILLATION, GRPO, LIGER
+from vlfix._seams.trainers.state import once_per_trainer
+from vlfix._seams.upstream import Module, Tensor, Trainer
 from vlfix.patches.runs._heads import Head, measure_head
 
 ID = "head-scale"
 
 
-class _Loss(threading.local):
-    heads: dict[str, tuple[Module, Head]] | None = None
-    """While a loss runs: the latest model whose hidden states it took, as "student" and as "teacher"."""
-    is_ligers = False
-
-
-_loss = _Loss()
+@dataclass
+class Heads:
+    is_ligers_loss: bool
+    by_role: dict[str, tuple[Module, Head]] = field(default_factory=dict)
+    """The latest model whose hidden states the loss took, as "student" and as "teacher"."""
 
 
 def _refuse(model: Module, what: str, remedy: str) -> None:
@@ -33,43 +35,35 @@ def _refuse(model: Module, what: str, remedy: str) -> None:
     )
 
 
-def _head_of(trainer: Any, model: Module) -> Head | None:
-    notes = state_of(trainer).notes
-    if (key := f"{ID} {id(model)}") not in notes:
-        notes[key] = measure_head(model)
-    head: Head | None = notes[key]
+@once_per_trainer
+def _head_of(_: Trainer, model: Module) -> Head | None:
+    head = measure_head(model)
     if head and not head.is_of_this_form:
         _refuse(model, "does more than scale and cap its logits", "Use GRPO or RLOO, without Liger's loss.")
     return head
 
 
-def _within_a_loss(call: Call, is_ligers: bool) -> Any:
-    outer, (_loss.heads, _loss.is_ligers) = (_loss.heads, _loss.is_ligers), ({}, is_ligers)
-    try:
+def within_ligers_loss(call: Call) -> object:
+    with context.having(heads=Heads(is_ligers_loss=True)):
         return call.run()
-    finally:
-        _loss.heads, _loss.is_ligers = outer
 
 
-def within_ligers_loss(call: Call) -> Any:
-    return _within_a_loss(call, is_ligers=True)
-
-
-def within_distillations_loss(call: Call) -> Any:
-    return _within_a_loss(call, is_ligers=hasattr(call.instance, "liger_loss"))
+def within_distillations_loss(call: Call) -> object:
+    with context.having(heads=Heads(is_ligers_loss=hasattr(call.instance, "liger_loss"))):
+        return call.run()
 
 
 def note_the_head(call: Call, hidden: Tensor) -> Tensor:
-    trainer = call.instance
-    if _loss.heads is None:
+    trainer, heads = call.instance, context.heads
+    if heads is None:
         return hidden
     model = beneath_peft(call.get("unwrapped_model"))
     role = "student" if model is beneath_peft(bare_model(trainer)) else "teacher"
     if (head := _head_of(trainer, model)) is None:
-        _loss.heads.pop(role, None)
+        heads.by_role.pop(role, None)
         return hidden
-    _loss.heads[role] = model, head
-    if not _loss.is_ligers or (head.agrees_with(Head()) and not head.width):
+    heads.by_role[role] = model, head
+    if not heads.is_ligers_loss or (head.agrees_with(Head()) and not head.width):
         return hidden
     if head.cap or head.width or getattr(model.get_output_embeddings(), "bias", None) is not None:
         _refuse(model, "caps, cuts or scales its logits, which Liger's loss cannot do", "Turn Liger's loss off.")
@@ -77,7 +71,7 @@ def note_the_head(call: Call, hidden: Tensor) -> Tensor:
 
 
 def pass_the_heads_on(call: Call) -> None:
-    for role, (model, head) in (_loss.heads or {}).items():
+    for role, (model, head) in context.heads.by_role.items() if context.heads else ():
         scale, cap = f"{role}_logit_scale", f"{role}_final_logit_softcapping"
         if not head.agrees_with(Head(call.get(scale) or 1.0, call.get(cap))):
             call.set(scale, head.scale)
@@ -106,10 +100,11 @@ FAULT = Fault(
     requires=["dropped-inputs", "prompt-padding"],
     trainers=(GRPO.name, DISTILLATION.name),
     fixes=[
-        AtTrainer("hidden states", after=note_the_head, needs=("unwrapped_model",)),
+        AtTrainer("hidden states", after=note_the_head),
         Wrap(
             f"{GRPO.module}:{GRPO.name}.compute_liger_loss",
             trainer=GRPO.name,
+            feature=LIGER,
             around=within_ligers_loss,
             only_on={"trl": "<1.14"},
         ),

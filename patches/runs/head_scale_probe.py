@@ -5,16 +5,17 @@ from typing import Any
 
 import torch
 
-from vlfix._lab.case import Case, Model, Tensor, case
+from vlfix._lab.case import Case, case
 from vlfix._lab.families import present
 from vlfix._lab.shrinking import tiny
 from vlfix._lab.steps.alone import checked_reference, gradient_gap
 from vlfix._lab.steps.plan import Plan, letters
 from vlfix._lab.steps.recorded import take_step
 from vlfix._lab.training import has_trl
+from vlfix._seams.upstream import Module, Tensor
 
 
-def _as_a_teacher(model: Model) -> None:
+def _as_a_teacher(model: Module) -> None:
     weight = model.get_output_embeddings().weight
     model.get_output_embeddings().weight = torch.nn.Parameter(weight.detach().roll(1, 0))
 
@@ -22,7 +23,7 @@ def _as_a_teacher(model: Model) -> None:
 def distillation_error(family: str, **settings: Any) -> float:
     """Against the reverse KL between the two models' own logits. `settings` go to both text configs."""
 
-    def make() -> tuple[Model, Any]:
+    def make() -> tuple[Module, Any]:
         model, processor = tiny(family)
         vars(model.config.get_text_config()).update(settings)
         return model, processor

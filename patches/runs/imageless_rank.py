@@ -8,20 +8,24 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from vlfix._engine.call import Call
-from vlfix._engine.records import DECLINED, Fault, Signature, Wrap
-from vlfix._seams import errors
-from vlfix._seams.generate import BLANK_ROW, GENERATE
-from vlfix._seams.models import Module, beneath_peft, is_model, submodules, token_id
+from vlfix._engine.records import DECLINED, ErrorPattern, Fault, Wrap
+from vlfix._seams import errors, places
+from vlfix._seams.generate import GENERATE
+from vlfix._seams.models import beneath_peft, is_model, submodules, token_id, uses_fsdp
 from vlfix._seams.subject import Subject
 from vlfix._seams.trainers import tickets
-from vlfix._seams.trainers.adapters import BATCHED, AtTrainer, bare_model, sees_images, state_of, uses_fsdp
+from vlfix._seams.trainers.binding import AtTrainer
 from vlfix._seams.trainers.encoder import encoder_of
-from vlfix._seams.trainers.own_route import with_tickets
-from vlfix._seams.trainers.planning import PLAN
+from vlfix._seams.trainers.image_log import JOIN_THE_IMAGE_LOG
+from vlfix._seams.trainers.media_route import with_tickets
+from vlfix._seams.trainers.parts import bare_model, sees_images
 from vlfix._seams.trainers.redeeming import REDEEM
 from vlfix._seams.trainers.rollout import rollout_by
 from vlfix._seams.trainers.samples import KINDS, Sample, blank
-from vlfix._seams.trainers.scoring import WITH_BLANK_ROW, at_scoring, has_no_image, score_in_chunks
+from vlfix._seams.trainers.scoring import at_scoring, has_no_image, score_in_chunks
+from vlfix._seams.trainers.specs import BATCHED, SEVERAL_RANKS
+from vlfix._seams.trainers.state import once_per_trainer, state_of
+from vlfix._seams.upstream import Module, Trainer
 
 
 def _shared_kinds(trainer: Any) -> frozenset[str]:
@@ -63,12 +67,11 @@ def _leaves_its_images_out(call: Call, trainer: Any) -> bool:
     return True
 
 
-def _blank_row(trainer: Any, kind: str) -> tuple[tickets.Stub, list[int]]:
-    notes, encoder = state_of(trainer).notes, encoder_of(trainer)
-    if (key := f"imageless-rank {kind}") not in notes:
-        sample = encoder.showing(blank(kind))
-        notes[key] = tickets.Stub(encoder, sample), encoder.run([sample])["input_ids"][0].tolist()
-    return notes[key]
+@once_per_trainer
+def _blank_row(trainer: Trainer, kind: str) -> tuple[tickets.Stub, list[int]]:
+    encoder = encoder_of(trainer)
+    sample = encoder.showing(blank(kind))
+    return tickets.Stub(encoder, sample), encoder.run([sample])["input_ids"][0].tolist()
 
 
 def _add_blank_rows(call: Call, trainer: Any, completion_length: int) -> tuple[int, int]:
@@ -106,8 +109,9 @@ def _given(call: Call) -> list[str]:
     return [name for name, value in call.kwargs.items() if value is not None and name != "pixel_attention_mask"]
 
 
-def _text_row(trainer: Any) -> tickets.Stub:
-    return state_of(trainer).notes.setdefault("imageless-rank text", tickets.Stub(encoder_of(trainer), Sample()))
+@once_per_trainer
+def _text_row(trainer: Trainer) -> tickets.Stub:
+    return tickets.Stub(encoder_of(trainer), Sample())
 
 
 def score_apart(call: Call) -> Any:
@@ -148,28 +152,6 @@ def score_with_every_kind(chunk: Call) -> Any:
     return tuple(v[:rows] if getattr(v, "ndim", 0) else v for v in result) if type(result) is tuple else result[:rows]
 
 
-def join_the_image_log(call: Call) -> Any:
-    """Ranks that have images gather them for the log as their last act, and would wait there for this one."""
-    trainer, rows = call.instance, call.get("inputs")
-    log = getattr(trainer, "_logs", {}).get("images")
-    if log is None or trainer.accelerator.num_processes == 1 or not sees_images(trainer) or trainer.use_vllm:
-        return call.run()
-    from accelerate.utils import gather_object
-
-    gathered: list[Any] = []
-    trainer._logs["images"] = gathered
-    try:
-        batch = call.run()
-    finally:
-        trainer._logs["images"] = log
-    state = state_of(trainer)
-    if not gathered and (state.has_image_column or "image" in state.kinds) and getattr(trainer, "log_multimodal", True):
-        gathered = gather_object([[] for _ in rows])
-        gathered = gathered if state.has_image_column or any(gathered) else []
-    log.extend(gathered)
-    return batch
-
-
 def add_to_the_rollout(call: Call) -> None:
     rollout = rollout_by(call.instance)
     if rollout is None or call.get("input_ids") is None or not _shared_kinds(rollout.trainer):
@@ -206,18 +188,18 @@ FAULT = Fault(
     requires=["text-only-rows"],
     errors=[
         "Detected a disagreement on list length between rank0 and rank1",
-        Signature(errors.TIMED_OUT, inside=errors.IN_A_TRAINER),
+        ErrorPattern(errors.TIMED_OUT, inside=errors.IN_A_TRAINER),
         # The other rank's view. Anywhere but at the start of a forward, it says only that some rank has died.
-        Signature("Connection closed by peer", inside=["_sync_buffers"], needs_a_traceback=True),
+        ErrorPattern("Connection closed by peer", inside=["_sync_buffers"], needs_a_traceback=True),
     ],
     upstream=["https://github.com/huggingface/trl/issues/3934"],
     trainers=BATCHED,
+    feature=SEVERAL_RANKS,
     fixes=[
-        *PLAN,
+        *JOIN_THE_IMAGE_LOG,
         *REDEEM,
-        AtTrainer("rollout", around=join_the_image_log, order=1),
-        at_scoring(split=score_apart, around=score_with_every_kind, order=WITH_BLANK_ROW),
-        AtTrainer("hidden states", around=score_with_every_kind, order=WITH_BLANK_ROW),
-        Wrap(GENERATE, prepare=add_to_the_rollout, after=drop_from_the_rollout, order=BLANK_ROW),
+        at_scoring(split=score_apart, around=score_with_every_kind, place=places.Scoring.BLANK_ROW),
+        AtTrainer("hidden states", around=score_with_every_kind, place=places.Scoring.BLANK_ROW),
+        Wrap(GENERATE, prepare=add_to_the_rollout, after=drop_from_the_rollout, place=places.Generate.BLANK_ROW),
     ],
 )

@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
-from vlfix._lab.case import Case, Tensor, case, relative_gap
+from vlfix._lab.case import Case, case, relative_gap
 from vlfix._lab.ranks import on_two_ranks
 from vlfix._lab.training import TAKES_IMAGE_LISTS, RecordingTrainer, dataset
+from vlfix._seams.upstream import Tensor
 
 
 def _gradient(family: str, micro_batch: int, rank: int) -> Tensor:

@@ -9,8 +9,11 @@ from typing import Any
 from vlfix._engine.call import Call
 from vlfix._engine.records import Fault
 from vlfix._engine.stack import is_loaded_within
-from vlfix._seams.models import Tensor
-from vlfix._seams.trainers.adapters import GRPO, AtTrainer, names_in_effect
+from vlfix._seams import places
+from vlfix._seams.trainers.binding import AtTrainer
+from vlfix._seams.trainers.parts import names_in_effect, uses_liger
+from vlfix._seams.trainers.specs import GRPO
+from vlfix._seams.upstream import Tensor
 
 _COUNT = "num_items_in_batch"
 
@@ -21,10 +24,6 @@ def _is_before(release: str) -> bool:
 
 def _uses_the_count(trainer: Any) -> bool:
     return trainer.loss_type in ("dapo", "cispo", "vespo")
-
-
-def _uses_liger(trainer: Any) -> bool:
-    return bool(getattr(trainer, "use_liger_loss", False) or getattr(trainer, "use_liger_kernel", False))
 
 
 def _tokens_of_all_ranks(trainer: Any, batch: dict[str, Any]) -> Tensor:
@@ -51,7 +50,7 @@ def count_one_step(call: Call) -> Any:
     if not trainer.model.training or not _uses_the_count(trainer) or _COUNT not in batch:
         return call.run()
     share, steps = _share_of_one_step(trainer), trainer.current_gradient_accumulation_steps
-    if _uses_liger(trainer):
+    if uses_liger(trainer):
         if _is_before("1.11") and (steps, share) != (1, 1):
             return call.run() * (_tokens_of_all_ranks(trainer, batch) * steps / (batch[_COUNT] * share))
     elif _is_before("1.9.1") and share != 1 and not _takes_the_share_itself(trainer):
@@ -70,7 +69,7 @@ FAULT = Fault(
     trainers=[GRPO.name],
     upstream=["https://github.com/huggingface/trl/issues/6024"],
     fixes=[
-        AtTrainer("rollout", after=count_what_is_trained_on, order=3),
-        AtTrainer("loss", around=count_one_step, order=1, needs=("inputs",)),
+        AtTrainer("rollout", after=count_what_is_trained_on, place=places.Rollout.LOSS_DENOMINATOR),
+        AtTrainer("loss", around=count_one_step, place=places.Loss.DENOMINATOR, reads=("loss_type",)),
     ],
 )

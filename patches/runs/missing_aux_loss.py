@@ -9,9 +9,12 @@ from typing import Any
 from vlfix._engine.call import Call
 from vlfix._engine.records import Fault
 from vlfix._engine.stack import is_loaded_within
-from vlfix._seams.models import Module, Tensor, beneath_peft, is_built_in, names_used, submodules
-from vlfix._seams.trainers.adapters import GRPO, RLOO, AtTrainer, InOverrides, bare_model
-from vlfix._seams.trainers.scoring import WITH_BALANCING_LOSS
+from vlfix._seams import places
+from vlfix._seams.models import beneath_peft, is_built_in, names_used, submodules
+from vlfix._seams.trainers.binding import AtTrainer, InOverrides
+from vlfix._seams.trainers.parts import bare_model
+from vlfix._seams.trainers.specs import GRPO, RLOO
+from vlfix._seams.upstream import Module, Tensor
 from vlfix.patches.runs.fused_head import difference
 
 
@@ -81,10 +84,16 @@ FAULT = Fault(
     errors=["...OutputWithPast' object has no attribute 'aux_loss'"],
     fixes=[
         AtTrainer(
-            "scoring", around=add_it_from_the_router_logits, order=WITH_BALANCING_LOSS, needs=("compute_aux_loss",)
+            "scoring",
+            around=add_it_from_the_router_logits,
+            place=places.Scoring.BALANCING_LOSS,
+            needs=("compute_aux_loss",),
         ),
         InOverrides(
-            "scoring", around=add_it_from_the_router_logits, order=WITH_BALANCING_LOSS, needs=("compute_aux_loss",)
+            "scoring",
+            around=add_it_from_the_router_logits,
+            place=places.Scoring.BALANCING_LOSS,
+            needs=("compute_aux_loss",),
         ),
     ],
 )

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 import torch
 from trl import GRPOConfig
 
-from vlfix._lab.case import Case, Tensor, case
+from vlfix._lab.case import Case, case
 from vlfix._lab.steps.alone import checked_reference, gradient_gap
 from vlfix._lab.steps.plan import Plan
 from vlfix._lab.steps.recorded import take_step
+from vlfix._seams.upstream import Tensor
 
 
 def _balancing_loss(router_logits: list[Tensor], chosen: int) -> Tensor:

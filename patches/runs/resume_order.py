@@ -10,17 +10,20 @@ from typing import Any
 from vlfix._engine.call import Call
 from vlfix._engine.messages import warn
 from vlfix._engine.records import Fault, Wrap
-from vlfix._seams.trainers.adapters import BATCHED, AtTrainer, state_of
+from vlfix._seams.trainers.binding import AtTrainer
+from vlfix._seams.trainers.parts import is_online_dpo
+from vlfix._seams.trainers.specs import BATCHED, RESUMING, find_spec
+from vlfix._seams.trainers.state import state_of
 from vlfix._seams.training import TRAINER
 
 
 def note_the_epoch(call: Call) -> None:
     trainer, folder = call.instance, call.get("resume_from_checkpoint")
-    if not hasattr(trainer, "_buffered_inputs"):
+    if find_spec(trainer) is None or is_online_dpo(trainer):
         return
     path = Path(folder or "") / "trainer_state.json"
     saved = json.loads(path.read_bytes()) if folder and path.exists() and not trainer.args.ignore_data_skip else {}
-    state_of(trainer).notes["resume-order"] = int((saved.get("epoch") or 0) + 1e-9)
+    state_of(trainer).past_epochs = int((saved.get("epoch") or 0) + 1e-9)
     accumulated = trainer.args.gradient_accumulation_steps
     period = (getattr(trainer.args, "steps_per_generation", None) or accumulated) * getattr(
         trainer, "num_iterations", 1
@@ -37,7 +40,7 @@ def draw_the_past_epochs(call: Call, sampler: Any) -> Any:
     import torch
 
     if getattr(sampler, "shuffle", False) and not hasattr(sampler, "set_epoch"):
-        for _ in range(state_of(call.instance).notes.get("resume-order", 0)):
+        for _ in range(state_of(call.instance).past_epochs):
             torch.randperm(sampler.num_samples, generator=sampler.generator)
     return sampler
 
@@ -51,6 +54,7 @@ FAULT = Fault(
     affects={"trl": ">=0.20"},
     requires=["resume-weights"],
     trainers=BATCHED,
+    feature=RESUMING,
     fixes=[
         Wrap(f"{TRAINER}._inner_training_loop", check=note_the_epoch, needs=("resume_from_checkpoint",)),
         AtTrainer("sampler", after=draw_the_past_epochs),

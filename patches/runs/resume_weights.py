@@ -12,8 +12,9 @@ from typing import Any
 from vlfix._engine.call import Call
 from vlfix._engine.messages import announce, warn
 from vlfix._engine.records import DECLINED, Fault, Wrap
-from vlfix._seams.models import Module, is_model
+from vlfix._seams.models import is_model
 from vlfix._seams.training import TRAINER
+from vlfix._seams.upstream import Module
 from vlfix.patches.runs._saved_weights import saved_keys
 
 _OF_ANOTHER_MODEL = "Give the trainer the model that this checkpoint was saved from."

@@ -4,7 +4,9 @@ from typing import Any
 
 from vlfix._engine.call import Call
 from vlfix._engine.records import Fault
-from vlfix._seams.trainers.adapters import GRPO, AtTrainer
+from vlfix._seams import places
+from vlfix._seams.trainers.binding import AtTrainer
+from vlfix._seams.trainers.specs import GRPO
 
 # What this TRL must be told, to do what each name says. For "batch" it then logs the divisor and does not divide.
 _TO_GET = {"group": "none", "none": "group", "batch": "group"}
@@ -32,5 +34,5 @@ FAULT = Fault(
     remedy="They are scaled as scale_rewards says.",
     affects={"trl": ">=0.22.0,<0.22.2"},
     trainers=[GRPO.name],
-    fixes=[AtTrainer("rollout", around=scale_as_named, order=5)],
+    fixes=[AtTrainer("rollout", around=scale_as_named, place=places.Rollout.REWARD_SCALING, reads=("_metrics",))],
 )

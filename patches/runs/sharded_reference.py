@@ -3,7 +3,7 @@
 from typing import Any
 
 from vlfix._engine.call import Call
-from vlfix._engine.records import DECLINED, Fault, Signature, Wrap
+from vlfix._engine.records import DECLINED, ErrorPattern, Fault, Wrap
 from vlfix._seams.models import is_fsdp
 
 
@@ -27,7 +27,7 @@ FAULT = Fault(
     affects={"trl": ">=0.20,<0.29"},
     errors=[
         "'MixedPrecisionPolicy' object has no attribute '_module_classes_to_ignore'",
-        Signature("KeyError: True", inside=["prepare_fsdp"]),
+        ErrorPattern("KeyError: True", inside=["prepare_fsdp"]),
     ],
     fixes=[Wrap("trl.models.utils:prepare_fsdp", replace=shard_like_the_policy, needs=("model", "accelerator"))],
 )

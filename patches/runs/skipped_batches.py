@@ -7,7 +7,10 @@ from typing import Any
 
 from vlfix._engine.call import Call
 from vlfix._engine.records import Fault
-from vlfix._seams.trainers.adapters import RLOO, AtTrainer, names_in_effect
+from vlfix._seams import places
+from vlfix._seams.trainers.binding import AtTrainer
+from vlfix._seams.trainers.parts import names_in_effect
+from vlfix._seams.trainers.specs import RLOO
 
 
 def count_once(call: Call) -> Any:
@@ -27,5 +30,5 @@ FAULT = Fault(
     affects={"trl": ">=0.26,<0.27"},
     stock_runs=(),
     trainers=[RLOO.name],
-    fixes=[AtTrainer("batches", around=count_once, order=1)],
+    fixes=[AtTrainer("batches", around=count_once, place=places.Batches.COUNT_ONCE, reads=("_step",))],
 )

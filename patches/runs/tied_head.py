@@ -11,7 +11,8 @@ from typing import Any
 from vlfix._engine.call import Call
 from vlfix._engine.records import Fault, Wrap
 from vlfix._seams.forward import holds_no_values
-from vlfix._seams.models import Module, is_model
+from vlfix._seams.models import is_model
+from vlfix._seams.upstream import Module
 from vlfix.patches.runs._saved_weights import saved_keys
 
 _CHECKED = "_vlfix_head_is_checked"

@@ -7,13 +7,14 @@ from pathlib import Path
 
 from safetensors.torch import load_file, save_file
 
-from vlfix._lab.case import Case, Model, case, gap
+from vlfix._lab.case import Case, case, gap
 from vlfix._lab.families import present
 from vlfix._lab.families.parts import RELEASE
 from vlfix._lab.models import build
+from vlfix._seams.upstream import Module
 
 
-def save_the_old_way(model: Model, folder: Path) -> None:
+def save_the_old_way(model: Module, folder: Path) -> None:
     model.save_pretrained(folder)
     weights = load_file(folder / "model.safetensors")
     headless = {key: value.clone() for key, value in weights.items() if "lm_head" not in key}

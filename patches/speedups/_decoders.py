@@ -9,8 +9,10 @@ from typing import Any
 from vlfix._engine.call import Call
 from vlfix._engine.records import EachClass, Fix
 from vlfix._engine.wrappers import stock_function
-from vlfix._seams.models import Module, Tensor, class_of, is_model, names_used, submodules
+from vlfix._seams import places
+from vlfix._seams.models import class_of, is_model, names_used, submodules
 from vlfix._seams.sharing import Scope
+from vlfix._seams.upstream import Module, Tensor
 from vlfix.patches.speedups._repeats import Repeats, hazard, repeats_among
 
 # The census takes a step of every VLM that is built on one of these.
@@ -33,11 +35,11 @@ def is_attention(cls: type) -> bool:
     return cls.__module__ in _MODULES and cls.__name__.endswith("Attention") and "Vision" not in cls.__name__
 
 
-def at_decoder(mark: Callable[[Call], None], run_layer: Callable[[Call], Any], order: int) -> list[Fix]:
+def at_decoder(mark: Callable[[Call], None], run_layer: Callable[[Call], Any], place: places.Forward) -> list[Fix]:
     """`mark` adds a keyword, which the decoder passes to each layer, and so does a layer's replay."""
     return [
-        EachClass("forward", where=_is_decoder, prepare=mark, order=order, expects={"llama.LlamaModel": ">=4.53"}),
-        EachClass("__call__", where=_is_layer, inherited=True, around=run_layer, order=order),
+        EachClass("forward", where=_is_decoder, prepare=mark, place=place, expects={"llama.LlamaModel": ">=4.53"}),
+        EachClass("__call__", where=_is_layer, inherited=True, around=run_layer, place=place),
     ]
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from vlfix._seams.models import Tensor
+from vlfix._seams.upstream import Tensor
 from vlfix.patches.speedups._repeats import Repeats
 
 Attend = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]

@@ -5,7 +5,8 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from vlfix._seams.checkpointing import is_wrapped
-from vlfix._seams.models import Module, Tensor, has_dropout, submodules
+from vlfix._seams.models import has_dropout, submodules
+from vlfix._seams.upstream import Module, Tensor
 
 _SAMPLED_VALUES = 64
 

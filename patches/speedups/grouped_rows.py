@@ -4,34 +4,27 @@ The rows of one optimizer step are now sorted by group. The step keeps its rows,
 is exact only where the loss is a sum over rows.
 """
 
-import threading
 from typing import Any
 
-from vlfix._engine.asides import stand_aside
 from vlfix._engine.call import Call
+from vlfix._engine.disabled import disable
 from vlfix._engine.records import Fault, Wrap
-from vlfix._seams import sharing
+from vlfix._seams import places, sharing
+from vlfix._seams.context import context
 from vlfix._seams.models import has_dropout, submodules
-from vlfix._seams.trainers.adapters import GRPO, RLOO, AtTrainer
+from vlfix._seams.trainers.binding import AtTrainer
+from vlfix._seams.trainers.parts import uses_liger
+from vlfix._seams.trainers.specs import GRPO, RLOO
 
 ID = "grouped-rows"
 _SUMS_OVER_ROWS = ("grpo", "dr_grpo", "dapo", "cispo", "sapo", "luspo", "vespo")
 _LOSSES = ("compute_loss", "_compute_loss")
+_OF_THE_LOSS = ("loss_type", "top_entropy_quantile", "_entropy_bonus_enabled", "aux_loss_enabled")
 
 
-class _Current(threading.local):
-    trainer: Any = None
-
-
-_current = _Current()
-
-
-def note_the_trainer(call: Call) -> Any:
-    outer, _current.trainer = _current.trainer, call.instance
-    try:
+def note_the_trainer(call: Call) -> object:
+    with context.having(batching=call.instance):
         return call.run()
-    finally:
-        _current.trainer = outer
 
 
 def _depends_on_the_split(trainer: Any) -> str | None:
@@ -45,7 +38,7 @@ def _depends_on_the_split(trainer: Any) -> str | None:
         "top_entropy_quantile ranks the tokens of each micro-batch": getattr(trainer, "top_entropy_quantile", 1) < 1,
         "the entropy bonus is a mean over each micro-batch": getattr(trainer, "_entropy_bonus_enabled", False),
         "the experts are balanced over each micro-batch": getattr(trainer, "aux_loss_enabled", False),
-        "Liger's loss is not proved": any(getattr(trainer, f"use_liger_{part}", False) for part in ("loss", "kernel")),
+        "Liger's loss is not proved": uses_liger(trainer),
         "the trainer has a loss of its own": not all(
             str(getattr(own, "__module__", "")).startswith(("trl.trainer.", "vlfix.")) for own in filter(None, losses)
         ),
@@ -59,7 +52,7 @@ def _depends_on_the_split(trainer: Any) -> str | None:
 
 
 def sort_each_step(call: Call) -> None:
-    trainer, batch, pieces = _current.trainer, call.get("tensor_dict"), call.get("num_chunks")
+    trainer, batch, pieces = context.batching, call.get("tensor_dict"), call.get("num_chunks")
     if trainer is None or sharing.GROUP not in batch:
         return
     groups = batch[sharing.GROUP].tolist()
@@ -67,7 +60,7 @@ def sort_each_step(call: Call) -> None:
     if 1 in (size, of_one_step):
         return
     if reason := _depends_on_the_split(trainer):
-        return stand_aside(ID, reason)
+        return disable(ID, reason)
     order = sorted(range(len(groups)), key=lambda row: (row // (size * of_one_step), groups[row]))
 
     def in_order(values: Any) -> Any:
@@ -87,18 +80,19 @@ FAULT = Fault(
     affects=sharing.RELEASES,
     requires=sharing.REQUIRES,
     trainers=sharing.TRAINERS,
+    reorders_rows=True,
     fixes=[
         *sharing.FOLLOW,
-        AtTrainer("batches", around=note_the_trainer, order=50),
+        AtTrainer("batches", around=note_the_trainer, place=places.Batches.GROUPED_ROWS, reads=_OF_THE_LOSS),
         *(
             Wrap(
-                f"{adapter.module}:split_tensor_dict",
-                trainer=adapter.name,
+                f"{spec.module}:split_tensor_dict",
+                trainer=spec.name,
                 prepare=sort_each_step,
                 needs=("tensor_dict", "num_chunks"),
-                only_on={"trl": adapter.releases},
+                only_on={"trl": spec.releases},
             )
-            for adapter in (GRPO, RLOO)
+            for spec in (GRPO, RLOO)
         ),
     ],
 )

@@ -6,12 +6,13 @@ difference, so it draws the same tokens.
 
 from typing import Any
 
-from vlfix._engine.asides import stand_aside
 from vlfix._engine.call import Call
+from vlfix._engine.disabled import disable
 from vlfix._engine.records import Fault, Wrap
-from vlfix._seams import sharing
-from vlfix._seams.generate import GENERATE, SHARING
-from vlfix._seams.models import Overlay, Tensor, cache_of
+from vlfix._seams import places, sharing
+from vlfix._seams.generate import GENERATE
+from vlfix._seams.models import Overlay, cache_of
+from vlfix._seams.upstream import Tensor
 from vlfix.patches.speedups import _decoders
 
 ID = "shared-prefill"
@@ -28,7 +29,7 @@ class _Prefill:
 
 def say_if_unproved(call: Call) -> Any:
     if (scope := sharing.current()) and scope.model and (reason := _decoders.has_no_proved_decoder(scope.model)):
-        stand_aside(ID, reason)
+        disable(ID, reason)
     return call.run()
 
 
@@ -40,7 +41,7 @@ def mark_the_prefill(call: Call) -> None:
     if tokens is None or 1 in tokens.shape[:2] or ((cache := cache_of(call)) is not None and cache.get_seq_length()):
         return
     if reason := _decoders.decoder_hazard(call, scope):
-        return stand_aside(ID, reason)
+        return disable(ID, reason)
     call.kwargs[_KEYWORD] = _Prefill(scope)
 
 
@@ -88,7 +89,7 @@ FAULT = Fault(
     trainers=sharing.TRAINERS,
     fixes=[
         *sharing.FOLLOW,
-        Wrap(GENERATE, around=say_if_unproved, order=SHARING + 1),
-        *_decoders.at_decoder(mark_the_prefill, run_distinct_rows, order=200),
+        Wrap(GENERATE, around=say_if_unproved, place=places.Generate.SHARED_PREFILL),
+        *_decoders.at_decoder(mark_the_prefill, run_distinct_rows, place=places.Forward.SHARED_PREFILL),
     ],
 )

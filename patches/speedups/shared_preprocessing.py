@@ -7,8 +7,8 @@ import re
 from collections.abc import Hashable
 from typing import Any
 
-from vlfix._engine.asides import stand_aside
 from vlfix._engine.call import Call
+from vlfix._engine.disabled import disable
 from vlfix._engine.records import EachClass, Fault
 from vlfix._seams import sharing
 from vlfix._seams.models import is_built_in
@@ -44,7 +44,7 @@ def process_distinct_rows(call: Call) -> Any:
         return call.run()
     is_by_row = bool(_BY_ROW.fullmatch(cls.__name__))
     if not is_built_in(cls) or not (is_by_row or _BY_PICTURE.fullmatch(cls.__name__)):
-        stand_aside(ID, f"{cls.__name__} is not proved")
+        disable(ID, f"{cls.__name__} is not proved")
         return call.run()
     if not isinstance(rows, list) or len(rows) < 2 or (is_by_row and not isinstance(rows[0], list)):
         return call.run()
@@ -56,7 +56,7 @@ def process_distinct_rows(call: Call) -> Any:
     pictures = [len(row) if isinstance(row, list | tuple) and not is_by_row else 1 for row in distinct]
     sizes = {name: _sizes(name, output, pictures) for name in output}
     if any(sum(sizes[name]) != len(value) for name, value in output.items()):
-        stand_aside(ID, f"with these settings, the output of {cls.__name__} cannot be told apart by row")
+        disable(ID, f"with these settings, the output of {cls.__name__} cannot be told apart by row")
         return call.run()
     scope.shared.add(ID)
     output.update({name: repeats.spread(value, sizes[name]) for name, value in output.items()})
@@ -78,7 +78,6 @@ FAULT = Fault(
             "__call__",
             target="transformers.image_processing_utils:BaseImageProcessor",
             around=process_distinct_rows,
-            order=203,
         ),
     ],
 )

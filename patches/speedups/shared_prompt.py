@@ -8,12 +8,13 @@ could not serve here, since checkpointed layers drop it.
 import sys
 from typing import Any
 
-from vlfix._engine.asides import stand_aside
 from vlfix._engine.call import Call
+from vlfix._engine.disabled import disable
 from vlfix._engine.records import DECLINED, EachClass, Fault, Wrap
-from vlfix._seams import sharing
-from vlfix._seams.models import Module, Overlay, Tensor, cache_of, class_of
-from vlfix._seams.trainers.adapters import AtTrainer
+from vlfix._seams import places, sharing
+from vlfix._seams.models import Overlay, cache_of, class_of
+from vlfix._seams.trainers.binding import AtTrainer
+from vlfix._seams.upstream import Module, Tensor
 from vlfix.patches.speedups import _decoders
 from vlfix.patches.speedups._fold import Fold
 
@@ -30,7 +31,7 @@ class _Pass:
 
 def say_if_unproved(call: Call) -> Any:
     if (scope := sharing.current()) and (reason := _decoders.has_no_proved_decoder(scope.model)):
-        stand_aside(ID, reason)
+        disable(ID, reason)
     return call.run()
 
 
@@ -39,7 +40,7 @@ def mark_the_pass(call: Call) -> None:
     if scope is None or not scope.completion_length or ((cache := cache_of(call)) and cache.get_seq_length()):
         return
     if reason := _decoders.decoder_hazard(call, scope):
-        return stand_aside(ID, reason)
+        return disable(ID, reason)
     call.kwargs[_FOR_LAYERS] = _Pass(scope)
 
 
@@ -59,10 +60,10 @@ def _fold_for(call: Call, scope: sharing.Scope) -> Fold | None:
     if not (repeats := _decoders.repeated_prompts(call, prompt_length, scope.groups)):
         return None
     if _sees_its_completion(call.instance, call.kwargs.get("attention_mask"), prompt_length):
-        stand_aside(ID, "a prompt attends to its completion")
+        disable(ID, "a prompt attends to its completion")
         return None
     if not _decoders.hands_keywords_on(class_of(call.instance)):
-        stand_aside(ID, "this release's decoder layers pass no keywords to their attention")
+        disable(ID, "this release's decoder layers pass no keywords to their attention")
         return None
     scope.shared.add(ID)
     return Fold(repeats, prompt_length, states.shape[1], states.device)
@@ -80,7 +81,7 @@ def run_folded(call: Call) -> Any:
     if own.fold.was_attended:
         return output
     # Each completion has read the ones before it, so the layer runs again on the plain rows.
-    stand_aside(ID, "a hook or another library keeps the shared layout from this model's attention")
+    disable(ID, "a hook or another library keeps the shared layout from this model's attention")
     return call.run()
 
 
@@ -133,10 +134,10 @@ FAULT = Fault(
     trainers=sharing.TRAINERS,
     fixes=[
         *sharing.FOLLOW,
-        AtTrainer("scoring", around=say_if_unproved, order=51),
-        AtTrainer("hidden states", around=say_if_unproved, order=51),
-        *_decoders.at_decoder(mark_the_pass, run_folded, order=201),
-        EachClass("forward", where=_decoders.is_attention, around=attend_by_row, order=202),
+        AtTrainer("scoring", around=say_if_unproved, place=places.Scoring.SHARED_PROMPT),
+        AtTrainer("hidden states", around=say_if_unproved, place=places.Scoring.SHARED_PROMPT),
+        *_decoders.at_decoder(mark_the_pass, run_folded, place=places.Forward.SHARED_PROMPT),
+        EachClass("forward", where=_decoders.is_attention, around=attend_by_row, place=places.Forward.SHARED_PROMPT),
         Wrap(f"{_MODELING}:AttentionInterface.__getitem__", split=look_up),
     ],
 )

@@ -7,13 +7,14 @@ the results can be dealt out without knowing what they are.
 import dataclasses
 from typing import Any
 
-from vlfix._engine.asides import stand_aside
 from vlfix._engine.call import Call
+from vlfix._engine.disabled import disable
 from vlfix._engine.records import EachClass, Fault, Wrap
-from vlfix._seams import sharing
-from vlfix._seams.generate import GENERATE, SHARING
+from vlfix._seams import places, sharing
+from vlfix._seams.generate import GENERATE
 from vlfix._seams.models import class_of, is_built_in, submodules
-from vlfix._seams.trainers.adapters import AtTrainer, sees_images
+from vlfix._seams.trainers.binding import AtTrainer
+from vlfix._seams.trainers.parts import sees_images
 from vlfix.patches.speedups._repeats import Repeats, hazard, repeats_among
 
 ID = "shared-tower"
@@ -31,7 +32,7 @@ def say_if_unproved(call: Call) -> Any:
     scope = sharing.current()
     has_pictures = scope and scope.model and sees_images(scope.trainer)
     if scope and has_pictures and not any(map(_is_tower, set(map(class_of, submodules(scope.model))))):
-        stand_aside(ID, "this model's vision tower is not proved")
+        disable(ID, "this model's vision tower is not proved")
     return call.run()
 
 
@@ -56,7 +57,7 @@ def encode_distinct_pictures(call: Call) -> Any:
     name = call.parameters.names[1]
     pixels, grids = tensors.pop(name, None), tensors.get("grid_thw")
     if pixels is None or pixels.requires_grad or tensors.keys() - {"grid_thw", "patch_attention_mask"}:
-        stand_aside(ID, "the tower gets inputs that are not proved")
+        disable(ID, "the tower gets inputs that are not proved")
         return call.run()
     sizes = [1] * len(pixels) if grids is None else grids.prod(-1).tolist()
     if len(sizes) < 2 or sum(sizes) != len(pixels):
@@ -65,7 +66,7 @@ def encode_distinct_pictures(call: Call) -> Any:
     if not (repeats := repeats_among(list(zip(pictures, *tensors.values(), strict=True)))):
         return call.run()
     if reason := hazard(call.instance, scope.model):
-        stand_aside(ID, reason)
+        disable(ID, reason)
         return call.run()
     scope.shared.add(ID)
     call.set(name, torch.cat([pictures[place] for place in repeats.distinct]))
@@ -85,13 +86,13 @@ FAULT = Fault(
     trainers=sharing.TRAINERS,
     fixes=[
         *sharing.FOLLOW,
-        Wrap(GENERATE, around=say_if_unproved, order=SHARING + 2),
-        AtTrainer("scoring", around=say_if_unproved, order=52),
+        Wrap(GENERATE, around=say_if_unproved, place=places.Generate.SHARED_TOWER),
+        AtTrainer("scoring", around=say_if_unproved, place=places.Scoring.SHARED_TOWER),
         EachClass(
             "forward",
             where=_is_tower,
             around=encode_distinct_pictures,
-            order=-200,
+            place=places.Forward.SHARED_TOWER,
             expects={"siglip.SiglipVisionModel": ">=4.53"},
         ),
     ],

@@ -2,15 +2,15 @@
 
 from typing import Any
 
-from vlfix._seams.trainers.adapters import bare_model, state_of
 from vlfix._seams.trainers.image_options import image_options, option_names
+from vlfix._seams.trainers.parts import bare_model
+from vlfix._seams.trainers.state import once_per_trainer
+from vlfix._seams.upstream import Trainer
 
 
-def _saved_in(trainer: Any, folder: str) -> dict[str, Any]:
-    notes = state_of(trainer).notes
-    if (key := f"vllm-settings {folder}") not in notes:
-        notes[key] = type(trainer.processing_class.image_processor).from_pretrained(folder).to_dict()
-    return notes[key]
+@once_per_trainer
+def _saved_in(trainer: Trainer, folder: str) -> dict[str, object]:
+    return type(trainer.processing_class.image_processor).from_pretrained(folder).to_dict()
 
 
 def _as_saved(value: Any) -> Any:

@@ -8,14 +8,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from vlfix._engine.call import Call
-from vlfix._engine.messages import announce
-from vlfix._engine.records import Fault, Signature
-from vlfix._seams import errors
+from vlfix._engine.records import ErrorPattern, Fault
+from vlfix._seams import errors, places
 from vlfix._seams.subject import Subject
-from vlfix._seams.trainers.adapters import state_of
 from vlfix._seams.trainers.markers import markers_of
 from vlfix._seams.trainers.rollout import Rollout
-from vlfix._seams.vllm import MARKERS, at_the_client, at_the_engine
+from vlfix._seams.trainers.specs import VLLM
+from vlfix._seams.trainers.state import announce_once, state_of
+from vlfix._seams.vllm import at_the_client, at_the_engine
 
 _LOWEST_BIAS = -100.0
 
@@ -27,8 +27,7 @@ def _with_markers(rollout: Rollout, bias: Mapping[Any, float] | None) -> Any:
     own = {int(token): value for token, value in (bias or {}).items()}  # a config file has them as text
     if not (added := [marker for marker in markers_of(trainer) if marker not in own]):
         return bias
-    if state.is_first("vllm-markers told"):
-        announce(f"vLLM will not sample the vision markers {added}; skip vllm-markers to allow them")
+    announce_once(trainer, f"vLLM will not sample the vision markers {added}; skip vllm-markers to allow them")
     return own | dict.fromkeys(added, _LOWEST_BIAS)
 
 
@@ -68,13 +67,14 @@ FAULT = Fault(
     effect="A sampled placeholder crashes the run, perhaps days in.",
     remedy="Those tokens are suppressed, beside the user's own bias.",
     affects={"trl": ">=0.20", "vllm": ">=0.10"},
+    feature=VLLM,
     harms=Subject.sees_pictures,
     requires=["vllm-prompts"],
     errors=[
         errors.IMAGE_TOKENS,
-        Signature(
+        ErrorPattern(
             errors.IMAGE_COUNTS, near=errors.IN_SCORING, sizes=lambda tokens, features: 0 < tokens - features < 16
         ),
     ],
-    fixes=[*at_the_engine(in_the_engine, MARKERS), *at_the_client(in_the_request, MARKERS)],
+    fixes=[*at_the_engine(in_the_engine, places.Vllm.MARKERS), *at_the_client(in_the_request, places.Vllm.MARKERS)],
 )

@@ -10,12 +10,16 @@ from typing import Any
 
 from vlfix._engine.call import Call
 from vlfix._engine.records import Fault
+from vlfix._seams import places
 from vlfix._seams.models import token_id
 from vlfix._seams.subject import Subject
-from vlfix._seams.trainers.adapters import bare_model, state_of
 from vlfix._seams.trainers.image_options import image_options
+from vlfix._seams.trainers.parts import bare_model
 from vlfix._seams.trainers.rollout import Rollout
-from vlfix._seams.vllm import CLIENT, PROMPTS, at_the_engine, in_rollouts
+from vlfix._seams.trainers.specs import VLLM
+from vlfix._seams.trainers.state import once_per_trainer, state_of
+from vlfix._seams.upstream import Processor, Trainer
+from vlfix._seams.vllm import CLIENT, at_the_engine, in_rollouts
 from vlfix.patches.vllm._placeholders import Placeholders
 
 _LIKELY_CAUSE = (
@@ -24,11 +28,9 @@ _LIKELY_CAUSE = (
 )
 
 
-def _placeholders(trainer: Any) -> Placeholders:
-    notes = state_of(trainer).notes
-    if "vllm-prompts" not in notes or notes["vllm-prompts"].processor is not trainer.processing_class:
-        notes["vllm-prompts"] = Placeholders(trainer.processing_class)
-    return notes["vllm-prompts"]
+@once_per_trainer
+def _placeholders(_: Trainer, processor: Processor) -> Placeholders:
+    return Placeholders(processor)
 
 
 def _for_vllm(rollout: Rollout, ids: Sequence[int], pictures: Any) -> list[int] | None:
@@ -37,7 +39,7 @@ def _for_vllm(rollout: Rollout, ids: Sequence[int], pictures: Any) -> list[int] 
     pictures = pictures if isinstance(pictures, list | tuple | None) else [pictures]
     if not pictures:
         return None
-    found = _placeholders(trainer).collapse(list(ids), pictures, image_options(trainer))
+    found = _placeholders(trainer, trainer.processing_class).collapse(list(ids), pictures, image_options(trainer))
     return list(ids) if found is None and not getattr(trainer, "rollout_func", None) else found
 
 
@@ -101,7 +103,7 @@ def place_the_features(rollout: Rollout, call: Call) -> Any:
             "vlfix: this TRL cannot send a vLLM server a picture whose tiles have other tokens between them. "
             'Set vllm_mode="colocate".'
         )
-    frame = _placeholders(rollout.trainer).frame_length(marker)
+    frame = _placeholders(rollout.trainer, rollout.trainer.processing_class).frame_length(marker)
     gaps = [own["length"] - run for run, own in zip(runs, ranges, strict=False)]
     if len(runs) == len(ranges) and not all(0 <= gap <= frame for gap in gaps):
         _check_lengths(len(ids), len(ids) + (sum(gaps) or max(gaps)))
@@ -115,11 +117,12 @@ FAULT = Fault(
     effect="vLLM expands each picture's tokens a second time, so it samples from another prompt than the loss scores.",
     remedy="vLLM gets the placeholders unexpanded, and the run stops if its prompt still differs.",
     affects={"trl": ">=0.29.1", "vllm": ">=0.10"},
+    feature=VLLM,
     harms=Subject.sees_pictures,
     upstream=["https://github.com/huggingface/trl/issues/6294", "https://github.com/huggingface/trl/issues/6401"],
     fixes=[
-        *at_the_engine(colocated, PROMPTS),
-        in_rollouts(f"{CLIENT}.generate", through_the_server, order=PROMPTS),
+        *at_the_engine(colocated, places.Vllm.PROMPTS),
+        in_rollouts(f"{CLIENT}.generate", through_the_server, place=places.Vllm.PROMPTS),
         in_rollouts(
             "trl.generation.vllm_generation:VLLMGeneration._place_features",
             place_the_features,

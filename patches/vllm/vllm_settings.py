@@ -4,14 +4,18 @@ import os
 from typing import Any
 
 from vlfix._engine.call import Call
-from vlfix._engine.messages import announce, warn
+from vlfix._engine.messages import warn
 from vlfix._engine.records import Fault
+from vlfix._seams import places
 from vlfix._seams.subject import Subject
-from vlfix._seams.trainers.adapters import AtTrainer, bare_model, state_of
+from vlfix._seams.trainers.binding import AtTrainer
 from vlfix._seams.trainers.image_options import image_options
+from vlfix._seams.trainers.parts import bare_model
+from vlfix._seams.trainers.ranks import stop_together
 from vlfix._seams.trainers.rollout import Rollout, rollout_through_vllm
-from vlfix._seams.trainers.stopping import stop_together
-from vlfix._seams.vllm import SETTINGS, at_the_engine
+from vlfix._seams.trainers.specs import VLLM
+from vlfix._seams.trainers.state import announce_once, state_of
+from vlfix._seams.vllm import at_the_engine
 from vlfix.patches.vllm._settings import own_settings, settings_unlike
 
 _CHANGING_EVERY_PIXEL = {"image_mean", "image_std", "do_normalize", "do_rescale", "rescale_factor", "resample"}
@@ -26,8 +30,7 @@ def pass_them_on(rollout: Rollout, call: Call) -> Any:
     if not isinstance(rows, list) or not any(map(_has_pictures, rows)) or call.get("mm_processor_kwargs"):
         return call.run()
     if settings := own_settings(rollout.trainer):
-        if state_of(rollout.trainer).is_first("vllm-settings told"):
-            announce(f"vLLM's processor takes {', '.join(settings)} from the trainer's")
+        announce_once(rollout.trainer, f"vLLM's processor takes {', '.join(settings)} from the trainer's")
         call.set("prompts", [{"mm_processor_kwargs": settings} | row if _has_pictures(row) else row for row in rows])
     return call.run()
 
@@ -46,7 +49,7 @@ def refuse_what_a_server_cannot_get(call: Call) -> Any:
     """A request has no room for them. Another size shows in an image's tokens, which vllm-prompts checks."""
     trainer, state = call.instance, state_of(call.instance)
     has_a_server = rollout_through_vllm() and trainer.args.vllm_mode == "server"
-    if has_a_server and "image" in state.kinds and state.is_first("vllm-settings told"):
+    if has_a_server and "image" in state.kinds and state.is_first(refuse_what_a_server_cannot_get):
         settings = _settings_of_the_served_folder(trainer) if trainer.accelerator.is_main_process else {}
         named = f"the trainer's processor has its own {', '.join(settings)}, which cannot be sent to a vLLM server."
         remedy = "Save the processor, with these settings, into the model's folder, and serve that folder."
@@ -63,10 +66,11 @@ FAULT = Fault(
     effect="vLLM resizes or normalises the pictures in another way than the loss does.",
     remedy="A colocated engine gets the trainer's settings. With a server, the run stops where they matter.",
     affects={"trl": ">=0.20", "vllm": ">=0.10"},
+    feature=VLLM,
     harms=Subject.sees_pictures,
     requires=["vllm-prompts"],
     fixes=[
-        *at_the_engine(pass_them_on, SETTINGS),
-        AtTrainer("planning", around=refuse_what_a_server_cannot_get, order=6),
+        *at_the_engine(pass_them_on, places.Vllm.SETTINGS),
+        AtTrainer("planning", around=refuse_what_a_server_cannot_get, place=places.Rollout.VLLM_SETTINGS),
     ],
 )

@@ -9,16 +9,19 @@ from vlfix._engine.call import Call
 from vlfix._engine.messages import warn
 from vlfix._engine.records import Fault, Wrap
 from vlfix._engine.stack import is_loaded_within
+from vlfix._seams import places
 from vlfix._seams.models import beneath_peft
 from vlfix._seams.subject import Subject
-from vlfix._seams.trainers.adapters import AtTrainer, bare_model, state_of
+from vlfix._seams.trainers.binding import AtTrainer
+from vlfix._seams.trainers.parts import bare_model
 from vlfix._seams.trainers.planning import PLAN
+from vlfix._seams.trainers.ranks import stop_together
 from vlfix._seams.trainers.rollout import rollout_through_vllm
-from vlfix._seams.trainers.stopping import stop_together
+from vlfix._seams.trainers.specs import VLLM
+from vlfix._seams.trainers.state import state_of
 from vlfix._seams.vllm import CLIENT, ENGINE
 
 ID = "vllm-stale-features"
-_REFUSED = f"{ID} refused"
 
 
 def clear_in_the_engine(call: Call, result: Any) -> Any:
@@ -39,7 +42,7 @@ def clear_in_the_server(call: Call, result: Any) -> Any:
     client = call.instance
     response = client.session.post(f"{client.base_url}/reset_encoder_cache")
     if not response.ok and (rollout := rollout_through_vllm()):  # on the first rank, which must not stop alone
-        state_of(rollout.trainer).notes[_REFUSED] = response.status_code
+        state_of(rollout.trainer).cache_reset_error = response.status_code
     return result
 
 
@@ -47,7 +50,7 @@ def check_the_server(call: Call) -> Any:
     result, trainer, state = call.run(), call.instance, state_of(call.instance)
     if not rollout_through_vllm() or trainer.args.vllm_mode != "server" or "image" not in state.kinds:
         return result
-    if not trainer.state.global_step or not state.is_first(f"{ID} checked") or not _trains_its_tower(trainer):
+    if not trainer.state.global_step or not state.is_first(check_the_server) or not _trains_its_tower(trainer):
         return result
     if is_loaded_within("trl", "<1.11"):
         # Nothing in this server's answers shows whether it has vlfix, or has dropped an image before it comes up again.
@@ -55,7 +58,7 @@ def check_the_server(call: Call) -> Any:
     complaints = [
         f"the vLLM server answered {status} when asked to forget its image features, and the vision tower trains. "
         'Upgrade vLLM, set vllm_mode="colocate", or freeze the tower and its projector.'
-        for status in filter(None, [state.notes.get(_REFUSED)])
+        for status in filter(None, [state.cache_reset_error])
     ]
     stop_together(trainer, ID, complaints)
     return result
@@ -68,12 +71,13 @@ FAULT = Fault(
     effect="vLLM samples with the features that older weights gave the picture.",
     remedy="vLLM's cache of features is cleared with its prefix cache.",
     affects={"trl": ">=0.20", "vllm": ">=0.10"},
+    feature=VLLM,
     harms=Subject.sees_pictures,
     requires=["vllm-prompts"],
     fixes=[
         Wrap(f"{ENGINE}.reset_prefix_cache", after=clear_in_the_engine),
         Wrap(f"{CLIENT}.reset_prefix_cache", after=clear_in_the_server, only_on={"trl": ">=1.11"}),
         *PLAN,
-        AtTrainer("planning", around=check_the_server, order=8),
+        AtTrainer("planning", around=check_the_server, place=places.Rollout.VLLM_FEATURES),
     ],
 )

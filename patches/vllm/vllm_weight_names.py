@@ -7,6 +7,7 @@ from vlfix._engine.call import Call
 from vlfix._engine.records import Fault, Wrap
 from vlfix._seams.models import beneath_peft
 from vlfix._seams.subject import built_on
+from vlfix._seams.trainers.specs import VLLM
 
 
 def as_in_the_checkpoint(call: Call, name: str) -> str:
@@ -28,6 +29,7 @@ FAULT = Fault(
     effect="The first weight sync crashes on a name that vLLM does not know.",
     remedy="Those weights are sent under the checkpoint's names.",
     affects={"transformers": ">=5.6", "trl": ">=0.28", "vllm": ">=0.10"},
+    feature=VLLM,
     harms=built_on("siglip", "siglip2", "clip"),
     requires=["vllm-prompts"],
     errors=["There is no module or parameter named 'vision_tower.embeddings' in"],

@@ -16,7 +16,7 @@ from matrix import crashes
 from matrix.stacks import Stack
 from vlfix._advice import logs, signatures
 from vlfix._engine import registry
-from vlfix._engine.records import Signature
+from vlfix._engine.records import ErrorPattern
 from vlfix._engine.releases import matches
 
 # On stock a probe may run into another fault before its own.
@@ -79,7 +79,7 @@ def test_the_best_match_is_the_probed_fault_unless_two_print_the_same_traceback(
 @pytest.mark.parametrize("fault", [fault for fault in registry.faults() if fault.errors], ids=lambda fault: fault.id)
 def test_each_signature_finds_its_own_text(fault):
     for error in fault.errors:
-        inside = error.inside[:1] if isinstance(error, Signature) else ()
+        inside = error.inside[:1] if isinstance(error, ErrorPattern) else ()
         frames = [place if ":" in place else f"{place}:f" if ".py" in place else f"{place}.py:f" for place in inside]
         assert fault.id in named(traceback(f"RuntimeError: {error}", frames)), error
 

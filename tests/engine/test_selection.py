@@ -14,7 +14,8 @@ from vlfix._engine import imports, registry
 from vlfix._engine.call import Call
 from vlfix._engine.records import EachClass, Fault, Wrap
 from vlfix._seams.models import names_used
-from vlfix._seams.trainers.adapters import Adapter, AtTrainer, Method
+from vlfix._seams.trainers.binding import AtTrainer
+from vlfix._seams.trainers.specs import Method
 
 LEAF = """
     def first(value): return value
@@ -208,10 +209,10 @@ def test_phases_and_order_decide_what_runs_when(stack, ids):
     stack(
         record(
             "a",
-            Wrap("transformers.leaf:first", replace=noting("answer", lambda _: 7), prepare=noting("second"), order=2),
+            Wrap("transformers.leaf:first", replace=noting("answer", lambda _: 7), prepare=noting("second"), place=2),
         ),
         record(
-            "b", Wrap("transformers.leaf:first", around=noting("around", Call.run), prepare=noting("first"), order=1)
+            "b", Wrap("transformers.leaf:first", around=noting("around", Call.run), prepare=noting("first"), place=1)
         ),
         record(
             "c",
@@ -256,7 +257,7 @@ def test_a_new_trainer_is_one_adapter_and_fails_alone(stack, tmp_path, monkeypat
         own(name=name, methods=[("scoring", Method(own_name))])
         for name, own_name in (("First", "score"), ("Second", method))
     ]
-    monkeypatch.setattr("vlfix._seams.trainers.adapters.ADAPTERS", both)
+    monkeypatch.setattr("vlfix._seams.trainers.adapters.SPECS", both)
     module = importlib.import_module("transformers.trainers")
     assert (vlfix.apply()["one"].state, module.First().score(0), module.Second().score(0)) == (state, 1, result)
     assert vlfix.status()["one"].trainers == ("First", "Second")[: 1 + result]

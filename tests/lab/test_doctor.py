@@ -7,8 +7,9 @@ import pytest
 import torch
 from stacks import VERSIONS, slow_before_5
 
-from matrix import audit, releases, results
+from matrix import releases, results
 from matrix.stacks import Stack
+from vlfix._lab.verdicts import BAD
 
 
 def doctor(*arguments, **variables):
@@ -34,7 +35,7 @@ def test_stock_shows_exactly_the_faults_that_the_matrix_saw_and_patched_shows_no
     shown = {fault["id"] for fault in faults if fault["stock"]["verdict"] in ("crash", "silently wrong")}
     assert shown <= {fault["id"] for fault in faults if fault["state"] in ("applied", "pending")}
     cells = recorded_cells(Stack(VERSIONS["transformers"], VERSIONS["trl"]))
-    assert shown == {name for name, cell in cells.items() if cell["stock"]["verdict"] in audit.BAD}
+    assert shown == {name for name, cell in cells.items() if cell["stock"]["verdict"] in BAD}
     versions = VERSIONS | {"torch": torch.__version__}  # its build's tag shows only once it is imported
     assert (done.returncode, record["ok"], record["versions"]) == (0, True, versions)
 

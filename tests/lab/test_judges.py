@@ -7,6 +7,9 @@ import torch
 from sampling import sampled
 from stacks import VERSIONS, needs
 
+from vlfix._lab.verdicts import NOT_RUN, WRONG
+from vlfix._seams import places
+
 pytest.importorskip("trl")
 
 from matrix import census
@@ -18,7 +21,7 @@ from vlfix._lab import doctor
 from vlfix._lab.case import Case, gap, relative_gap
 from vlfix._lab.steps.alone import gradient_gap
 from vlfix._lab.steps.cases import CASES
-from vlfix._seams.trainers.own_route import own_route
+from vlfix._seams.trainers.media_route import media_route
 
 pytestmark = needs(trl=">=0.20")
 STACK = Stack(VERSIONS["transformers"], VERSIONS["trl"])
@@ -36,7 +39,10 @@ PLANTED = {
     "moves the model": (at_the_projector(lambda _, output: output * 1.5), "silently wrong after patching"),
     "cuts a gradient": (at_the_projector(lambda _, output: output.detach()), "silently wrong after patching"),
     "refuses": (at_the_projector(refuse), "right on stock, and differs|no known limit"),
-    "issues tickets": (own_route(lambda _: True, order=5), "replaces the pixels in its batch"),
+    "issues tickets": (
+        media_route(lambda _: True, place=places.Rollout.IMAGE_OPTIONS),
+        "replaces the pixels in its batch",
+    ),
 }
 
 
@@ -59,7 +65,7 @@ def test_a_nan_is_the_worst_result_wherever_it_comes(distance):
     right = torch.ones(3)
     gaps = [distance(found, right) for found in (right, right * math.nan, right)]
     outcome = doctor.measure(Case("nan", lambda: max(gaps)))
-    assert outcome.verdict == doctor.WRONG and doctor.worst([doctor.Outcome(doctor.WRONG, 9.0), outcome]) is outcome
+    assert outcome.verdict == WRONG and doctor.worst([doctor.Outcome(WRONG, 9.0), outcome]) is outcome
 
 
 def test_a_gradient_that_the_reference_lacks_is_wrong():
@@ -75,6 +81,6 @@ REPLAYED = [(family, name) for family in RECORDED for name in CASES if family no
 def test_a_sample_of_the_census_gives_its_recorded_verdicts(family, name):
     with doctor.test_bench():
         entry = examine(family, [name], with_speedups=False)
-    found = entry["cases"][name] if "cases" in entry else dict.fromkeys(("stock", "patched"), census.NOT_RUN)
+    found = entry["cases"][name] if "cases" in entry else dict.fromkeys(("stock", "patched"), NOT_RUN)
     for field in ("stock", "patched", "same bits", "same batch"):
         assert found.get(field) == RECORDED[family]["cases"][name].get(field), "run `make census`"

@@ -9,6 +9,7 @@ import pytest
 from matrix import audit, census, headline, provenance, publish, releases, results, sample
 from matrix.stacks import Stack, release
 from vlfix._engine import registry, stack
+from vlfix._lab.verdicts import BAD, REFUSED, WRONG
 
 RECORDS = {stack: results.load(stack) for stack in releases.listed()}
 FINGERPRINT = provenance.fingerprint()
@@ -26,7 +27,7 @@ def test_the_census_has_no_silent_error_and_no_harm(stack):
 
 def test_verify_stops_nineteen_in_twenty_of_the_census_runs_that_are_silently_wrong():
     entries = [entry for stack in census.STACKS for entry in census.load(stack).values()]
-    wrong = [case for entry in entries for case in entry.get("cases", {}).values() if case["stock"] == census.WRONG]
+    wrong = [case for entry in entries for case in entry.get("cases", {}).values() if case["stock"] == WRONG]
     assert sum(bool(case["verify"]["stock"]) for case in wrong) >= 0.95 * len(wrong) > 0
 
 
@@ -34,7 +35,7 @@ def test_the_headline_counts_only_what_a_stock_run_can_meet():
     met = headline.reachable(STACK, RECORDS[STACK])
     assert met["sampling-defaults"] and not met["sampled-markers"]
     apart = {"packed-samples", "prompt-truncation", "frozen-tower", "shared-prompt"}
-    assert all(RECORDS[STACK]["faults"][name]["stock"]["verdict"] in audit.BAD for name in apart)
+    assert all(RECORDS[STACK]["faults"][name]["stock"]["verdict"] in BAD for name in apart)
     assert apart.isdisjoint(met)
     before_pictures = Stack.parse("4.49.0+0.15.2")
     assert headline.reachable(before_pictures, RECORDS[before_pictures]) == {}
@@ -69,7 +70,7 @@ def as_made_by_this_code(load, stack, code=FINGERPRINT):
 
 def test_the_census_notices_a_refusal_that_is_no_known_limit():
     entries = copy.deepcopy(census.load(census.STACKS[0]))
-    refusal = {"patched": census.REFUSED, "patched detail": "ValueError: vlfix: any words"}
+    refusal = {"patched": REFUSED, "patched detail": "ValueError: vlfix: any words"}
     entries["llava"]["cases"]["a text-only row"] |= refusal
     assert ["no known limit" in problem for problem in census.problems(census.STACKS[0], entries)] == [True]
 
@@ -77,7 +78,7 @@ def test_the_census_notices_a_refusal_that_is_no_known_limit():
 def test_the_sample_shows_every_fault():
     shown = {name: stack for stack, names in sample.covering().items() for name in names}
     assert shown.keys() == {fault.id for fault in registry.faults()}, "run `make matrix` on a stack that has the rest"
-    assert all(RECORDS[stack]["faults"][name]["stock"]["verdict"] in audit.BAD for name, stack in shown.items())
+    assert all(RECORDS[stack]["faults"][name]["stock"]["verdict"] in BAD for name, stack in shown.items())
 
 
 def test_the_generated_docs_are_current():

@@ -7,6 +7,8 @@ import itertools
 import pytest
 from stacks import has, needs
 
+from vlfix._lab.verdicts import REFUSED, RIGHT
+
 if not has(trl=">=0.20"):
     pytest.skip("needs a GRPOTrainer that takes images", allow_module_level=True)
 
@@ -18,7 +20,7 @@ import vlfix
 from vlfix._lab.case import TOLERANCE
 from vlfix._lab.ranks import on_two_ranks
 from vlfix._lab.steps.alone import gradient_gap
-from vlfix._lab.steps.cases import REFUSED, RIGHT, Judged, attempted
+from vlfix._lab.steps.cases import Judged, attempted
 from vlfix._lab.steps.plan import Plan
 
 NAMES = [name for name in PLANS if name not in ("llava", "gemma3")]

@@ -9,6 +9,8 @@ import sys
 import pytest
 from stacks import has, needs
 
+from vlfix._lab.verdicts import RIGHT
+
 if not has(trl=">=0.20"):
     pytest.skip("needs a GRPOTrainer that takes images", allow_module_level=True)
 
@@ -21,7 +23,6 @@ import vlfix
 from vlfix._lab.case import TOLERANCE, gap
 from vlfix._lab.families.parts import EOS
 from vlfix._lab.models import build
-from vlfix._lab.steps.cases import RIGHT
 from vlfix._lab.training import RecordingTrainer, logps_alone, script
 
 METHODS = wrapped_methods(trl.GRPOTrainer)

@@ -8,6 +8,7 @@ from stacks import affected
 import vlfix
 from vlfix._engine import registry
 from vlfix._lab import doctor
+from vlfix._lab.verdicts import OK
 
 
 def pytest_generate_tests(metafunc):
@@ -25,10 +26,10 @@ def test_its_first_failing_case(fault):
         assert witness, "stock passes the probe"
 
         vlfix.apply(only=[fault.id, *fault.requires], strict=True)
-        assert doctor.measure(witness).verdict == doctor.OK, "it needs another fix, which `requires` does not name"
+        assert doctor.measure(witness).verdict == OK, "it needs another fix, which `requires` does not name"
 
         vlfix.apply(strict=True, speedups=fault.kind == "speed-up")
-        assert doctor.measure(witness).verdict == doctor.OK
+        assert doctor.measure(witness).verdict == OK
 
         vlfix.undo()
         assert doctor.measure(witness).is_bad

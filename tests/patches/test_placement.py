@@ -18,6 +18,7 @@ from vlfix._lab.case import gap
 from vlfix._lab.families import M_ROPE, MAIN, present
 from vlfix._lab.models import build, logits
 from vlfix._lab.samples import packed, padded, two_prompts
+from vlfix._lab.verdicts import NOT_RUN
 
 GPU = torch.device("cuda:0")
 
@@ -123,7 +124,7 @@ def test_a_probe_on_a_second_device(fault_id):
     with doctor.test_bench(), SecondDevice():
         vlfix.apply(strict=True, speedups=fault.kind == "speed-up")
         outcomes = [(case.name, doctor.measure(case)) for case in doctor.cases_of(fault)]
-    if all(outcome.verdict == doctor.NOT_RUN for _, outcome in outcomes):
+    if all(outcome.verdict == NOT_RUN for _, outcome in outcomes):
         pytest.skip(outcomes[0][1].detail)
     assert [pair for pair in outcomes if pair[1].is_bad] == []
 

@@ -272,7 +272,7 @@ def a_prompt_that_lost_its_markers(is_wrong):
     return edited_step_error("mllama", blanked if is_wrong else dict)
 
 
-@refusal("own_route:_check_arrival", "takes no pictures", trl=">=0.20")
+@refusal("media_route:_check_arrival", "takes no pictures", trl=">=0.20")
 def a_forward_that_drops_the_images(is_wrong):
     def subclass(cls):
         class Dropping(cls):

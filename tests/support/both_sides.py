@@ -3,18 +3,9 @@
 from stacks import has
 
 import vlfix
-from vlfix._lab.steps.cases import (
-    CRASH,
-    FAULTS_OF_ONE_SAMPLE,
-    NOT_RUN,
-    RIGHT,
-    WRONG,
-    attempted,
-    judged,
-    keep_only,
-    side_by_side,
-)
+from vlfix._lab.steps.cases import FAULTS_OF_ONE_SAMPLE, attempted, judged, keep_only, side_by_side
 from vlfix._lab.steps.plan import Plan
+from vlfix._lab.verdicts import CRASH, NOT_RUN, RIGHT, WRONG
 
 WITH_REFERENCE = {"is_lora": True, "has_reference": True}
 # Between them: TRL's own route, an input at its default, tiles, tickets, token types, and a text-only row.

@@ -7,10 +7,11 @@ from importlib import resources
 from typing import Any
 
 from vlfix._engine.records import Fault
+from vlfix._lab.verdicts import CRASH, REFUSED, RIGHT, WRONG
 
 Versions = Mapping[str, str | None]
 ANY_FAMILY = "*"
-_STANDINGS = {"right": "proved right", "refused": "refused", "crash": "crashes", "silently wrong": "wrong"}
+_STANDINGS = {RIGHT: "proved right", REFUSED: "refused", CRASH: "crashes", WRONG: "wrong"}
 
 
 @functools.cache

@@ -14,18 +14,10 @@ from vlfix._engine.stack import version_of
 from vlfix._lab.shrinking import randomise
 from vlfix._lab.shrinking.configs import small_settings, with_the_inputs_of
 from vlfix._lab.shrinking.hints import HINTS, Hints
-from vlfix._lab.steps.cases import (
-    CASES,
-    FAULTS_OF_ONE_SAMPLE,
-    NOT_RUN,
-    Judged,
-    attempted,
-    judged,
-    keep_only,
-    side_by_side,
-)
+from vlfix._lab.steps.cases import CASES, FAULTS_OF_ONE_SAMPLE, Judged, attempted, judged, keep_only, side_by_side
 from vlfix._lab.steps.plan import Plan, Spelling, letters
 from vlfix._lab.steps.recorded import Recorded
+from vlfix._lab.verdicts import NOT_RUN
 
 _SMALL_ALREADY, _MOST_WEIGHTS = 5e6, 200e6
 _DRAWS = range(4)

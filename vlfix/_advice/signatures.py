@@ -8,7 +8,7 @@ from typing import TextIO
 
 from vlfix._advice import logs
 from vlfix._engine import registry
-from vlfix._engine.records import Fault, Signature
+from vlfix._engine.records import ErrorPattern, Fault
 
 _VARYING = re.compile(
     r"(?P<dtype>\b(?:torch\.b?float\d+|BFloat16|Float)\b)"
@@ -38,7 +38,7 @@ class Match:
 
 
 class _Finder:
-    def __init__(self, fault: Fault, signature: Signature) -> None:
+    def __init__(self, fault: Fault, signature: ErrorPattern) -> None:
         self.fault, self.signature = fault, signature
         text = signature.text.removeprefix("...")
         parts = [(part.lastgroup or "", part[0]) for part in _VARYING.finditer(text)]
@@ -77,7 +77,7 @@ def faults_in(log: TextIO, installed: Container[str] = ()) -> list[Match]:
     Among the faults that fit one line, the evidence decides, and then whether the installed releases have the fault.
     """
     finders = [
-        _Finder(fault, each if isinstance(each, Signature) else Signature(each))
+        _Finder(fault, each if isinstance(each, ErrorPattern) else ErrorPattern(each))
         for fault in registry.faults()
         for each in fault.errors
     ]

@@ -11,7 +11,8 @@ from vlfix._cli.exits import CANNOT_RUN, HEALTHY, STILL_WRONG, cannot_run, lacks
 from vlfix._cli.model_doctor import run_on_a_model
 from vlfix._engine import registry, selection
 from vlfix._engine.report import describe_stack
-from vlfix._lab.doctor import NOT_RUN, OK, WRONG, Finding, Outcome, examine, hardware, test_bench, worst
+from vlfix._lab.doctor import Finding, Outcome, examine, hardware, test_bench, worst
+from vlfix._lab.verdicts import NOT_RUN, OK, WRONG
 
 
 class _Progress:

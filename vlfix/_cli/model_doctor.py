@@ -12,6 +12,7 @@ from vlfix._engine.releases import matches
 from vlfix._engine.report import describe_stack
 from vlfix._engine.stack import detect
 from vlfix._lab.doctor import hardware, test_bench
+from vlfix._lab.verdicts import BAD, RIGHT
 
 
 def _print_table(cases: dict[str, dict[str, Any]]) -> None:
@@ -46,7 +47,7 @@ def run_on_a_model(options: argparse.Namespace) -> int:
     if problem:
         return cannot_run(options, problem)
     report, verdicts = selection.status(), {case["patched"] for case in cases.values()}
-    is_healthy = "right" in verdicts and verdicts.isdisjoint({"crash", "silently wrong"})
+    is_healthy = RIGHT in verdicts and verdicts.isdisjoint(BAD)
     if options.json:
         record = {"versions": report.versions, "untested": report.untested, "hardware": hardware(), "ok": is_healthy}
         steps = [{"name": name} | case for name, case in cases.items()]

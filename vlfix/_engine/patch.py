@@ -1,30 +1,53 @@
 """One fault's fixes in this process."""
 
 import copy
-import functools
 import inspect
 import sys
 from collections.abc import Mapping
+from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
-from vlfix._engine import asides
+from vlfix._engine import disabled
 from vlfix._engine.records import EachClass, Fault, Fix, Wrap
-from vlfix._engine.releases import matches
+from vlfix._engine.releases import is_surely_within, matches
 from vlfix._engine.report import FaultStatus, State
 from vlfix._engine.seam import Seam, TargetMoved, bind, seam_at
+from vlfix._engine.wrappers import attributes_mentioned, home_of
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Why some of a fault's fixes are not bound, and which runs lose them."""
+
+    reason: str
+    trainer: str | None = None
+    feature: str | None = None
+    moved_in: str | None = None
+    """The package whose own code has changed. It is None where another library has replaced the target."""
 
 
 def _resolve(target: str) -> tuple[Any, str]:
-    """The owner and the attribute's name, as the module has them now."""
+    """Returns the owner and the attribute's name, as the module has them now."""
     module, _, qualified = target.partition(":")
-    *path, name = qualified.split(".")
-    try:
-        owner = functools.reduce(getattr, path, sys.modules[module])
-        getattr(owner, name)
-    except (AttributeError, KeyError):
-        raise TargetMoved(f"{target} is gone") from None
-    return owner, name
+    names, found = qualified.split("."), [sys.modules.get(module)]
+    for name in names:
+        try:
+            found.append(getattr(found[-1], name))
+        except AttributeError:
+            raise TargetMoved(f"{module}:{'.'.join(names[: len(found)])} is gone") from None
+    return found[-2], names[-1]
+
+
+def _package_that_moved(fix: Wrap | EachClass) -> str | None:
+    module, _, qualified = fix.target.partition(":")
+    package, found = module.partition(".")[0], sys.modules.get(module)
+    for name in qualified.split("."):
+        found = getattr(found, name, None)
+        home = found.__module__ if isinstance(found, type) else package if found is None else home_of(found)
+        if home.partition(".")[0] != package:
+            return None
+    return package
 
 
 def base_of(fix: EachClass) -> type:
@@ -32,8 +55,10 @@ def base_of(fix: EachClass) -> type:
 
 
 class Patch:
-    def __init__(self, fault: Fault, versions: Mapping[str, str | None], strict: bool) -> None:
-        self.fault, self.strict = fault, strict
+    def __init__(self, fault: Fault, versions: Mapping[str, str | None], strict: bool, in_use: set[str]) -> None:
+        self.fault, self.versions, self.strict = fault, versions, strict
+        self._in_use = in_use
+        """The trainers and features that have begun to train in this process."""
         chosen = [fix for fix in fault.fixes if matches(fix.only_on, versions)]
         targets = [target for fix in chosen for target in fix.targets() if matches(target.only_on, versions)]
         targets = [target for target in targets if not fault.trainers or target.trainer in (None, *fault.trainers)]
@@ -49,15 +74,44 @@ class Patch:
         ]
         self.bound: list[tuple[Wrap | EachClass, Seam]] = []
         self.bases: dict[EachClass, type] = {}
-        self.failure: str | None = None
+        self.failures: list[Failure] = []
+        self._main_trainer = self.trainers()[:1]
+
+    @property
+    def failure(self) -> str | None:
+        """Why the fault is not patched for the trainers in use, or for its main one before any has trained."""
+        for each in self.failures:
+            if not self.fixes or {each.trainer, each.feature} <= {None, *(self._in_use or self._main_trainer)}:
+                return each.reason
+        return None
+
+    def fail(self, error: Exception, fix: Wrap | EachClass | None) -> None:
+        """Records the error, and removes the fixes that depend on this one. Without a fix, it removes all."""
+        has_moved = isinstance(error, TargetMoved)
+        reason = str(error) if has_moved else f"{type(error).__name__}: {error}"
+        failure = Failure(reason)
+        if fix is not None:
+            failure = Failure(reason, fix.trainer, fix.feature, _package_that_moved(fix) if has_moved else None)
+        self.failures.append(failure)
+        self.remove(failure.trainer, failure.feature)
 
     def bind(self, fix: Wrap | EachClass) -> None:
         """Bind it to its target as that is now. Classes come afterwards, through `bind_class`."""
         if isinstance(fix, EachClass):
             self.bases[fix] = base_of(fix)
         else:
-            self._bind_once(*_resolve(fix.target), fix)
+            owner, name = _resolve(fix.target)
+            self._check_attributes(owner, fix)
+            self._bind_once(owner, name, fix)
         self.waiting = [other for other in self.waiting if other is not fix]
+
+    def _check_attributes(self, owner: type, fix: Wrap) -> None:
+        """Raises if an attribute has been renamed. A `getattr` with a default would turn the fix off in silence."""
+        mentioned = attributes_mentioned(owner) if fix.attributes and owner.__module__ == fix.module else None
+        for name, ranges in fix.attributes.items():
+            is_due = all(is_surely_within(str(self.versions[package]), text) for package, text in ranges.items())
+            if is_due and mentioned and name not in mentioned:
+                raise TargetMoved(f"{owner.__name__} no longer has {name}")
 
     def bind_class(self, base: type, cls: type) -> None:
         for fix, own_base in self.bases.items():
@@ -74,7 +128,7 @@ class Patch:
             entry for entry in self.expected if entry[0] == module.__name__ and entry[2] in self.bases
         ]:
             if not any(own is fix and seam.owner is vars(module).get(name) for own, seam in self.bound):
-                self.failure = f"{name}.{fix.method} is gone, or no longer looks as the fix expects"
+                self.failures.append(Failure(f"{name}.{fix.method} is gone, or no longer looks as the fix expects"))
 
     def displaced(self) -> dict[Wrap | EachClass, list[str]]:
         """The fixes that calls no longer reach, after another library's patch or a reload, with their targets."""
@@ -103,10 +157,12 @@ class Patch:
                     self._bind_once(seam.owner, seam.name, fix)
             self.bind(fix)
 
-    def remove(self, trainer: str | None = None) -> None:
-        """All the fixes, or those of one trainer while others are left."""
-        is_partial = trainer and any(fix.trainer not in (None, trainer) for fix in self.fixes)
-        self.fixes = [fix for fix in self.fixes if is_partial and fix.trainer != trainer]
+    def remove(self, trainer: str | None = None, feature: str | None = None) -> None:
+        """Unbinds one trainer's fixes for a feature, or that trainer's fixes while others are left, or else all."""
+        is_partial = feature or (trainer and any(fix.trainer not in (None, trainer) for fix in self.fixes))
+        self.fixes = [
+            fix for fix in self.fixes if is_partial and (fix.trainer != trainer or feature not in (None, fix.feature))
+        ]
         for fix, seam in [pair for pair in reversed(self.bound) if pair[0] not in self.fixes]:
             seam.discard(fix)
             self.bound.remove((fix, seam))
@@ -126,12 +182,13 @@ class Patch:
             reason = f"another library or a reload replaced {', '.join(labels)}; call vlfix.apply() again after it"
             return "displaced", reason
         telling = [fix for fix in self.fixes if fix.trainer] or self.fixes
-        if all(fix in self.waiting for fix in telling):
-            modules = ", ".join(sorted({fix.module for fix in telling}))
-            return "pending", f"binds on import of {modules}"
-        if reasons := asides.reasons.get(self.fault.id):
-            return "applied", f"It stands aside: {'; '.join(reasons)}."
-        return "applied", self.fault.remedy
+        if not any(fix in telling for fix, _ in self.bound):
+            modules = ", ".join(sorted({fix.module for fix in telling if fix in self.waiting}))
+            return "pending", f"binds on import of {modules or 'a model that has this fault'}"
+        if reasons := disabled.reasons.get(self.fault.id):
+            return "applied", f"It is disabled for some calls: {'; '.join(reasons)}."
+        lost = [f"Not in {' with '.join(filter(None, (f.trainer, f.feature)))}: {f.reason}." for f in self.failures]
+        return "applied", " ".join([self.fault.remedy, *lost])
 
 
 def _is_in_force(owner: Any, name: str, fix: Fix) -> bool:

@@ -28,8 +28,8 @@ class Fix:
     """Answers in the target's place. The first to answer wins."""
     after: Callable[[Call, Any], Any] | None = None
     """Gets the result, and returns it or another."""
-    order: int = 0
-    """Within a phase, lower comes first. Fixes that share a target and a phase must differ in it."""
+    place: int = 0
+    """Its turn within a phase, from `vlfix._seams.places`. A fix that shares a target and a phase needs one."""
     needs: tuple[str, ...] = ()
     """Parameters that the fix reads. A target without them has moved."""
     only_on: Mapping[str, str] = field(default_factory=dict)
@@ -49,6 +49,10 @@ class Wrap(Fix):
     """A sibling whose parameters count instead, on releases where the target only passes `*args` on to it."""
     trainer: str | None = None
     """The trainer that it serves. If its target has moved, the fault stays patched for the others."""
+    feature: str | None = None
+    """What a run must use to reach the target, such as "tools". If it has moved, other runs lose nothing."""
+    attributes: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    """Those of the instance that the fix reads, each with the releases whose class must mention it."""
 
     @property
     def module(self) -> str:
@@ -74,7 +78,7 @@ class EachClass(Fix):
     target: str = "transformers.modeling_utils:PreTrainedModel"
     """The base class."""
     trainer: str | None = None
-    signature_of = None
+    signature_of = feature = None
 
     @property
     def module(self) -> str:
@@ -85,7 +89,7 @@ class EachClass(Fix):
 
 
 @dataclass(frozen=True)
-class Signature:
+class ErrorPattern:
     """An error text that other causes print too, with what tells this cause from them."""
 
     text: str
@@ -120,12 +124,22 @@ class Fault:
     """Faults that its probe meets on the way, and that must be patched for it to pass."""
     trainers: Sequence[str] = ()
     """Those that it serves, where they are fewer than have its steps."""
+    feature: str | None = None
+    """What a run must use to meet it, such as "vLLM"."""
+    reorders_rows: bool = False
+    """Only a release that has been read can be known to allow that, so it stays off on newer ones."""
     harms: Callable[[Any], object] | None = None
     """Whether it can harm a `Subject`. By default any, or, where all its fixes are `EachClass`, those they pick."""
     catch_up: Callable[[Any, Any], None] | None = None
     """Mends a module that was built before `apply()`, and leaves others alone. It also gets the trainer, or None."""
     stock_runs: Sequence[Mapping[str, str]] = ({},)
     """Ranges in which a stock GRPO run with ordinary settings can meet it. By default, all of `affects`."""
-    errors: Sequence[str | Signature] = ()
+    errors: Sequence[str | ErrorPattern] = ()
     """Error texts that stock prints, for people and `vlfix explain` to search for. Sizes and dtypes may differ."""
     upstream: Sequence[str] = ()
+
+
+def bookkeeping(name: str, *fixes: Fix, affects: Mapping[str, str] | None = None) -> Fault:
+    """Gives vlfix's own hooks the shape of a fault's record, so that they are bound and undone like one."""
+    affects = affects or {"transformers": ">=4.45"}
+    return Fault(id=name, kind="guard", trigger="", effect="", remedy="", affects=affects, fixes=fixes)

@@ -34,5 +34,10 @@ def is_within(version: str, releases: str) -> bool:
     return any(".".join(map(str, source)) in span for source in _sources(version) for span in spans)
 
 
+def is_surely_within(version: str, releases: str) -> bool:
+    """Like `is_within`, but false for a development build that may hold the code of a release outside them."""
+    return all(is_within(".".join(map(str, source)), releases) for source in _sources(version))
+
+
 def matches(ranges: Mapping[str, str], versions: Mapping[str, str | None]) -> bool:
     return all((version := versions.get(name)) and is_within(version, text) for name, text in ranges.items())

@@ -46,7 +46,7 @@ class _Steps:
     """The functions of each phase, in order. Fixes of several faults may share one, which then runs once."""
 
     def __init__(self, fixes: Sequence[Fix]) -> None:
-        ordered = sorted(fixes, key=lambda fix: fix.order)
+        ordered = sorted(fixes, key=lambda fix: fix.place)  # stable, so one module's fixes keep their own order
         self.check, self.prepare, self.split, self.around, self.replace, self.after = (
             tuple(dict.fromkeys(filter(None, (getattr(fix, phase) for fix in ordered)))) for phase in PHASES
         )

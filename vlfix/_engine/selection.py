@@ -7,12 +7,12 @@ from collections.abc import Iterable, Iterator
 from types import ModuleType
 
 from vlfix import _settings
-from vlfix._engine import asides, registry, stack
+from vlfix._engine import disabled, registry, stack
 from vlfix._engine.classes import ClassWatcher
 from vlfix._engine.imports import when_imported
 from vlfix._engine.messages import PatchError, announce, warn
-from vlfix._engine.patch import Patch
-from vlfix._engine.records import EachClass, Fault
+from vlfix._engine.patch import Failure, Patch
+from vlfix._engine.records import EachClass, Fault, Wrap
 from vlfix._engine.releases import matches
 from vlfix._engine.report import FaultStatus, Report, in_force, summarise
 from vlfix._engine.seam import TargetMoved
@@ -26,8 +26,11 @@ class _State:
         self.failed_in: dict[str, set[Patch]] = {}
         """By module, so that a strict failure also stops a second try at its import."""
         self.told: tuple[str, list[str]] | None = None
+        self.in_use: set[str] = set()
+        self.warned_of: set[str] = set()
 
 
+_MOST_NAMED = 12
 _lock = threading.RLock()
 _state = _State()
 
@@ -55,7 +58,7 @@ def apply(
             _select_verification(verification, versions, strict)
         for record in bookkeeping:
             if record.id not in _state.patches and _is_supported(record, versions):
-                _state.patches[record.id] = Patch(record, versions, strict=False)
+                _state.patches[record.id] = Patch(record, versions, False, _state.in_use)
         modules = sorted({fix.module for patch in _state.patches.values() for fix in patch.waiting})
         modules += sorted({entry[0] for patch in _state.patches.values() for entry in patch.expected})
     # Outside the lock: this may wait for another thread's import, whose hook needs the lock.
@@ -66,7 +69,8 @@ def apply(
         summary = summarise(report, [fault.id for fault in registry.faults() if fault.kind == "speed-up"])
         is_news = _state.told != (summary, in_force(report))
         _state.told = summary, in_force(report)
-        _raise_strict_failures()
+        _warn_of_newer_releases(versions)
+        _report_failures()
     if is_news:
         announce(summary)
     return report
@@ -95,7 +99,22 @@ def rebind_displaced() -> None:
             with _failures_recorded(patch):
                 patch.rebind_displaced()
         _watch({base for patch in displaced for base in patch.bases.values()} - _state.watchers.keys())
-        _raise_strict_failures(healthy)
+        _report_failures(healthy)
+
+
+def begin_training(trainer: str, features: Iterable[str]) -> list[tuple[Fault, Failure]]:
+    """Notes that this trainer runs with these features, and returns the failures that concern such a run."""
+    run = {trainer, *features}
+    with _lock:
+        healthy = [patch for patch in _state.patches.values() if not patch.failure]
+        _state.in_use |= run
+        _report_failures(healthy)
+        return [
+            (patch.fault, failure)
+            for patch in _state.patches.values()
+            for failure in patch.failures
+            if {failure.trainer, failure.feature, patch.fault.feature} <= {None, *run}
+        ]
 
 
 def undo() -> None:
@@ -106,7 +125,7 @@ def undo() -> None:
         for watcher in _state.watchers.values():
             watcher.close()
         _state = _State()
-        asides.reasons.clear()
+        disabled.reasons.clear()
 
 
 def _select(
@@ -126,22 +145,22 @@ def _select(
             patch.strict |= strict
             with _failures_recorded(patch):
                 patch.rebind_displaced()
-        elif fault.kind == "speed-up" and named is None and not speedups:
+        elif (fault.kind == "speed-up" and named is None and not speedups) or _held_back_on(fault, versions):
             continue
         elif problem := _version_problem(fault, versions, asked_for=named is not None):
-            is_new = all(other.failure != problem for other in _state.patches.values())
-            _state.patches[fault.id] = patch = Patch(fault, {}, strict)
-            patch.failure = problem
-            patch.remove()
-            if is_new and not strict:
-                warn(f"{problem}. Its faults are not patched.")
+            _state.patches[fault.id] = patch = Patch(fault, {}, strict, _state.in_use)
+            patch.fail(TargetMoved(problem), None)
         elif matches(fault.affects, versions):
-            _state.patches[fault.id] = patch = Patch(fault, versions, strict)
+            _state.patches[fault.id] = patch = Patch(fault, versions, strict, _state.in_use)
             for fix in patch.fixes:
-                with _failures_recorded(patch, fix.trainer):
+                with _failures_recorded(patch, fix):
                     if fix in patch.fixes and lacks_module(fix.module):
                         raise TargetMoved(f"{fix.module} is gone")
     _watch({base for patch in _state.patches.values() for base in patch.bases.values()} - _state.watchers.keys())
+
+
+def _held_back_on(fault: Fault, versions: dict[str, str | None]) -> list[str]:
+    return stack.newer_than_tested(versions) if fault.reorders_rows else []
 
 
 def _is_supported(record: Fault, versions: dict[str, str | None]) -> bool:
@@ -152,7 +171,7 @@ def _select_verification(record: Fault, versions: dict[str, str | None], strict:
     if earlier := _state.patches.pop(record.id, None):
         earlier.remove()
     if _is_supported(record, versions):
-        _state.patches[record.id] = Patch(record, versions, strict)
+        _state.patches[record.id] = Patch(record, versions, strict, _state.in_use)
     else:
         warn("nothing will be verified: that needs TRL 0.20 or later.")
 
@@ -179,28 +198,50 @@ def _status_of(fault: Fault, versions: dict[str, str | None]) -> FaultStatus:
         if not matches({package: releases}, versions):
             found = f"{versions[package]} is outside {releases}" if versions.get(package) else "is not installed"
             return FaultStatus(fault.id, "not needed", f"{package} {found}")
+    if newer := _held_back_on(fault, versions):
+        return FaultStatus(fault.id, "skipped", f"it reorders rows, which is not proved on {' and '.join(newer)}")
     if fault.kind == "speed-up":
         return FaultStatus(fault.id, "skipped", "speed-ups are off; pass speedups=True, or set VLFIX_SPEEDUPS=1")
     return FaultStatus(fault.id, "skipped", "no call to apply() has asked for it")
 
 
-def _report_failure(patch: Patch) -> None:
-    if not patch.strict:
-        warn(f"{patch.fault.id} is not patched: {patch.failure}. Run `vlfix doctor` to see whether that matters.")
+def _warn_of_newer_releases(versions: dict[str, str | None]) -> None:
+    newer = " and ".join(stack.newer_than_tested(versions))
+    if newer and newer not in _state.warned_of:
+        _state.warned_of.add(newer)
+        warn(
+            f"this vlfix has not been tested on a release as new as {newer}, which may have faults that it does not "
+            "know. Upgrade vlfix, or check your run with vlfix.verify(trainer). Speed-ups that reorder rows stay off."
+        )
 
 
 @contextlib.contextmanager
-def _failures_recorded(patch: Patch, trainer: str | None = None) -> Iterator[None]:
-    """An exception here would surface inside someone else's import, as a missing model."""
+def _failures_recorded(patch: Patch, fix: Wrap | EachClass | None = None) -> Iterator[None]:
+    """Records an exception as a failure. It would otherwise surface in someone else's import, as a missing model."""
     try:
         yield
     except Exception as error:
-        patch.failure = str(error) if isinstance(error, TargetMoved) else f"{type(error).__name__}: {error}"
-        patch.remove(trainer)
-        _report_failure(patch)
+        patch.fail(error, fix)
 
 
-def _raise_strict_failures(patches: Iterable[Patch] | None = None) -> None:
+def _warn_of_failures() -> None:
+    """Warns once for each cause, however many faults it has reached."""
+    ids_by_reason: dict[str, list[str]] = {}
+    for patch in _state.patches.values():
+        for failure in patch.failures:
+            if failure.reason not in _state.warned_of and not (patch.strict and patch.failure):
+                ids_by_reason.setdefault(failure.reason, []).append(patch.fault.id)
+    _state.warned_of |= {failure.reason for patch in _state.patches.values() for failure in patch.failures}
+    for reason, ids in ids_by_reason.items():
+        more = f" and {len(ids) - _MOST_NAMED} more" * (len(ids) > _MOST_NAMED)
+        warn(f"{reason}. Not patched: {', '.join(ids[:_MOST_NAMED])}{more}. vlfix.status() lists what is in force.")
+
+
+def _report_failures(patches: Iterable[Patch] | None = None) -> None:
+    """Warns of all new failures, and raises for the strict ones among these patches."""
+    if not any(patch.failures for patch in _state.patches.values()):
+        return
+    _warn_of_failures()
     ids_by_reason: dict[str, list[str]] = {}
     for patch in _state.patches.values() if patches is None else patches:
         if patch.strict and patch.failure:
@@ -224,16 +265,14 @@ def _bind_module(module: ModuleType) -> None:
         for patch in earlier:
             for fix in patch.waiting:
                 if fix.module == module.__name__ and fix in patch.fixes:
-                    with _failures_recorded(patch, fix.trainer):
+                    with _failures_recorded(patch, fix):
                         patch.bind(fix)
                         bases |= {patch.bases[fix]} if isinstance(fix, EachClass) else set()
         _watch(bases)
         for patch in [patch for patch in earlier if not patch.failure]:
             patch.check_expected(module)
-            if patch.failure:
-                _report_failure(patch)
         _state.failed_in.setdefault(module.__name__, set()).update(p for p in earlier if p.failure != earlier[p])
-        _raise_strict_failures(patch for patch in earlier if patch in _state.failed_in[module.__name__])
+        _report_failures([patch for patch in earlier if patch in _state.failed_in[module.__name__]])
 
 
 def _bind_class(base: type, cls: type) -> None:
@@ -243,4 +282,4 @@ def _bind_class(base: type, cls: type) -> None:
         for patch in patches:
             with _failures_recorded(patch):
                 patch.bind_class(base, cls)
-        _raise_strict_failures(healthy)
+        _report_failures(healthy)

@@ -5,6 +5,7 @@ import importlib.metadata
 import importlib.util
 import re
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 
 from packaging.version import InvalidVersion
@@ -70,7 +71,7 @@ def is_parsable(version: str) -> bool:
     return True
 
 
-def untested(versions: dict[str, str | None]) -> tuple[str, ...]:
+def untested(versions: Mapping[str, str | None]) -> tuple[str, ...]:
     """The packages whose release lies outside the matrix."""
     return tuple(
         package
@@ -79,6 +80,15 @@ def untested(versions: dict[str, str | None]) -> tuple[str, ...]:
         and is_parsable(version)
         and not release_of(oldest) <= release_of(version) <= release_of(newest)
     )
+
+
+def newer_than_tested(versions: Mapping[str, str | None]) -> list[str]:
+    """Names each installed release that is newer than all in the matrix, as in "trl 1.21.0"."""
+    return [
+        f"{package} {versions[package]}"
+        for package in untested(versions)
+        if release_of(str(versions[package])) > release_of(TESTED[package][1])
+    ]
 
 
 @functools.cache

@@ -1,6 +1,7 @@
 """Looks beneath other people's wrappers, also those that were written without `functools.wraps`."""
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Iterator
 from types import FunctionType, ModuleType
@@ -75,3 +76,19 @@ def stock_function(function: Any) -> Any:
         inner = [value for value in inspect.getclosurevars(function).nonlocals.values() if inspect.isfunction(value)]
         return stock_function(inner[0]) if len(inner) == 1 else function
     return function
+
+
+def home_of(function: object) -> str:
+    """Returns the module in which the function beneath all wrappers was written."""
+    return str(getattr(stock_function(function), "__globals__", {}).get("__name__"))
+
+
+@functools.cache
+def attributes_mentioned(cls: type) -> frozenset[str] | None:
+    """Returns the names in the code of a class and its bases, or None if its `__init__` is no longer its own."""
+    # ms-swift deletes the constructor of TRL's class, where most attributes are set.
+    if home_of(vars(cls).get("__init__")) != cls.__module__:
+        return None
+    bases = [base for base in cls.__mro__ if base.__module__.partition(".")[0] == cls.__module__.partition(".")[0]]
+    methods = [stock_function(value) for base in bases for value in vars(base).values() if inspect.isfunction(value)]
+    return frozenset(name for method in methods if inspect.isfunction(method) for name in method.__code__.co_names)

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-Tensor: TypeAlias = Any
-Model: TypeAlias = Any
+from vlfix._seams.upstream import Tensor
+
 Batch: TypeAlias = dict[str, Any]
 
 TOLERANCE = 1e-3

@@ -17,9 +17,7 @@ from vlfix._engine import registry, selection, stack
 from vlfix._engine.records import Fault
 from vlfix._engine.releases import matches
 from vlfix._lab.case import Case, Unavailable
-
-OK, WRONG, CRASH, NOT_RUN = "ok", "silently wrong", "crash", "not run"
-_SEVERITY = (NOT_RUN, OK, CRASH, WRONG)
+from vlfix._lab.verdicts import BAD, BEST_TO_WORST, CRASH, NOT_RUN, OK, WRONG
 
 
 @dataclass(frozen=True)
@@ -31,7 +29,7 @@ class Outcome:
 
     @property
     def is_bad(self) -> bool:
-        return self.verdict in (WRONG, CRASH)
+        return self.verdict in BAD
 
     def __str__(self) -> str:
         return f"{self.verdict} by {self.distance:.2g}" if self.verdict == WRONG and self.distance else self.verdict
@@ -39,7 +37,7 @@ class Outcome:
 
 def worst(outcomes: Sequence[Outcome]) -> Outcome:
     """Of two wrong results, one that was not a number is the worse."""
-    return max(outcomes, key=lambda own: (_SEVERITY.index(own.verdict), own.distance is None, own.distance or 0))
+    return max(outcomes, key=lambda own: (BEST_TO_WORST.index(own.verdict), own.distance is None, own.distance or 0))
 
 
 @dataclass(frozen=True)
@@ -85,6 +83,8 @@ def cases_of(fault: Fault) -> list[Case]:
     versions = stack.detect()
     if "trl" in fault.affects and not (matches({"trl": ">=0.20"}, versions) or matches(fault.affects, versions)):
         return unavailable("needs TRL 0.20 or later")
+    if fault.reorders_rows and (newer := stack.newer_than_tested(versions)):
+        return unavailable(f"it stays off on {' and '.join(newer)}")
     try:
         cases = list(importlib.import_module(f"{registry.modules()[fault.id]}_probe").cases())
     except Exception as error:

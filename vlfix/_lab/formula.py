@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
-from vlfix._lab.case import Model, Tensor, relative_gap
+from vlfix._lab.case import relative_gap
 from vlfix._lab.families.parts import EOS, FIRST_WORD
 from vlfix._lab.models import build, gradients, noise
 from vlfix._lab.training import RecordingTrainer, logps_alone, reward_of
+from vlfix._seams.upstream import Module, Tensor
 
 Tokens = tuple[int, ...]
 
@@ -22,7 +23,7 @@ def _advantage(tokens: Tokens, batch: list[Tokens], args: Any) -> float:
     return float(rewards[group.index(tokens)] - rewards.mean()) / spread
 
 
-def _token_losses(trainer: RecordingTrainer, policy: Model, base: Model, tokens: Tokens) -> Tensor:
+def _token_losses(trainer: RecordingTrainer, policy: Module, base: Module, tokens: Tokens) -> Tensor:
     """The policy has not moved since its rollout, so every ratio is 1 and nothing is clipped."""
     args = trainer.args
     logps = logps_alone(trainer, policy, tokens, args.temperature)
@@ -37,7 +38,7 @@ def _counts(tokens: Tokens, args: Any) -> bool:
     return tokens[-1] == EOS or not args.mask_truncated_completions
 
 
-def first_step(trainer: RecordingTrainer, policy: Model, base: Model) -> Tensor:
+def first_step(trainer: RecordingTrainer, policy: Module, base: Module) -> Tensor:
     """The loss of one process's first optimizer step."""
     args, batches = trainer.args, trainer.micro_batches[: trainer.args.gradient_accumulation_steps]
     whole = {tokens[0]: tokens for tokens in trainer.rollout_logps}  # newer TRL cuts off masked columns
@@ -56,7 +57,7 @@ def first_step(trainer: RecordingTrainer, policy: Model, base: Model) -> Tensor:
     return torch.cat(rows).sum() / max(count * args.gradient_accumulation_steps / args.steps_per_generation, 1)
 
 
-def step_beside_formula(trainer: RecordingTrainer, make_twin: Callable[[], Model]) -> tuple[Tensor, Model]:
+def step_beside_formula(trainer: RecordingTrainer, make_twin: Callable[[], Module]) -> tuple[Tensor, Module]:
     """Runs the trainer, and returns the formula's loss with a model that holds its gradient.
 
     A twin has the trainer's weights. With a reference model, the policy is first moved away from it.

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 
 from vlfix._lab import families, outside
-from vlfix._lab.case import Batch, Model, Tensor
+from vlfix._lab.case import Batch
 from vlfix._lab.families.parts import FIRST_WORD, PAD
+from vlfix._seams.upstream import Module, Tensor
 
 
 class Hardware:
@@ -22,7 +23,7 @@ def noise(*shape: int, seed: int | str) -> Tensor:
     return (state.double() / 2**30 - 1).float().view(shape)
 
 
-def randomise_weights(model: Model) -> Model:
+def randomise_weights(model: Module) -> Module:
     """Default weights hide faults: attention is nearly uniform, and gates start shut."""
     for name, weight in model.named_parameters():
         draw = noise(*weight.shape, seed=name)
@@ -36,7 +37,7 @@ def randomise_weights(model: Model) -> Model:
     return model
 
 
-def build(family: str, attention: str | None = None) -> Model:
+def build(family: str, attention: str | None = None) -> Module:
     """A tiny model in training mode, with the same weights every time."""
     if family == outside.FAMILY:
         model = outside.SketchModel(outside.SketchConfig())
@@ -46,17 +47,17 @@ def build(family: str, attention: str | None = None) -> Model:
     return randomise_weights(model).to(Hardware.device).train()
 
 
-def placed(batch: Batch, model: Model) -> Batch:
+def placed(batch: Batch, model: Module) -> Batch:
     """A copy on the model's device: some releases write to their inputs."""
     device = next(model.parameters()).device
     return {name: value.to(device, copy=True) if torch.is_tensor(value) else value for name, value in batch.items()}
 
 
-def logits(model: Model, batch: Batch, **options: Any) -> Tensor:
+def logits(model: Module, batch: Batch, **options: Any) -> Tensor:
     return model(**placed({"use_cache": False} | batch | options, model)).logits
 
 
-def rollout(model: Model, batch: Batch, tokens: int = 4, **options: Any) -> tuple[Tensor, Tensor]:
+def rollout(model: Module, batch: Batch, tokens: int = 4, **options: Any) -> tuple[Tensor, Tensor]:
     """The greedy tokens, and the logits behind them."""
     settings = {"do_sample": False, "pad_token_id": PAD, "suppress_tokens": list(range(FIRST_WORD))}
     output = model.generate(
@@ -69,19 +70,19 @@ def rollout(model: Model, batch: Batch, tokens: int = 4, **options: Any) -> tupl
     return output.sequences[:, -tokens:], torch.stack(output.logits[:tokens], 1)
 
 
-def gradients(model: Model) -> Tensor:
+def gradients(model: Module) -> Tensor:
     trainable = [weight for weight in model.parameters() if weight.requires_grad]
     return torch.cat([(torch.zeros_like(p) if p.grad is None else p.grad).flatten().float() for p in trainable])
 
 
-def backward(model: Model, scores: Tensor) -> Tensor:
+def backward(model: Module, scores: Tensor) -> Tensor:
     """The gradient of a fixed mix of the scores."""
     model.zero_grad()
     (scores.float().log_softmax(-1) * noise(*scores.shape, seed="mix").to(scores.device)).sum().backward()
     return gradients(model)
 
 
-def enable_checkpointing(model: Model, reentrant: bool = False) -> None:
+def enable_checkpointing(model: Module, reentrant: bool = False) -> None:
     enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
     enable({"use_reentrant": reentrant})
 
@@ -90,18 +91,18 @@ def in_tower(name: str) -> bool:
     return not {"visual", "vision_model", "vision_tower"}.isdisjoint(name.split("."))
 
 
-def train_only(model: Model, towers: bool) -> Model:
+def train_only(model: Module, towers: bool) -> Module:
     """Like LoRA: weights inside the repeated layers train, and the embeddings before them do not."""
     for name, weight in model.named_parameters():
         weight.requires_grad_(any(part.isdigit() for part in name.split(".")) and (towers or not in_tower(name)))
     return model
 
 
-def as_if_with_adapters(model: Model) -> Model:
+def as_if_with_adapters(model: Module) -> Module:
     """transformers then hooks the embeddings by itself when checkpointing is switched on."""
     model._hf_peft_config_loaded = True
     return model
 
 
-def count_hooks(model: Model) -> int:
+def count_hooks(model: Module) -> int:
     return sum(len(module._forward_hooks) for module in model.modules())

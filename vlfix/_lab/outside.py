@@ -7,8 +7,8 @@ import transformers
 from transformers import GenerationMixin, PretrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from vlfix._lab.case import Tensor
 from vlfix._lab.families.parts import EOS, IMAGE, PAD, RELEASE, TILE, VOCABULARY, WIDTH
+from vlfix._seams.upstream import Tensor
 
 FAMILY = "outside"
 _CACHE = "cache" if hasattr(CausalLMOutputWithPast(), "cache") else "past_key_values"

@@ -4,13 +4,14 @@ import inspect
 
 import torch
 
-from vlfix._lab.case import Batch, Model, Tensor, gap
+from vlfix._lab.case import Batch, gap
 from vlfix._lab.families import M_ROPE
 from vlfix._lab.models import build, logits, placed, rollout
 from vlfix._lab.samples import Layout, padded, samples, two_prompts
+from vlfix._seams.upstream import Module, Tensor
 
 
-def rope_index_of(model: Model, batch: Batch) -> Tensor:
+def rope_index_of(model: Module, batch: Batch) -> Tensor:
     function = (model if hasattr(model, "get_rope_index") else model.model).get_rope_index
     names = inspect.signature(function).parameters
     return function(**placed({name: value for name, value in batch.items() if name in names}, model))[0]

@@ -8,12 +8,13 @@ from typing import Any
 
 from vlfix._engine import selection
 from vlfix._engine.report import in_force
-from vlfix._lab.case import Case, Tensor, case
+from vlfix._lab.case import Case, case
 from vlfix._lab.families import present
 from vlfix._lab.steps.alone import checked_reference
 from vlfix._lab.steps.judge import compare
 from vlfix._lab.steps.plan import Plan
 from vlfix._lab.steps.recorded import take_step
+from vlfix._seams.upstream import Tensor
 
 _PROMPTS = 2
 _SIZES = {"num_generations": 4, "per_device_train_batch_size": 4, "gradient_accumulation_steps": 2}

@@ -10,11 +10,12 @@ import torch
 import transformers
 from trl import GRPOTrainer
 
-from vlfix._lab.case import Tensor, relative_gap
+from vlfix._lab.case import relative_gap
 from vlfix._lab.families import processor
 from vlfix._lab.families.parts import FIRST_WORD
 from vlfix._lab.models import Hardware, build
 from vlfix._lab.training import arguments, dataset, lora, needing_a_kernel, reward_of, saved_model
+from vlfix._seams.upstream import Tensor
 
 
 def weights(model: Any) -> Tensor:

@@ -9,7 +9,7 @@ from typing import TypeAlias
 import torch
 
 from vlfix._lab import families
-from vlfix._lab.case import Batch, Tensor
+from vlfix._lab.case import Batch
 from vlfix._lab.families import M_ROPE, TILED, has_trait
 from vlfix._lab.families.parts import (
     CLOSE,
@@ -26,6 +26,7 @@ from vlfix._lab.families.parts import (
     VIDEO,
 )
 from vlfix._lab.models import noise
+from vlfix._seams.upstream import Tensor
 
 
 @dataclass(frozen=True)

@@ -16,10 +16,11 @@ from trl import GRPOConfig, GRPOTrainer
 
 from vlfix._engine.releases import matches
 from vlfix._engine.stack import detect
-from vlfix._lab.case import Model, Tensor, Unavailable, gap
+from vlfix._lab.case import Unavailable, gap
 from vlfix._lab.families import processor
 from vlfix._lab.families.parts import EOS, FIRST_WORD
 from vlfix._lab.models import Hardware, build, gradients, in_tower, logits, noise
+from vlfix._seams.upstream import Module, Tensor
 
 QUESTIONS = ("Why?", "Tell me all that you see.", "And this?", "Name one thing.")
 SIZES = ((16, 16), (24, 8), (16, 24), (8, 8))
@@ -73,7 +74,7 @@ def arguments(**own: Any) -> Any:
     return made
 
 
-def lora(model: Model, towers: bool) -> Any:
+def lora(model: Module, towers: bool) -> Any:
     import peft
 
     names = [name for name, _ in model.named_modules() if name.endswith(("q_proj", "v_proj", "qkv"))]
@@ -98,7 +99,7 @@ class _RecordGradients(transformers.TrainerCallback):
     def __init__(self) -> None:
         self.steps: list[Tensor] = []
 
-    def on_pre_optimizer_step(self, *_: Any, model: Model, **__: Any) -> None:
+    def on_pre_optimizer_step(self, *_: Any, model: Module, **__: Any) -> None:
         self.steps.append(gradients(model))
 
 
@@ -112,7 +113,7 @@ class RecordingTrainer(GRPOTrainer):
         *,
         adapters: str | None = None,
         scripted: bool = True,
-        model: Model = None,
+        model: Module = None,
         reward: Any = reward_of,
         stops: Sequence[int] = (),
         **settings: Any,
@@ -173,7 +174,7 @@ class RecordingTrainer(GRPOTrainer):
         return batch
 
     def _get_per_token_logps_and_entropies(
-        self, model: Model, ids: Tensor, mask: Tensor, *args: Any, **own: Any
+        self, model: Module, ids: Tensor, mask: Tensor, *args: Any, **own: Any
     ) -> Any:
         self._is_scoring = True
         try:
@@ -205,7 +206,7 @@ class RecordingTrainer(GRPOTrainer):
         return max(gap(source[tokens], right) for tokens, right in self.alone() for source in sources)
 
 
-def logps_alone(trainer: RecordingTrainer, model: Model, tokens: tuple[int, ...], temperature: float = 1) -> Tensor:
+def logps_alone(trainer: RecordingTrainer, model: Module, tokens: tuple[int, ...], temperature: float = 1) -> Tensor:
     row, prepare = trainer.train_dataset[(tokens[0] - FIRST_WORD) // 2], trainer.processing_class
     images = [row["image"]] if row.get("image") else row.get("images") or []
     content = [*[{"type": "image"}] * len(images), {"type": "text", "text": row["prompt"][0]["content"]}]

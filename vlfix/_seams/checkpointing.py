@@ -5,7 +5,7 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-from vlfix._seams.models import Module
+from vlfix._seams.upstream import Module
 
 FLAG = "gradient_checkpointing"
 FUNCTION = "_gradient_checkpointing_func"

@@ -1,10 +1,6 @@
-"""The order in which fixes edit a `forward`'s arguments, and what they may read while it is traced."""
+"""What a fix on a `forward` may read while that is traced."""
 
-from vlfix._seams.models import Tensor
-
-# Each may read what the earlier ones wrote. Embeddings come last, since they take the ids' place.
-MEDIA, CACHE, TOKEN_TYPES, STALE_OFFSETS, POSITIONS, PACK_POSITIONS, PACK_MASK, EMBEDDINGS = (-10, *range(10, 80, 10))
-SHARED_KEYS, LEFT_PADDING, ATTENTION_OUTPUTS = range(80, 110, 10)
+from vlfix._seams.upstream import Tensor
 
 
 def is_compiling() -> bool:

@@ -11,7 +11,9 @@ from typing import Any
 
 from vlfix._engine.call import Call
 from vlfix._engine.records import EachClass, Fix
-from vlfix._seams.models import Module, submodules
+from vlfix._seams import places
+from vlfix._seams.models import submodules
+from vlfix._seams.upstream import Module
 
 METHOD = "enable_input_require_grads"
 NAME = "make_inputs_require_grads"
@@ -50,6 +52,9 @@ def implicit_hooks(model: Module) -> dict[Module, dict[int, Any]]:
     return found
 
 
-def after_hooking(edit: Callable[[Call], Any], order: int) -> list[Fix]:
+def after_hooking(edit: Callable[[Call], Any], place: places.InputHooks) -> list[Fix]:
     """`edit` is an `around`, in which `implicit_hooks` knows the new hooks once the call has run."""
-    return [EachClass(METHOD, around=edit, order=order), EachClass(METHOD, around=_note_who_asked, order=100)]
+    return [
+        EachClass(METHOD, around=edit, place=place),
+        EachClass(METHOD, around=_note_who_asked, place=places.InputHooks.WHO_ASKED),
+    ]

@@ -1,13 +1,11 @@
 """What the patches need to know about a model class or call, on any release."""
 
 import inspect
-from typing import Any, TypeAlias
+from typing import Any
 
 from vlfix._engine.call import Call
 from vlfix._engine.wrappers import beneath_opaque_wrappers, stock_function
-
-Tensor: TypeAlias = Any
-Module: TypeAlias = Any
+from vlfix._seams.upstream import Module
 
 
 def takes(cls: type, method: str, *names: str) -> bool:
@@ -61,6 +59,10 @@ def beneath_peft(model: Module) -> Module:
 
 def is_fsdp(cls: type) -> bool:
     return any(base.__name__ in ("FullyShardedDataParallel", "FSDPModule") for base in cls.__mro__)
+
+
+def uses_fsdp(model: Module) -> bool:
+    return any(map(is_fsdp, {type(module) for module in model.modules()}))
 
 
 def class_of(module: Module) -> type:

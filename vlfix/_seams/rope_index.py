@@ -10,7 +10,8 @@ from typing import Any
 
 from vlfix._engine.call import Call
 from vlfix._engine.records import DECLINED
-from vlfix._seams.models import Module, Tensor, is_built_in, takes, token_id
+from vlfix._seams.models import is_built_in, takes, token_id
+from vlfix._seams.upstream import Module, Tensor
 
 TEXT, IMAGE, VIDEO = range(3)
 POSITION_MODELS = {"qwen2_vl.Qwen2VLForConditionalGeneration": "<4.52", "qwen2_vl.Qwen2VLModel": ">=4.52"}

@@ -2,17 +2,18 @@
 
 import contextlib
 import dataclasses
-import threading
-from collections.abc import Iterator
 from typing import Any
 
 from vlfix._engine.call import Call
 from vlfix._engine.records import Wrap
+from vlfix._seams import places
+from vlfix._seams.context import context
 from vlfix._seams.forward import is_compiling
-from vlfix._seams.generate import GENERATE, SHARING
-from vlfix._seams.models import Module, Tensor
-from vlfix._seams.trainers.adapters import GRPO, RLOO, AtTrainer
+from vlfix._seams.generate import GENERATE
+from vlfix._seams.trainers.binding import AtTrainer
 from vlfix._seams.trainers.rollout import FOLLOW_ROLLOUTS, rollout_by
+from vlfix._seams.trainers.specs import GRPO, RLOO
+from vlfix._seams.upstream import Module, Tensor
 
 RELEASES = {"transformers": ">=4.53", "trl": ">=0.20"}
 TRAINERS = (GRPO.name, RLOO.name)
@@ -34,26 +35,13 @@ class Scope:
     """The speed-ups that have found something to share."""
 
 
-class _Current(threading.local):
-    scope = Scope()
-
-
-_current = _Current()
-
-
 def current() -> Scope | None:
-    scope = None if is_compiling() else _current.scope
+    scope = None if is_compiling() else context.sharing
     return scope if scope and scope.trainer is not None and not scope.is_off else None
 
 
-@contextlib.contextmanager
-def within(**changes: Any) -> Iterator[None]:
-    outer = _current.scope
-    _current.scope = dataclasses.replace(outer, **changes)
-    try:
-        yield
-    finally:
-        _current.scope = outer
+def within(**changes: Any) -> contextlib.AbstractContextManager[None]:
+    return context.having(sharing=dataclasses.replace(context.sharing or Scope(), **changes))
 
 
 def _roll_out(call: Call) -> Any:
@@ -63,13 +51,8 @@ def _roll_out(call: Call) -> Any:
     with within(trainer=trainer):
         batch = call.run()
     rows = len(batch["completion_ids"])
-    places = torch.arange(rows, device=batch["completion_ids"].device) + rows * trainer.accelerator.process_index
-    return batch | {GROUP: places // trainer.num_generations} if trainer.model.training else batch
-
-
-def _reward(call: Call) -> Any:
-    with within(trainer=None):
-        return call.run()
+    numbers = torch.arange(rows, device=batch["completion_ids"].device) + rows * trainer.accelerator.process_index
+    return batch | {GROUP: numbers // trainer.num_generations} if trainer.model.training else batch
 
 
 def _generate(call: Call) -> Any:
@@ -92,10 +75,9 @@ def _score(call: Call) -> Any:
 
 FOLLOW = (
     *FOLLOW_ROLLOUTS,
-    AtTrainer("rollout", around=_roll_out, order=-99),
-    AtTrainer("rewards", around=_reward, order=-99),
-    AtTrainer("loss", around=_compute_loss, order=50, needs=("inputs",)),
-    AtTrainer("scoring", around=_score, order=50, needs=("model", "logits_to_keep")),
-    AtTrainer("hidden states", around=_score, order=50, needs=("unwrapped_model", "logits_to_keep")),
-    Wrap(GENERATE, around=_generate, order=SHARING),
+    AtTrainer("rollout", around=_roll_out, place=places.Rollout.SHARING),
+    AtTrainer("loss", around=_compute_loss, place=places.Loss.SHARING),
+    AtTrainer("scoring", around=_score, place=places.Scoring.SHARING),
+    AtTrainer("hidden states", around=_score, place=places.Scoring.SHARING),
+    Wrap(GENERATE, around=_generate, place=places.Generate.SHARING),
 )

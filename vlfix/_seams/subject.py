@@ -6,11 +6,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from vlfix._seams.models import Module, submodules
-from vlfix._seams.trainers.adapters import GRPO
+from vlfix._seams.models import beneath_peft, submodules
 from vlfix._seams.trainers.encoder import Encoder
+from vlfix._seams.trainers.parts import bare_model
 from vlfix._seams.trainers.redeeming import inputs_taken
 from vlfix._seams.trainers.samples import blank
+from vlfix._seams.trainers.specs import GRPO
+from vlfix._seams.upstream import Module, Trainer
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,11 @@ class Subject:
     tokenizer: Any = None
     """Only ever its own."""
     saved_config: Mapping[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, trainer: Trainer) -> "Subject":
+        processor = trainer.processing_class
+        return cls(beneath_peft(bare_model(trainer)), processor, getattr(processor, "tokenizer", processor))
 
     @functools.cached_property
     def classes(self) -> set[type]:

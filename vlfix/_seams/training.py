@@ -4,7 +4,8 @@ import functools
 from typing import Any
 
 from vlfix._seams.checkpointing import FUNCTION, is_flagged
-from vlfix._seams.models import Module, submodules
+from vlfix._seams.models import submodules
+from vlfix._seams.upstream import Module
 
 TRAINER = "transformers.trainer:Trainer"
 BEFORE_DISTRIBUTING = f"{TRAINER}._wrap_model"

@@ -11,9 +11,10 @@ from accelerate.utils import gather_object
 from vlfix._engine.call import Call
 from vlfix._lab.case import as_distance
 from vlfix._seams import sharing
-from vlfix._seams.models import Module, Tensor, has_dropout, token_id
-from vlfix._seams.trainers.adapters import bare_model
+from vlfix._seams.models import has_dropout, token_id
+from vlfix._seams.trainers.parts import bare_model
 from vlfix._seams.trainers.rollout import outside_the_rollout
+from vlfix._seams.upstream import Module, Tensor
 from vlfix._verify import own_sample
 from vlfix._verify.evidence import watching_patch_positions, watching_token_types
 from vlfix._verify.gradients import cut_off, distance, is_checkpointed, named, sampled_gradients, without_checkpointing

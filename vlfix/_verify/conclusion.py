@@ -9,25 +9,23 @@ from vlfix._engine.messages import is_first_rank, warn
 from vlfix._engine.records import Fault
 from vlfix._engine.report import Report
 from vlfix._engine.selection import status
-from vlfix._seams.models import Module, beneath_peft
 from vlfix._seams.subject import Subject
 from vlfix._seams.trainers.rollout import outside_the_rollout
 from vlfix._verify.state import same_randomness
 from vlfix._verify.verdicts import FAILED, WARNING, Verification, VerificationError, explain
 
 
-def _suspects(trainer: Any, policy: Module, report: Report) -> list[Fault]:
+def _suspects(trainer: Any, report: Report) -> list[Fault]:
     """The unpatched faults that can harm this model."""
-    processor, faults = trainer.processing_class, [fault for fault in registry.faults() if fault.kind != "speed-up"]
-    subject = Subject(beneath_peft(policy), processor, getattr(processor, "tokenizer", processor))
+    subject, faults = Subject.of(trainer), [fault for fault in registry.faults() if fault.kind != "speed-up"]
     unpatched = [fault for fault in faults if report[fault.id].state in ("skipped", "failed", "displaced")]
     with same_randomness(trainer.accelerator.device), outside_the_rollout():
         return [fault for fault in unpatched if can_harm(fault, subject, report.versions)]
 
 
-def conclude(verification: Verification, trainer: Any, policy: Module, on_failure: str) -> None:
+def conclude(verification: Verification, trainer: Any, on_failure: str) -> None:
     checks, report = verification.checks, status()
-    suspects = _suspects(trainer, policy, report)
+    suspects = _suspects(trainer, report)
     names, silent = [fault.id for fault in suspects], [fault for fault in suspects if fault.kind == "wrong"]
     verification.unpatched = [fault.id for fault in silent if meets_a_stock_run(fault, report.versions)]
     if is_first_rank():

@@ -4,9 +4,11 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from vlfix._seams.models import Module, Tensor, is_model, submodules
-from vlfix._seams.trainers.columns import first_medium, named_by_the_rewards
-from vlfix._seams.trainers.samples import sample_of
+from vlfix._seams.models import is_model, submodules
+from vlfix._seams.trainers.columns import named_by_the_rewards
+from vlfix._seams.trainers.samples import Sample, sample_of
+from vlfix._seams.trainers.unseen import unseen_in
+from vlfix._seams.upstream import Module, Tensor
 
 
 def on_the_placeholders(types: Tensor, is_image: Tensor) -> Tensor:
@@ -64,4 +66,4 @@ def unseen_columns(trainer: Any, rows: Sequence[Mapping[str, Any]]) -> list[str]
     if any(sample_of(row.get("prompt"), []).kinds for row in rows):
         return []
     excused = {"prompt", "image", "images", *named_by_the_rewards(trainer)}
-    return sorted({name for row in rows for name, cell in row.items() if name not in excused and first_medium(cell)})
+    return sorted({unseen.column for row in rows for unseen in unseen_in(row, Sample(), excused)})

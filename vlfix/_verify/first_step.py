@@ -11,9 +11,10 @@ from vlfix._engine import registry
 from vlfix._engine.call import Call
 from vlfix._engine.report import in_force
 from vlfix._engine.selection import status
-from vlfix._seams.models import Module, Tensor, submodules
-from vlfix._seams.trainers.adapters import uses_fsdp
+from vlfix._seams.models import submodules, uses_fsdp
+from vlfix._seams.trainers.parts import uses_liger
 from vlfix._seams.trainers.rows import images_of
+from vlfix._seams.upstream import Module, Tensor
 from vlfix._verify.checks import ROW, Checks, pad_id, run_one
 from vlfix._verify.conclusion import conclude
 from vlfix._verify.evidence import unseen_columns
@@ -186,10 +187,10 @@ class FirstStep:
     def _scoring_call(self, model: Module, batch: dict[str, Any]) -> tuple[Call, bool]:
         """With whether the loss takes its log-probs that way."""
         trainer, call = self.trainer, None
-        if not (getattr(trainer, "use_liger_loss", False) or getattr(trainer, "use_liger_kernel", False)):
+        if not uses_liger(trainer):
             call = call_of_the_loss(trainer, self.base, lambda: self._stock["compute_loss"](model, dict(batch)), model)
         return call or call_from_batch(trainer, self.base, batch, model), bool(call)
 
     def _conclude(self, own: dict[str, Check]) -> None:
         self.verification.checks, self._record = _of_all_ranks(own), RolloutRecord(1.0)
-        conclude(self.verification, self.trainer, _unwrapped(self.trainer.model), self.on_failure)
+        conclude(self.verification, self.trainer, self.on_failure)

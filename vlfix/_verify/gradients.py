@@ -9,7 +9,8 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from vlfix._seams.checkpointing import FLAG, FUNCTION, is_flagged, layers_behind
-from vlfix._seams.models import Module, Tensor, submodules
+from vlfix._seams.models import submodules
+from vlfix._seams.upstream import Module, Tensor
 from vlfix._verify.state import overridden
 
 _SAMPLED_VALUES = 4096

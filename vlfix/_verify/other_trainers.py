@@ -7,10 +7,11 @@ from typing import Any
 import torch
 
 from vlfix._engine.call import Call, Parameters
-from vlfix._seams.models import Module, Tensor
-from vlfix._seams.trainers.adapters import bare_model, uses_fsdp
-from vlfix._seams.trainers.rows import images_of
+from vlfix._seams.models import uses_fsdp
+from vlfix._seams.trainers.parts import bare_model
+from vlfix._seams.trainers.rows import images_of, rows_of
 from vlfix._seams.trainers.tickets import are_tickets
+from vlfix._seams.upstream import Module, Tensor
 from vlfix._verify.checks import ROW
 from vlfix._verify.first_step import FirstStep
 from vlfix._verify.own_sample import samples_of
@@ -64,8 +65,7 @@ class OnlineDpoStep(FirstStep):
     def _watch_the_step(self, model: Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         with contextlib.ExitStack() as self._sampling:
             if not self._is_done:
-                columns = {name: cells for name, cells in inputs.items() if isinstance(cells, list)}
-                rows = [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=False)]
+                rows = rows_of(inputs)
                 self._sampling.enter_context(self._recording(rows))
                 shown = [images_of({"image": row.get("image")}) for row in rows]
                 self._record.samples = 2 * samples_of(self.trainer, inputs["prompt"], shown)

@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 
-from vlfix._seams.models import Module, Tensor, beneath_peft, takes, token_id
-from vlfix._seams.trainers.adapters import bare_model
+from vlfix._seams.models import beneath_peft, takes, token_id
 from vlfix._seams.trainers.continuation import has_two_way_prefix
+from vlfix._seams.trainers.parts import bare_model
 from vlfix._seams.trainers.redeeming import inputs_taken
 from vlfix._seams.trainers.rows import images_of
 from vlfix._seams.trainers.samples import Sample, sample_of
+from vlfix._seams.upstream import Module, Tensor
 from vlfix._verify.state import overridden
 
 _MOST_TOKENS = 64

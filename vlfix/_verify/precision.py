@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from vlfix._seams.models import Module, Tensor
+from vlfix._seams.upstream import Module, Tensor
 
 # docs/verify.md gives the measured noise behind these.
 LOGP_TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.2}

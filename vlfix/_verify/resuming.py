@@ -8,7 +8,7 @@ from typing import Any
 import safetensors
 import torch
 
-from vlfix._seams.models import Module, Tensor
+from vlfix._seams.upstream import Module, Tensor
 from vlfix._verify.verdicts import NOT_CHECKED, Check, at_most
 
 _SAMPLED_WEIGHTS = 48

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from transformers import StoppingCriteriaList
 
-from vlfix._seams.models import Module, Tensor
 from vlfix._seams.trainers.samples import Sample
+from vlfix._seams.upstream import Module, Tensor
 from vlfix._verify.state import overridden
 
 

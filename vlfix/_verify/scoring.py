@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from vlfix._engine.call import Call, Parameters
-from vlfix._seams.models import Module, Tensor
 from vlfix._seams.trainers import tickets
-from vlfix._seams.trainers.adapters import GRPO
+from vlfix._seams.trainers.specs import GRPO
+from vlfix._seams.upstream import Module, Tensor
 from vlfix._verify.evidence import on_the_placeholders
 from vlfix._verify.rows import one_row
 from vlfix._verify.state import overridden
@@ -26,9 +26,8 @@ class _Seen(Exception):
 
 def _parameters(trainer: Any, base: type) -> Parameters:
     """The stock method's, since an override may rename them."""
-    return Parameters(
-        types.MethodType(getattr(base, GRPO.scoring_signature or SCORING, None) or getattr(base, SCORING), trainer)
-    )
+    spelt_out = next(method.signature_of for method in GRPO.methods if method.signature_of)
+    return Parameters(types.MethodType(getattr(base, spelt_out, None) or getattr(base, SCORING), trainer))
 
 
 def call_of_the_loss(trainer: Any, base: type, compute_loss: Callable[[], Any], model: Module) -> Call | None:

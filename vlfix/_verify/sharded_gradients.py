@@ -15,7 +15,8 @@ from torch.utils._pytree import tree_leaves
 
 from vlfix._lab.case import as_distance
 from vlfix._seams.checkpointing import layers_behind
-from vlfix._seams.models import Module, Tensor, submodules
+from vlfix._seams.models import submodules
+from vlfix._seams.upstream import Module, Tensor
 from vlfix._verify.gradients import affecting_the_logps, by_owner, is_checkpointed, named
 from vlfix._verify.verdicts import FAILED, NOT_CHECKED, Check, at_most
 

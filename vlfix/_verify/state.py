@@ -8,7 +8,8 @@ from typing import Any
 import numpy
 import torch
 
-from vlfix._seams.models import Module, dropout_rates, submodules
+from vlfix._seams.models import dropout_rates, submodules
+from vlfix._seams.upstream import Module
 
 
 @contextlib.contextmanager

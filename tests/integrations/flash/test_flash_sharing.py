@@ -6,7 +6,7 @@ import torch
 from stacks import needs
 
 import vlfix
-from vlfix._engine import asides
+from vlfix._engine import disabled
 from vlfix._lab.case import relative_gap
 from vlfix._lab.models import build
 from vlfix._lab.training import RecordingTrainer
@@ -20,4 +20,4 @@ def test_the_speed_ups_give_the_same_step(family):
         trainer = RecordingTrainer(family, model=build(family, "flash_attention_2"), gradient_checkpointing=True).run()
         return trainer.recorder.steps[0], torch.cat(list(trainer.rollout_logps.values()))
 
-    assert max(map(relative_gap, *map(step, (False, True)))) < 1e-5 and asides.reasons == {}
+    assert max(map(relative_gap, *map(step, (False, True)))) < 1e-5 and disabled.reasons == {}

@@ -16,6 +16,7 @@ from stacks import needs, slow_before_5
 pytest.importorskip("trl")
 
 from row_sets import as_a_dataset
+from vlfix.patches.images._unseen import unseen_in
 
 import vlfix
 from vlfix._lab.ranks import on_two_ranks
@@ -25,7 +26,6 @@ from vlfix._lab.steps.recorded import trainer_for
 from vlfix._lab.training import RecordingTrainer, dataset, picture, reward_of
 from vlfix._seams.trainers.rows import images_of, in_parts
 from vlfix._seams.trainers.samples import sample_of
-from vlfix.patches.images._unseen import unseen_in
 
 ONE, OTHER, CLIP = picture(0), picture(4), numpy.zeros((4, 16, 16, 3), "uint8")
 ONE.save(_file := io.BytesIO(), "PNG")

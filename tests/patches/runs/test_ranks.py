@@ -14,7 +14,7 @@ from ranks import IMAGE_COUNTS, assert_same_step, flat, trainer_for
 
 import vlfix
 from matrix import mixed_ranks
-from vlfix._engine import asides
+from vlfix._engine import disabled
 from vlfix._lab.ranks import on_two_ranks
 
 WRAPPINGS = ["ddp", "fsdp1", "fsdp2"] if has(torch=">=2.9") else ["ddp", "fsdp1"]
@@ -94,7 +94,7 @@ def test_ranks_with_speed_ups(wrapping):
     vlfix.apply(strict=True, speedups=True)
 
     def once_it_has_shared(trainer):
-        assert asides.reasons == {} and min(rows) == 1  # the folded batch is one row
+        assert disabled.reasons == {} and min(rows) == 1  # the folded batch is one row
         return whole_weights(trainer)
 
     def prepare(trainer):

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from stacks import affected, slow_before_5
 
 import vlfix
-from vlfix._engine import asides, registry
+from vlfix._engine import disabled, registry
 from vlfix._lab.case import relative_gap
 from vlfix._lab.families import present
 from vlfix._lab.families.parts import FIRST_WORD
@@ -75,7 +75,7 @@ def test_any_settings(family, reentrant, split, **settings):
 @pytest.mark.slow
 def test_every_loss_type(loss_type):
     assert work_saved("qwen2_5_vl", loss_type=loss_type) > 1.1
-    assert ("grouped-rows" in asides.reasons) is (loss_type == "bnpo")
+    assert ("grouped-rows" in disabled.reasons) is (loss_type == "bnpo")
 
 
 def with_dropout(trainer):

@@ -10,10 +10,10 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
-from vlfix._lab.case import Model, Tensor
 from vlfix._lab.shrinking.configs import BOS, EOS, PAD, small_settings
 from vlfix._lab.shrinking.hints import HINTS, Hints
 from vlfix._lab.shrinking.processors import processor_for
+from vlfix._seams.upstream import Module, Tensor
 
 _MOST_WEIGHTS = 20e6
 
@@ -27,7 +27,7 @@ def _normal(name: str, like: Tensor) -> Tensor:
     return torch.randn(like.shape, generator=torch.Generator().manual_seed(zlib.crc32(name.encode()))).to(like)
 
 
-def randomise(model: Model, only: str = "") -> Model:
+def randomise(model: Module, only: str = "") -> Module:
     """Default weights hide faults: attention is nearly uniform, and gates and adapters start shut."""
     for name, weight in [pair for pair in model.named_parameters() if only in pair[0]]:
         if weight.ndim > 1:
@@ -54,7 +54,7 @@ def _recipe(family: str) -> tuple[Any, Any]:
     return config, processor
 
 
-def tiny(family: str) -> tuple[Model, Any]:
+def tiny(family: str) -> tuple[Module, Any]:
     """A model in eval mode, with the same weights every time, and its processor."""
     config, processor = _recipe(family)
     with torch.random.fork_rng([]):

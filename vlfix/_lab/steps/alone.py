@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 
-from vlfix._lab.case import Batch, Model, Tensor, Unavailable, as_distance
+from vlfix._lab.case import Batch, Unavailable, as_distance
 from vlfix._lab.models import Hardware
 from vlfix._lab.shrinking import randomise
 from vlfix._lab.steps.plan import LONGEST, Plan, adapters, letters
+from vlfix._seams.upstream import Module, Tensor
 
 
 def _encoded(processor: Any, plan: Plan, row: int, draw: int) -> Batch:
@@ -29,7 +30,7 @@ def _encoded(processor: Any, plan: Plan, row: int, draw: int) -> Batch:
 class Reference:
     def __init__(self, plan: Plan) -> None:
         self.plan, (self.bare, self.processor) = plan, plan.build()
-        self.model: Model = self.bare.to(Hardware.device)
+        self.model: Module = self.bare.to(Hardware.device)
         if plan.is_lora:
             import peft
 

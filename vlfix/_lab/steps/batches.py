@@ -2,10 +2,11 @@
 
 import torch
 
-from vlfix._lab.case import Batch, Model, Tensor, gap
+from vlfix._lab.case import Batch, gap
 from vlfix._lab.models import enable_checkpointing, placed
 from vlfix._lab.steps.alone import Reference, checked_reference, gradient_gap
 from vlfix._lab.steps.plan import Plan
+from vlfix._seams.upstream import Module, Tensor
 
 
 def _prompts(reference: Reference, rows: list[int]) -> Batch:
@@ -17,7 +18,7 @@ def _prompts(reference: Reference, rows: list[int]) -> Batch:
     return placed(dict(batch), reference.bare)
 
 
-def _last_logits(model: Model, batch: Batch) -> Tensor:
+def _last_logits(model: Module, batch: Batch) -> Tensor:
     return model(**batch, use_cache=False).logits[:, -3:]
 
 

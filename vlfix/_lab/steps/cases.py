@@ -11,8 +11,8 @@ from vlfix._lab.steps.alone import Reference, checked_reference
 from vlfix._lab.steps.judge import compare
 from vlfix._lab.steps.plan import Plan
 from vlfix._lab.steps.recorded import Recorded, take_step
+from vlfix._lab.verdicts import CRASH, NOT_RUN, REFUSED, RIGHT, WRONG
 
-RIGHT, REFUSED, CRASH, WRONG, NOT_RUN = "right", "refused", "crash", "silently wrong", "not run"
 CASES: dict[str, dict[str, Any]] = {
     "one picture": {"rows": ["s", "s"], "has_one_question": True},
     "unequal pictures": {"rows": ["s", "w"], "is_reentrant": True},

@@ -9,8 +9,8 @@ import numpy
 import torch
 from PIL import Image
 
-from vlfix._lab.case import Model
 from vlfix._lab.shrinking import tiny
+from vlfix._seams.upstream import Module
 
 LONGEST = 5
 _QUESTIONS = ("Hi", "What is it?", "Count", "Say all that you see")
@@ -57,13 +57,13 @@ class Plan:
     has_one_question: bool = False
     settings: dict[str, Any] = field(default_factory=dict)
     """More arguments of the trainer's config."""
-    maker: Callable[[], tuple[Model, Any]] | None = None
+    maker: Callable[[], tuple[Module, Any]] | None = None
     """Gives a model and its processor, in place of the family's tiny ones."""
     spelling: Spelling = Spelling()
     subclass: Callable[[Any], Any] | None = None
     """Gets TRL's trainer class, and gives the one that takes the step."""
 
-    def build(self) -> tuple[Model, Any]:
+    def build(self) -> tuple[Module, Any]:
         return self.maker() if self.maker else tiny(self.family)
 
     def question(self, row: int) -> str:
@@ -81,7 +81,7 @@ class Plan:
         return parts
 
 
-def adapters(model: Model) -> Any:
+def adapters(model: Module) -> Any:
     """On linear layers inside the blocks of both the text model and the tower."""
     import peft
 

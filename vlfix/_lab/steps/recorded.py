@@ -14,13 +14,14 @@ import datasets
 import torch
 import transformers
 
-from vlfix._lab.case import Model, Tensor, Unavailable
+from vlfix._lab.case import Unavailable
 from vlfix._lab.models import Hardware
 from vlfix._lab.shrinking import randomise
 from vlfix._lab.shrinking.configs import EOS
 from vlfix._lab.shrinking.processors import with_tool_calls
 from vlfix._lab.steps.plan import LONGEST, Plan, adapters
 from vlfix._lab.training import needing_a_kernel
+from vlfix._seams.upstream import Module, Tensor
 
 
 @dataclass
@@ -78,7 +79,7 @@ def _classes(name: str) -> tuple[Any, Any]:
     raise Unavailable(f"this TRL has no {name}Trainer")
 
 
-def trainer_for(plan: Plan, model: Model, processor: Any, folder: str, **more: Any) -> Any:
+def trainer_for(plan: Plan, model: Module, processor: Any, folder: str, **more: Any) -> Any:
     cls, config = _classes(plan.trainer)
     fields = {each.name for each in dataclasses.fields(config)}
     draws = len(plan.rows) * (2 if plan.trainer in ("GRPO", "RLOO") else 1) // int(os.environ.get("WORLD_SIZE", 1))
@@ -120,7 +121,7 @@ def trainer_for(plan: Plan, model: Model, processor: Any, folder: str, **more: A
 class _Recorder(transformers.TrainerCallback):
     """It only looks on, and steers the rollout. The stock methods do the work."""
 
-    def __init__(self, plan: Plan, trainer: Any, model: Model) -> None:
+    def __init__(self, plan: Plan, trainer: Any, model: Module) -> None:
         self.seen, self._plan, self._model, self._steps = Recorded(), plan, model, []  # type: ignore[var-annotated]
         self._tokenizer, self._rank = trainer.processing_class.tokenizer, trainer.accelerator.process_index
         is_dpo = plan.trainer == "OnlineDPO"
@@ -169,7 +170,7 @@ class _Recorder(transformers.TrainerCallback):
                 self.seen.reference[draw] = batch["ref_per_token_logps"][place, : len(self._script(draw))]
         return batch
 
-    def _scoring(self, stock: Any, model: Model, *args: Any, **kwargs: Any) -> Any:
+    def _scoring(self, stock: Any, model: Module, *args: Any, **kwargs: Any) -> Any:
         result = stock(model, *args, **kwargs)
         if not torch.is_grad_enabled():
             return result
@@ -183,7 +184,7 @@ class _Recorder(transformers.TrainerCallback):
             self.seen.loss[draw] = own[: len(self._script(draw))]
         return result
 
-    def on_pre_optimizer_step(self, *_: Any, model: Model, **__: Any) -> None:
+    def on_pre_optimizer_step(self, *_: Any, model: Module, **__: Any) -> None:
         functions = [vars(part).get("_gradient_checkpointing_func") for part in model.modules()]
         self.seen.was_reentrant = any(getattr(each, "keywords", {}).get("use_reentrant") for each in functions)
         self.seen.gradient = {name: w.grad.clone() for name, w in model.named_parameters() if w.grad is not None}

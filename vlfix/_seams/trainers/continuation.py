@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from vlfix._seams.models import Tensor, takes, token_id
+from vlfix._seams.models import takes, token_id
+from vlfix._seams.upstream import Tensor
 
 
 def has_two_way_prefix(processor: Any) -> bool:

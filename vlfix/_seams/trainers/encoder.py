@@ -14,10 +14,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from vlfix._engine.stack import is_loaded_within
-from vlfix._seams.models import Tensor
-from vlfix._seams.trainers.adapters import state_of
 from vlfix._seams.trainers.rollout import outside_the_rollout
 from vlfix._seams.trainers.samples import Sample, blank, showing, source_of
+from vlfix._seams.trainers.state import state_of
+from vlfix._seams.upstream import Tensor
 
 _NOT_PASSED_ON = ("attention_mask", "labels")
 
@@ -143,7 +143,7 @@ class Encoder:
 
 
 def encoder_of(trainer: Any) -> Encoder:
-    notes = state_of(trainer).notes
-    if "encoder" not in notes or notes["encoder"].processor is not trainer.processing_class:
-        notes["encoder"] = Encoder(trainer.processing_class)
-    return notes["encoder"]
+    state = state_of(trainer)
+    if state.encoder is None or state.encoder.processor is not trainer.processing_class:
+        state.encoder = Encoder(trainer.processing_class)
+    return state.encoder

@@ -6,10 +6,11 @@ from typing import Any
 
 from vlfix._engine.call import Call
 from vlfix._engine.stack import is_loaded_within
+from vlfix._seams import places
 from vlfix._seams.trainers import tickets
 from vlfix._seams.trainers.encoder import encoder_of
 from vlfix._seams.trainers.encodings import is_rectangular, token_fields
-from vlfix._seams.trainers.rollout import OWN_ROUTE, Rollout, at_processor
+from vlfix._seams.trainers.rollout import Rollout, at_processor
 from vlfix._seams.trainers.rows import in_parts
 from vlfix._seams.trainers.samples import Sample
 
@@ -41,7 +42,7 @@ def _is_the_trainers_call(rollout: Rollout) -> bool:
 
 
 def is_ours(rollout: Rollout) -> bool:
-    return rollout.has_own_route and _is_the_trainers_call(rollout)
+    return rollout.takes_media_route and _is_the_trainers_call(rollout)
 
 
 def _adopt(rollout: Rollout, samples: Sequence[Sample]) -> None:
@@ -65,12 +66,12 @@ def _stock_output(rollout: Rollout, call: Call, rows: int) -> Any:
     except Exception:  # stock ends here. If the rows themselves are at fault, vlfix's route raises the same error
         output = None
     rollout.is_carried = is_carried
-    rollout.has_own_route = output is None or not (is_carried and is_carried(output))
+    rollout.takes_media_route = output is None or not (is_carried and is_carried(output))
     return output
 
 
 def _is_in_doubt(rollout: Rollout) -> bool:
-    return bool(rollout.is_carried) and not rollout.has_own_route and _is_the_trainers_call(rollout)
+    return bool(rollout.is_carried) and not rollout.takes_media_route and _is_the_trainers_call(rollout)
 
 
 def _ids_and_tickets(rollout: Rollout, call: Call, samples: Sequence[Sample]) -> Any:
@@ -105,7 +106,9 @@ def _ids_from_the_template(rollout: Rollout, call: Call) -> Any:
     _adopt(rollout, samples)
     output = _stock_output(rollout, call, len(samples)) if _is_in_doubt(rollout) else None
     # TRL hands `generate` all inputs, uncut. Where only the loss needs tickets, a second encoding is spared.
-    if not rollout.has_own_route or (output and is_rectangular(output) and not getattr(rollout.trainer, "tools", None)):
+    if not rollout.takes_media_route or (
+        output and is_rectangular(output) and not getattr(rollout.trainer, "tools", None)
+    ):
         return output
     return _ids_and_tickets(rollout, call, samples)
 
@@ -146,6 +149,6 @@ def _ids_from_the_processor(rollout: Rollout, call: Call) -> Any:
 
 
 ISSUE_TICKETS = (
-    *at_processor("apply_chat_template", _ids_from_the_template, OWN_ROUTE),
-    *at_processor("__call__", _ids_from_the_processor, OWN_ROUTE),
+    *at_processor("apply_chat_template", _ids_from_the_template, places.Processor.TICKETS),
+    *at_processor("__call__", _ids_from_the_processor, places.Processor.TICKETS),
 )

@@ -3,7 +3,7 @@
 from typing import Any
 
 from vlfix._seams.models import submodules, takes, token_id
-from vlfix._seams.trainers.adapters import bare_model
+from vlfix._seams.trainers.parts import bare_model
 
 
 def markers_of(trainer: Any) -> list[int]:

@@ -4,11 +4,14 @@ import itertools
 from typing import Any
 
 from vlfix._engine.call import Call
-from vlfix._seams.trainers.adapters import AtTrainer, InOverrides, sees_images, state_of
+from vlfix._seams import places
+from vlfix._seams.trainers.binding import AtTrainer, InOverrides
+from vlfix._seams.trainers.parts import sees_images
+from vlfix._seams.trainers.ranks import from_all_ranks
 from vlfix._seams.trainers.rollout import FOLLOW_ROLLOUTS, Rollout, current_rollout
 from vlfix._seams.trainers.rows import images_of
 from vlfix._seams.trainers.samples import sample_of
-from vlfix._seams.trainers.stopping import from_all_ranks
+from vlfix._seams.trainers.state import state_of
 
 
 def share_kinds(rollout: Rollout) -> None:
@@ -59,7 +62,7 @@ def _follow_the_rows(call: Call, result: Any) -> Any:
 
 PLAN = (
     *FOLLOW_ROLLOUTS,
-    AtTrainer("planning", around=_note_the_samples, order=-90),
-    InOverrides("planning", after=_follow_the_rows, only_on={"trl": ">=0.24"}),
+    AtTrainer("planning", around=_note_the_samples, place=places.Rollout.SAMPLES),
+    InOverrides("planning", after=_follow_the_rows, place=places.Rollout.SAMPLES, only_on={"trl": ">=0.24"}),
 )
 """Fills in `Rollout.samples` and `TrainerState.kinds`."""

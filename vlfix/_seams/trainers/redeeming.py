@@ -8,12 +8,14 @@ from typing import Any
 from vlfix._engine.call import Call
 from vlfix._engine.records import EachClass, Wrap
 from vlfix._engine.wrappers import beneath_opaque_wrappers
-from vlfix._seams.forward import MEDIA, is_compiling
-from vlfix._seams.generate import GENERATE, OWN_MEDIA
-from vlfix._seams.models import Module, Tensor, is_built_in, is_model, submodules, takes
+from vlfix._seams import places
+from vlfix._seams.forward import is_compiling
+from vlfix._seams.generate import GENERATE
+from vlfix._seams.models import is_built_in, is_model, submodules, takes
 from vlfix._seams.trainers.continuation import along_the_batch
 from vlfix._seams.trainers.samples import Sample
 from vlfix._seams.trainers.tickets import are_tickets, encoding_of, stubs_of
+from vlfix._seams.upstream import Module, Tensor
 
 OURS = "_vlfix_from_the_processor"
 """An attribute of the token types that stand in for the trainer's."""
@@ -98,7 +100,7 @@ REDEEM = (
         where=takes_media,
         expects={"llava.LlavaForConditionalGeneration": ">=4.45"},
         prepare=redeem,
-        order=MEDIA,
+        place=places.Forward.TICKETS,
     ),
-    Wrap(GENERATE, prepare=redeem, order=OWN_MEDIA),
+    Wrap(GENERATE, prepare=redeem, place=places.Generate.TICKETS),
 )

@@ -1,25 +1,30 @@
 """The calls that a trainer makes to its processor and its policy during a rollout.
 
-The fixes sit on those objects' classes, and act only on this thread's rollout. The trainer keeps its real objects, and
-a reward function that shares them is left alone.
+The fixes sit on those objects' classes, and act only on the rollout in this thread's `context`.
 """
 
 import contextlib
-import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vlfix._engine.call import Call
 from vlfix._engine.records import EachClass, Fix, Wrap
+from vlfix._seams import places
+from vlfix._seams.context import context
 from vlfix._seams.generate import GENERATE
-from vlfix._seams.models import Module, submodules
-from vlfix._seams.trainers.adapters import AtTrainer, sees_images, state_of
+from vlfix._seams.models import submodules
+from vlfix._seams.trainers.binding import AtTrainer
+from vlfix._seams.trainers.parts import sees_images
 from vlfix._seams.trainers.rows import has_image_column, rows_of
 from vlfix._seams.trainers.samples import Sample
+from vlfix._seams.trainers.state import state_of
+from vlfix._seams.upstream import Module
 
-# `around` on the processor, from the outside in.
-OWN_ROUTE, TRUNCATION, TEXT_ONLY_ROWS, NO_PADDING, PADDING = range(5)
+if TYPE_CHECKING:
+    from vlfix._seams.trainers.image_log import ImageLog
+    from vlfix._seams.trainers.tickets import Stub
 
 
 @dataclass
@@ -31,7 +36,7 @@ class Rollout:
     kinds: frozenset[str] = frozenset()
     """The kinds of media that any rank has in this rollout."""
     is_sampled: bool = False
-    has_own_route: bool = False
+    takes_media_route: bool = False
     is_carried: Callable[[Mapping[str, Any]], bool] | None = None
     """Set where only the processor's output for these very rows can tell whether TRL's route will carry it."""
     has_tickets_for_the_loss: bool = False
@@ -45,31 +50,16 @@ class Rollout:
     """While `generate` runs with some: how many rows are real, and the columns of padding that they gained."""
     samples_by_ids: dict[tuple[tuple[int, ...], tuple[int, ...]], list[Sample]] = field(default_factory=dict)
     """The sample behind each prompt and completion that has been sampled."""
-    stubs: dict[Sample, Any] = field(default_factory=dict)
+    stubs: "dict[Sample, Stub]" = field(default_factory=dict)
+    image_log: "ImageLog | None" = None
     stop_tokens: Sequence[int] = ()
     """Those at which `generate` may end a row, for as long as a fix is there to end its completion too."""
     sampled_rows: list[list[int]] | None = None
     """While the trainer's sampling method runs: the new tokens of each row that `generate` has returned."""
 
 
-class _Current(threading.local):
-    rollout: Rollout | None = None
-
-
-_current = _Current()
-
-
-@contextlib.contextmanager
-def _within(rollout: Rollout | None) -> Iterator[None]:
-    outer, _current.rollout = _current.rollout, rollout
-    try:
-        yield
-    finally:
-        _current.rollout = outer
-
-
 def outside_the_rollout() -> contextlib.AbstractContextManager[None]:
-    return _within(None)
+    return context.having(rollout=None)
 
 
 def _enter(call: Call) -> Any:
@@ -77,55 +67,58 @@ def _enter(call: Call) -> Any:
     if isinstance(rows, Mapping):
         rows = rows_of({name: cells for name, cells in rows.items() if name != "images"})  # online DPO ignores it
     state_of(call.instance).has_image_column = any(map(has_image_column, rows))
-    with _within(Rollout(call.instance, rows)):
+    with context.having(rollout=Rollout(call.instance, rows)):
         return call.run()
 
 
 def _leave(call: Call) -> Any:
-    with outside_the_rollout():
+    with context.having(rollout=None, sharing=None):
         return call.run()
 
 
+_WAYS_TO_SAMPLE = ("use_vllm", "rollout_func", "tools", "environments", "chat_template_kwargs")
 FOLLOW_ROLLOUTS = (
-    AtTrainer("rollout", around=_enter, order=-100, needs=("inputs",)),
-    AtTrainer("pairs", around=_enter, order=-100, needs=("inputs",)),
-    AtTrainer("rewards", around=_leave, order=-100),
+    AtTrainer("rollout", around=_enter, place=places.Rollout.CONTEXT, reads=_WAYS_TO_SAMPLE),
+    AtTrainer("pairs", around=_enter, place=places.Rollout.CONTEXT, reads=_WAYS_TO_SAMPLE),
+    AtTrainer("rewards", around=_leave, place=places.Rewards.CONTEXT),
 )
 
 
 def current_rollout(trainer: Any) -> Rollout | None:
     """It needs `FOLLOW_ROLLOUTS`."""
-    return _current.rollout if _current.rollout and _current.rollout.trainer is trainer else None
+    return context.rollout if context.rollout and context.rollout.trainer is trainer else None
 
 
 def rollout_through_vllm() -> Rollout | None:
     """This thread's rollout, if vLLM samples it and its processor takes pictures. It needs `FOLLOW_ROLLOUTS`."""
-    rollout = _current.rollout
+    rollout = context.rollout
     return rollout if rollout and getattr(rollout.trainer, "use_vllm", False) and sees_images(rollout.trainer) else None
 
 
 def rollout_by(model: Module) -> Rollout | None:
     """The rollout that this model samples for. It needs `FOLLOW_ROLLOUTS`."""
-    rollout = _current.rollout
+    rollout = context.rollout
     return rollout if rollout and any(model is part for part in submodules(rollout.trainer.model)) else None
 
 
-def at_sampling(edit: Callable[[Rollout, Call], None], order: int) -> list[Fix]:
+def at_sampling(edit: Callable[[Rollout, Call], None], place: places.Generate) -> list[Fix]:
     """`edit` prepares the policy's `generate()`, when that is given a generation config."""
 
+    @functools.wraps(edit)
     def prepare(call: Call) -> None:
         if call.get("generation_config") is not None and (rollout := rollout_by(call.instance)):
             edit(rollout, call)
 
-    paged = EachClass("generate_batch", prepare=prepare, order=order)
-    return [*FOLLOW_ROLLOUTS, Wrap(GENERATE, prepare=prepare, order=order, needs=("generation_config",)), paged]
+    paged = EachClass("generate_batch", prepare=prepare, place=place)
+    return [*FOLLOW_ROLLOUTS, Wrap(GENERATE, prepare=prepare, place=place, needs=("generation_config",)), paged]
 
 
-def at_processor(method: str, edit: Callable[[Rollout, Call], Any], order: int) -> list[Fix]:
+def at_processor(method: str, edit: Callable[[Rollout, Call], Any], place: places.Processor) -> list[Fix]:
     """`edit` runs round that method of the trainer's own processor, if that takes images."""
 
+    @functools.wraps(edit)
     def around(call: Call) -> Any:
-        rollout = _current.rollout
+        rollout = context.rollout
         if not rollout or call.instance is not rollout.trainer.processing_class or not sees_images(rollout.trainer):
             return call.run()
         if "conversation" in call.kwargs and len(call.args) == 1:  # Qwen3-Omni's processor has another name for it
@@ -134,4 +127,4 @@ def at_processor(method: str, edit: Callable[[Rollout, Call], Any], order: int) 
         return call.run() if is_super_call else edit(rollout, call)
 
     base = "transformers.processing_utils:ProcessorMixin"
-    return [*FOLLOW_ROLLOUTS, EachClass(method, target=base, around=around, order=order)]
+    return [*FOLLOW_ROLLOUTS, EachClass(method, target=base, around=around, place=place)]

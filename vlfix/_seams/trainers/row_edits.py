@@ -1,22 +1,24 @@
 """Lets a fix change a rollout's rows for the model. The dataset and the rewards keep the cells as they were written."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from vlfix._engine.call import Call
 from vlfix._engine.records import Fix
-from vlfix._seams.trainers.adapters import AtTrainer, state_of
+from vlfix._seams import places
+from vlfix._seams.trainers.binding import AtTrainer
 from vlfix._seams.trainers.rows import Row, rows_of
+from vlfix._seams.trainers.state import state_of
 
 Edit = Callable[[Any, Sequence[Row]], Sequence[Row]]
 """Gets the trainer and its rows, and returns the cells to replace in each row, or nothing."""
-INLINE_IMAGES, IMAGE_LOADING, EMPTY_CELLS = range(-3, 0)
-_AS_WRITTEN = "cells as written"
+
 _ABSENT = object()
 
 
 def _forget_earlier_rows(call: Call) -> None:
-    state_of(call.instance).notes.pop(_AS_WRITTEN, None)
+    state_of(call.instance).cells_as_written = []
 
 
 def _replace_cells(call: Call, edit: Edit) -> None:
@@ -24,7 +26,8 @@ def _replace_cells(call: Call, edit: Edit) -> None:
     rows = rows_of(inputs)
     if not any(changes := edit(call.instance, rows)):
         return
-    written = state_of(call.instance).notes.setdefault(_AS_WRITTEN, [{} for _ in rows])
+    state = state_of(call.instance)
+    written = state.cells_as_written = state.cells_as_written or [{} for _ in rows]
     for cells, row, changed in zip(written, rows, changes, strict=True):
         cells |= {name: row.get(name, _ABSENT) for name in changed.keys() - cells.keys() - {"prompt"}}
     edited = [{**row, **changed} for row, changed in zip(rows, changes, strict=True)]
@@ -35,7 +38,8 @@ def _replace_cells(call: Call, edit: Edit) -> None:
 
 
 def _restore_cells(call: Call) -> None:
-    written = state_of(call.instance).notes.pop(_AS_WRITTEN, ())
+    state = state_of(call.instance)
+    written, state.cells_as_written = state.cells_as_written, []
     if call.accepts("inputs") and len(rows := call.get("inputs")) == len(written):
         rows = [row | cells for row, cells in zip(rows, written, strict=True)]
         call.set("inputs", [{name: cell for name, cell in row.items() if cell is not _ABSENT} for row in rows])
@@ -47,13 +51,13 @@ def _restore_cells(call: Call) -> None:
             call.kwargs[name] = column
 
 
-def edit_rows(edit: Edit, order: int) -> list[Fix]:
+def edit_rows(edit: Edit, place: places.Rollout) -> list[Fix]:
+    @functools.wraps(edit)
     def prepare(call: Call) -> None:
         _replace_cells(call, edit)
 
-    options: dict[str, Any] = {"check": _forget_earlier_rows, "prepare": prepare, "order": order, "needs": ("inputs",)}
     return [
-        AtTrainer("rollout", **options),
-        AtTrainer("pairs", **options),
-        AtTrainer("rewards", prepare=_restore_cells),
+        AtTrainer("rollout", check=_forget_earlier_rows, prepare=prepare, place=place),
+        AtTrainer("pairs", check=_forget_earlier_rows, prepare=prepare, place=place),
+        AtTrainer("rewards", prepare=_restore_cells, place=places.Rewards.CELLS_AS_WRITTEN),
     ]

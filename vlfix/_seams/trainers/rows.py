@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from vlfix._engine.call import Call
-from vlfix._seams.trainers.adapters import AtTrainer, state_of
+from vlfix._seams.trainers.binding import AtTrainer
+from vlfix._seams.trainers.state import state_of
 
 Row = Mapping[str, Any]
 _ROWS_READ_AHEAD = 256
@@ -51,11 +52,11 @@ def _summary(rows: Sequence[Mapping[str, Any]]) -> list[Any]:
 
 def _note_the_loaded_rows(call: Call) -> None:
     state, rows = state_of(call.instance), next(reversed(call.by_name().values()))  # its name differs by release
-    if "rows as loaded" not in state.notes and isinstance(rows, list):
-        state.notes["rows as loaded"] = _summary(rows)
+    if state.rows_as_loaded is None and isinstance(rows, list):
+        state.rows_as_loaded = _summary(rows)
 
 
-READ_AHEAD = AtTrainer("batches", check=_note_the_loaded_rows, order=-100, only_on={"trl": ">=0.20"})
+READ_AHEAD = AtTrainer("batches", check=_note_the_loaded_rows, only_on={"trl": ">=0.20"})
 """What `opening_rows` needs."""
 
 
@@ -70,6 +71,6 @@ def opening_rows(trainer: Any, first_batch: Sequence[Mapping[str, Any]]) -> list
         return []
     if not getattr(trainer.data_collator, "__module__", "").startswith("trl."):
         return []
-    if state_of(trainer).notes.get("rows as loaded") != _summary(first_batch):
+    if state_of(trainer).rows_as_loaded != _summary(first_batch):
         return []
     return [dataset[index] for index in range(min(len(dataset), _ROWS_READ_AHEAD))]

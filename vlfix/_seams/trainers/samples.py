@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from vlfix._seams.models import Tensor
 from vlfix._seams.trainers.rows import in_parts, is_a_conversation
+from vlfix._seams.upstream import Tensor
 
 KINDS = ("image", "video", "audio")
 IMAGE_SOURCES = ("image", "url", "path", "base64", "image_url")

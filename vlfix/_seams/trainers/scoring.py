@@ -9,15 +9,12 @@ from typing import Any
 
 from vlfix._engine.call import Call
 from vlfix._engine.records import DECLINED, Fix
-from vlfix._seams.trainers.adapters import AtTrainer
+from vlfix._seams.trainers.binding import AtTrainer
 from vlfix._seams.trainers.pixels import PER_IMAGE, WITH_PIXELS, entries_by_row
-
-# `split`: any of them gives the same chunks. `around`, from the outside in.
-BY_OWNER, WITHOUT_TOWER, WITH_BLANK_ROW, WITH_BALANCING_LOSS = range(4)
 
 
 def at_scoring(**fix: Any) -> Fix:
-    return AtTrainer("scoring", needs=("input_ids", "batch_size", "pixel_values", "num_images"), **fix)
+    return AtTrainer("scoring", needs=("batch_size", "pixel_values", "num_images"), **fix)
 
 
 def _chunk(call: Call, owned: Mapping[str, list[int]], start: int, end: int) -> Call:

@@ -9,9 +9,9 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from vlfix._seams.models import Tensor
 from vlfix._seams.trainers.encoder import Encoded, Encoder
 from vlfix._seams.trainers.samples import Sample
+from vlfix._seams.upstream import Tensor
 
 # No image has this shape. It has a height and a width, so that an edit of a region touches it.
 _SHAPE = (17, 19)

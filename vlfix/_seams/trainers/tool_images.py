@@ -7,7 +7,7 @@ from typing import Any
 
 from vlfix._engine.call import Call
 from vlfix._seams.trainers import tickets
-from vlfix._seams.trainers.adapters import AtTrainer
+from vlfix._seams.trainers.binding import AtTrainer
 from vlfix._seams.trainers.encoder import encoder_of
 from vlfix._seams.trainers.issuing import is_ours, issue
 from vlfix._seams.trainers.planning import share_kinds
@@ -35,7 +35,7 @@ def _after_a_tool(call: Call) -> None:
     rollout, fields = current_rollout(call.instance), call.get("multimodal_fields")
     if not rollout or not rollout.samples:
         return
-    rollout.has_own_route |= rollout.needs_route_for_tools and _has_a_tools_image(rollout, call)
+    rollout.takes_media_route |= rollout.needs_route_for_tools and _has_a_tools_image(rollout, call)
     if not is_ours(rollout) or not fields or tickets.are_tickets(fields.get("pixel_values")):
         return
     if not getattr(call.instance, "tools", None):  # this is the processor's own output, which `generate` can take
@@ -51,12 +51,12 @@ def _after_a_tool(call: Call) -> None:
 def _note_tool_pictures(call: Call, result: Any) -> Any:
     if (rollout := current_rollout(call.instance)) and rollout.samples:
         rollout.samples = [_with_pictures(*pair) for pair in zip(rollout.samples, result[-1], strict=True)]
-        rollout.has_own_route |= rollout.needs_route_for_tools and any(result[-1])
+        rollout.takes_media_route |= rollout.needs_route_for_tools and any(result[-1])
         share_kinds(rollout)
     return result
 
 
 FOLLOW_TOOLS = (
-    AtTrainer("turn", prepare=_after_a_tool, needs=("prompt_ids", "multimodal_fields", "images")),
+    AtTrainer("turn", prepare=_after_a_tool),
     AtTrainer("tools", after=_note_tool_pictures),
 )

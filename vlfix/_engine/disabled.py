@@ -5,7 +5,7 @@ from vlfix._engine.messages import announce
 reasons: dict[str, list[str]] = {}
 
 
-def stand_aside(fault_id: str, reason: str) -> None:
+def disable(fault_id: str, reason: str) -> None:
     if reason not in reasons.setdefault(fault_id, []):
         reasons[fault_id].append(reason)
-        announce(f"{fault_id} stands aside: {reason}")
+        announce(f"{fault_id} is disabled here: {reason}")

@@ -1,4 +1,4 @@
-"""Stops a run on every rank at once, for a cause that only some ranks' rows show."""
+"""Shares what only some ranks' rows show, and stops a run on all ranks at once."""
 
 from collections.abc import Sequence
 from typing import Any, TypeVar

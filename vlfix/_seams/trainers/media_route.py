@@ -4,20 +4,24 @@ TRL encodes a batch twice, keeps a fixed list of the tensors, and slices them by
 only ids and `tickets`. A fault says when that is needed; every batch that stock gets right keeps its real pixels.
 """
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from vlfix._engine.call import Call
 from vlfix._engine.records import Fix
+from vlfix._seams import places
 from vlfix._seams.models import token_id
 from vlfix._seams.trainers import tickets
-from vlfix._seams.trainers.adapters import AtTrainer, InOverrides, bare_model, names_in_the_rollout, state_of
+from vlfix._seams.trainers.binding import AtTrainer, InOverrides
 from vlfix._seams.trainers.issuing import ISSUE_TICKETS, issue, stub_of
+from vlfix._seams.trainers.parts import bare_model, names_in_the_rollout
 from vlfix._seams.trainers.pixels import MEDIA_KEYS
 from vlfix._seams.trainers.planning import PLAN
 from vlfix._seams.trainers.redeeming import REDEEM
 from vlfix._seams.trainers.rollout import Rollout, current_rollout
 from vlfix._seams.trainers.samples import KINDS, Sample
+from vlfix._seams.trainers.state import state_of
 from vlfix._seams.trainers.tool_images import FOLLOW_TOOLS
 
 
@@ -46,8 +50,8 @@ def _needs_tickets(rollout: Rollout, inputs: Mapping[str, Any]) -> bool:
     """TRL counts tiles with the image processor's defaults, which the processor may have overridden."""
     tiles, pixels = inputs.get("num_tiles"), inputs.get("pixel_values")
     if rollout.samples and tiles is not None and pixels is not None and sum(tiles) != len(pixels):
-        rollout.has_own_route = True
-    return rollout.has_own_route
+        rollout.takes_media_route = True
+    return rollout.takes_media_route
 
 
 def _is_trls_own_pass(rollout: Rollout, call: Call) -> bool:
@@ -84,7 +88,7 @@ def _check_arrival(call: Call) -> Any:
 def _copy_before_the_rewards(call: Call) -> Any:
     """Stock has encoded the images by now, so what a reward does to them must not reach the loss."""
     result = call.run()
-    if (rollout := current_rollout(call.instance)) and rollout.has_own_route:
+    if (rollout := current_rollout(call.instance)) and rollout.takes_media_route:
         for sample in rollout.samples:
             stub_of(rollout, sample)
     return result
@@ -100,7 +104,7 @@ def _hand_over(call: Call) -> Any:
         for stub in rollout.stubs.values():  # the loss gets the rows in other chunks
             stub.encoding = None
         # For a batch that is rebuilt outside torch. An evaluation may come before the last step that trains on it.
-        state_of(trainer).notes[f"stubs while training is {trainer.model.training}"] = tickets.stubs_of(pixels)
+        state_of(trainer).latest_stubs[trainer.model.training] = tickets.stubs_of(pixels)
     return batch
 
 
@@ -120,24 +124,31 @@ _FIXES = (
     *REDEEM,
     *ISSUE_TICKETS,
     *FOLLOW_TOOLS,
-    AtTrainer("planning", around=_copy_before_the_rewards, order=-70),
-    AtTrainer("scoring", prepare=_prepare_scoring, around=_check_arrival, order=-10, needs=("pixel_values",)),
-    InOverrides("scoring", prepare=_prepare_scoring, order=-10, needs=("input_ids",)),
-    AtTrainer("hidden states", around=_check_arrival, order=-10, needs=("pixel_values",)),
-    AtTrainer("rollout", around=_hand_over, order=-95),
-    AtTrainer("loss", after=_free_after_the_last_loss, needs=("inputs",)),
+    AtTrainer("planning", around=_copy_before_the_rewards, place=places.Rollout.COPY_BEFORE_REWARDS),
+    AtTrainer(
+        "scoring",
+        prepare=_prepare_scoring,
+        around=_check_arrival,
+        place=places.Scoring.TICKETS,
+        needs=("pixel_values",),
+    ),
+    InOverrides("scoring", prepare=_prepare_scoring, place=places.Scoring.TICKETS, needs=("input_ids",)),
+    AtTrainer("hidden states", around=_check_arrival, place=places.Scoring.TICKETS),
+    AtTrainer("rollout", around=_hand_over, place=places.Rollout.TICKETS_FOR_THE_LOSS),
+    AtTrainer("loss", after=_free_after_the_last_loss),
 )
 
 
-def own_route(is_needed: Callable[[Rollout], bool], order: int) -> list[Fix]:
+def media_route(is_needed: Callable[[Rollout], bool], place: places.Rollout) -> list[Fix]:
     """`is_needed` is asked before each rollout whose processor takes pictures.
 
     Where the answer depends on the images, it may say no, and set `Rollout.is_carried` or `needs_route_for_tools`.
     """
 
+    @functools.wraps(is_needed)
     def decide(call: Call) -> Any:
-        if (rollout := current_rollout(call.instance)) and rollout.samples and not rollout.has_own_route:
-            rollout.has_own_route = is_needed(rollout)
+        if (rollout := current_rollout(call.instance)) and rollout.samples and not rollout.takes_media_route:
+            rollout.takes_media_route = is_needed(rollout)
         return call.run()
 
-    return [*_FIXES, AtTrainer("planning", around=decide, order=order - 80)]
+    return [*_FIXES, AtTrainer("planning", around=decide, place=place)]

@@ -1,0 +1,48 @@
+"""What this thread is in the middle of. It tells a fix on a model or a processor who is calling.
+
+The trainer keeps its real objects that way, and other threads that share them see nothing.
+"""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from vlfix._seams.upstream import Module, Tensor, Trainer
+
+if TYPE_CHECKING:
+    from vlfix._seams.sharing import Scope
+    from vlfix._seams.trainers.rollout import Rollout
+    from vlfix.patches.runs.head_scale import Heads
+
+
+class Context(threading.local):
+    rollout: "Rollout | None" = None
+    """It is None while a reward runs, since what a reward does with the model or the processor is the user's."""
+    sharing: "Scope | None" = None
+    """Where the speed-ups may act."""
+    batching: Trainer | None = None
+    """The trainer that is cutting its rollout into micro-batches."""
+    heads: "Heads | None" = None
+    """While a loss on hidden states runs."""
+    inputs_seen: set[str] | None = None
+    """What the watched forwards were given: "text", "placeholder" or "image"."""
+    tower_inputs: list[Tensor] | None = None
+    """The input of each layer, while Mllama's tower runs."""
+    finished_model: Module | None = None
+    """The model whose `generate` is done on this rank, and waits for the other ranks."""
+    mask_lead: int | None = None
+    """How much longer than the ids its mask was then. A prompt that is given as embeddings has no ids."""
+
+    @contextlib.contextmanager
+    def having(self, **values: object) -> Iterator[None]:
+        """Sets these fields for the length of a block."""
+        outer = {name: getattr(self, name) for name in values}
+        vars(self).update(values)
+        try:
+            yield
+        finally:
+            vars(self).update(outer)
+
+
+context = Context()

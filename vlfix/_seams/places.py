@@ -1,0 +1,176 @@
+"""The order of the fixes at each seam that several share. `vlfix steps` prints it, with each fix's function.
+
+The phases come first: check, prepare, split, around, replace, after. Within one, fixes run in the order of this file,
+so an earlier `around` encloses a later one.
+"""
+
+from enum import IntEnum, auto
+
+
+class Rollout(IntEnum):
+    """`_generate_and_score_completions`, `_generate` within it, and online DPO's `training_step`.
+
+    They share one order, since before TRL 0.24, and in online DPO, one method does the work of both.
+    """
+
+    # The rows are edited and checked.
+    INLINE_IMAGES = auto()
+    IMAGE_LOADING = auto()
+    EMPTY_CELLS = auto()
+    OBSERVATIONS = auto()
+    IMAGE_IN_EVERY_ROW = auto()
+    PROMPT_LENGTHS = auto()
+    SHARDED_ADAPTERS = auto()
+    # The context is set, for all that follows. The next three look at the finished batch.
+    CONTEXT = auto()
+    SHARING = auto()
+    UNSEEN_COLUMNS = auto()
+    TICKETS_FOR_THE_LOSS = auto()
+    # Each row's media are noted, and each fault says whether they need the media route.
+    SAMPLES = auto()
+    DROPPED_INPUTS = auto()
+    DROPPED_VIDEO = auto()
+    MISSED_IMAGES = auto()
+    TWO_WAY_PREFIX = auto()
+    TEXT_ONLY_ROWS = auto()
+    IMAGE_OPTIONS = auto()
+    COPY_BEFORE_REWARDS = auto()
+    # These need the context and the samples, and do not depend on each other.
+    IGNORED_IMAGES = auto()
+    IMAGE_LOG = auto()
+    STOP_TOKENS = auto()
+    REWARD_SCALING = auto()
+    VLLM_SETTINGS = auto()
+    ROLLOUT_FUNC = auto()
+    VLLM_FEATURES = auto()
+    LOSS_DENOMINATOR = auto()
+
+
+class Processor(IntEnum):
+    """The processor's `__call__` and `apply_chat_template`, in a rollout."""
+
+    TICKETS = auto()
+    TRUNCATION = auto()
+    TEXT_ONLY_ROWS = auto()  # it calls the processor twice, and both calls need the two below
+    NO_PADDING = auto()
+    LEFT_PADDING = auto()
+
+
+class Generate(IntEnum):
+    """A model's `generate`."""
+
+    BLANK_ROW = auto()
+    TICKETS = auto()  # the media come before the fixes that look for them
+    KEEP_CACHE = auto()
+    SAMPLING = auto()
+    MARKERS = auto()
+    IMAGE_TYPES = auto()
+    STATISTICS = auto()
+    STOP_TOKENS = auto()
+    FINISHED_RANK = auto()
+    NO_CHECKPOINTING = auto()
+    AUTOCAST = auto()
+    SHARING = auto()
+    SHARED_PREFILL = auto()
+    SHARED_TOWER = auto()
+
+
+class Vllm(IntEnum):
+    """`generate` of a colocated engine, or of a server's client."""
+
+    MARKERS = auto()
+    SETTINGS = auto()
+    PROMPTS = auto()
+
+
+class Rewards(IntEnum):
+    """`_calculate_rewards`."""
+
+    CONTEXT = auto()
+    CELLS_AS_WRITTEN = auto()
+    PLAIN_IDS = auto()
+    UNSEEN_COLUMNS = auto()
+
+
+class Batches(IntEnum):
+    """`_prepare_inputs`, which starts a rollout and cuts it into micro-batches."""
+
+    IGNORED_IMAGES = auto()
+    COUNT_ONCE = auto()
+    GROUPED_ROWS = auto()
+
+
+class Loss(IntEnum):
+    """`compute_loss`."""
+
+    IGNORED_IMAGES = auto()
+    DENOMINATOR = auto()
+    LATER_IMAGES = auto()
+    SHARING = auto()
+
+
+class Scoring(IntEnum):
+    """`_get_per_token_logps_and_entropies` and `_get_last_hidden_state`. Each `split` gives the same chunks."""
+
+    TICKETS = auto()
+    DEFAULT_INPUTS = auto()
+    PIXELS_BY_ROW = auto()
+    TEXT_ONLY_ROWS = auto()
+    SECOND_BOS = auto()
+    STATISTICS = auto()
+    BLANK_ROW = auto()
+    BALANCING_LOSS = auto()
+    SHARING = auto()
+    SHARED_PROMPT = auto()
+    SHARED_TOWER = auto()
+
+
+class Forward(IntEnum):
+    """The `forward` or `__call__` of a model or a layer. Each fix may read what the earlier ones wrote."""
+
+    SHARED_TOWER = auto()
+    TICKETS = auto()
+    ROTARY = auto()
+    IGNORED_IMAGES = auto()
+    IMAGE_COUNTS = auto()
+    TOWER_FEATURES = auto()
+    CACHE = auto()
+    TOKEN_TYPES = auto()
+    PREFIX_LABELS = auto()
+    STALE_OFFSETS = auto()
+    POSITIONS = auto()
+    PATCH_POSITIONS = auto()
+    PACK_POSITIONS = auto()
+    PACK_MASK = auto()
+    FLASH_TOWER = auto()
+    TOWER_MASK = auto()
+    TEXT_EMBEDDINGS = auto()  # embeddings come late, since they take the ids' place
+    IMAGE_EMBEDDINGS = auto()
+    VIDEO_EMBEDDINGS = auto()
+    SHARED_KEYS = auto()
+    LEFT_PADDING = auto()
+    ATTENTION_OUTPUTS = auto()
+    SHARED_PREFILL = auto()
+    SHARED_PROMPT = auto()
+
+
+class RopeIndex(IntEnum):
+    """`get_rope_index`."""
+
+    IMAGES = auto()
+    VIDEOS = auto()
+
+
+class InputHooks(IntEnum):
+    """`enable_input_require_grads`."""
+
+    HOOK_LEAK = auto()
+    FROZEN_TOWER = auto()
+    WHO_ASKED = auto()  # innermost, so that the others know the new hooks
+
+
+class Train(IntEnum):
+    """`Trainer.train`."""
+
+    CATCH_UP = auto()
+    MOVED_TARGETS = auto()

@@ -1,0 +1,160 @@
+"""What vlfix needs from each TRL trainer: its methods, their parameters, and its attributes.
+
+Each name is checked when the trainer's module is imported. A new trainer is one more entry in `SPECS`.
+"""
+
+import dataclasses
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+Step = Literal[
+    "constructor",
+    "sampler",
+    "batches",
+    "rollout",  # from a list of rows to a batch for the loss
+    "pairs",  # online DPO's whole step, from a dict of columns
+    "pair sampling",  # from its prompts to padded ids and masks
+    "pair scoring",
+    "planning",  # the first point at which the prompts are final
+    "sampling",  # from prompts to lists of completion ids
+    "turn",  # the same method, where tools may call it again with their images
+    "tools",
+    "tool suffix",  # the ids that follow a turn in which tools were called
+    "rewards",
+    "scoring",  # cuts its batch into chunks, and gives log-probs
+    "hidden states",  # takes its batch whole
+    "loss",
+]
+TOOLS, LIGER, VLLM, RESUMING, SEVERAL_RANKS = "tools", "Liger's loss", "vLLM", "resuming", "several ranks"
+"""Features that a run may do without, and with them the methods and faults that name them."""
+
+
+@dataclass(frozen=True)
+class Method:
+    step: Step
+    name: str
+    parameters: tuple[str, ...] = ()
+    """Those that any fix of this step may read. A fix that reads others names them in its `needs`."""
+    releases: str = ""
+    """The TRL releases that have it, where they are fewer than the trainer's."""
+    feature: str | None = None
+    signature_of: str | None = None
+    """The method that spells its parameters out, on releases where it takes `*args`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainerSpec:
+    module: str
+    name: str
+    releases: str
+    """The TRL releases that have it. For all but GRPO, those in which it takes images."""
+    methods: Sequence[Method]
+    attributes: Mapping[str, str]
+    """Those that a fix `reads`, each with the TRL releases that have it."""
+
+    def method(self, step: Step) -> str | None:
+        return next((method.name for method in self.methods if method.step == step), None)
+
+    def bound_class(self) -> type | None:
+        """Returns the class that has this name in TRL now. Unsloth puts a rewritten copy there."""
+        return getattr(sys.modules.get(self.module), self.name, None)
+
+
+_ROLLOUT = "_generate_and_score_completions"
+_TOKENS = ("input_ids", "attention_mask", "logits_to_keep")
+_CONSTRUCTOR = Method("constructor", "__init__")
+_REWARDS = Method("rewards", "_calculate_rewards", ("inputs",))
+_SCORING = Method("scoring", "_get_per_token_logps_and_entropies", ("model", *_TOKENS))
+_HIDDEN_STATES = Method("hidden states", "_get_last_hidden_state", ("unwrapped_model", *_TOKENS, "pixel_values"))
+_BATCHED = [
+    _CONSTRUCTOR,
+    Method("sampler", "_get_train_sampler", releases=">=0.20", feature=RESUMING),
+    Method("batches", "_prepare_inputs"),
+    Method("rollout", _ROLLOUT, ("inputs",)),
+    Method("planning", "_generate", ("prompts",), ">=0.24"),
+    Method("sampling", "_generate_single_turn", releases=">=0.24"),
+    Method("loss", "compute_loss", ("inputs",)),
+]
+_OF_BATCHED = {
+    "_logs": ">=0.20",
+    "use_vllm": ">=0.14",
+    "chat_template_kwargs": ">=0.25",
+    "_tokenize_prompts": ">=0.29.1",
+}
+_OF_REWARDED = {**_OF_BATCHED, "reward_funcs": ">=0.14", "_step": ">=0.20", "aux_loss_enabled": ">=1.7"}
+
+
+def _for_tools(releases: str, suffix_releases: str) -> list[Method]:
+    return [
+        Method("tools", "_tool_call_loop", (), releases, TOOLS),
+        Method("turn", "_generate_single_turn", ("prompt_ids", "images", "multimodal_fields"), releases, TOOLS),
+        Method("tool suffix", "_get_tool_suffix_ids", (), suffix_releases, TOOLS),
+    ]
+
+
+GRPO = TrainerSpec(
+    module="trl.trainer.grpo_trainer",
+    name="GRPOTrainer",
+    releases=">=0.14",
+    methods=[
+        *_BATCHED,
+        *_for_tools(">=1.1", ">=0.29.1"),
+        Method("planning", _ROLLOUT, ("inputs",), "<0.24"),
+        _REWARDS,
+        dataclasses.replace(_SCORING, signature_of="_full_logits_logps"),
+        dataclasses.replace(_HIDDEN_STATES, releases=">=0.20,<1.14", feature=LIGER),
+    ],
+    attributes={
+        **_OF_REWARDED,
+        **dict.fromkeys(("loss_type", "top_entropy_quantile", "_metrics"), ">=0.20"),
+        **dict.fromkeys(("environments", "_sync_tool_dicts", "_async_tool_dicts"), ">=0.29"),
+        **{"rollout_func": ">=0.25", "tools": ">=0.26", "_entropy_bonus_enabled": ">=1.8"},
+    },
+)
+RLOO = TrainerSpec(
+    module="trl.trainer.rloo_trainer",
+    name="RLOOTrainer",
+    releases=">=0.24",
+    methods=[*_BATCHED, _REWARDS, _SCORING],
+    attributes=_OF_REWARDED,
+)
+DISTILLATION = TrainerSpec(
+    module="trl.trainer.distillation_trainer",
+    name="DistillationTrainer",
+    releases=">=1.10",
+    methods=[*_BATCHED, *_for_tools(">=1.11", ">=1.11"), _HIDDEN_STATES],
+    attributes={**_OF_BATCHED, "tools": ">=1.11"},
+)
+ONLINE_DPO = TrainerSpec(
+    module="trl.experimental.online_dpo.online_dpo_trainer",
+    name="OnlineDPOTrainer",
+    releases=">=0.26",
+    methods=[
+        _CONSTRUCTOR,
+        Method("pairs", "training_step", ("inputs",)),
+        Method("planning", "training_step", ("inputs",)),
+        Method("pair sampling", "_generate"),
+        Method("pair scoring", "_forward", ("vision_inputs",)),
+        Method("rewards", "_calculate_rewards_from_functions"),
+    ],
+    attributes=dict.fromkeys(("use_vllm", "reward_funcs", "is_vision_model"), ">=0.23"),
+)
+_EARLY_ONLINE_DPO = dataclasses.replace(ONLINE_DPO, module="trl.trainer.online_dpo_trainer", releases=">=0.23,<0.26")
+SPECS = [GRPO, RLOO, DISTILLATION, ONLINE_DPO, _EARLY_ONLINE_DPO]
+BATCHED = (GRPO.name, RLOO.name, DISTILLATION.name)
+"""Those whose rollout ends in a batch for the loss."""
+
+
+def find_spec(trainer: object) -> TrainerSpec | None:
+    """Returns the spec of the TRL trainer that this one is or derives from."""
+    bases = type(trainer).__mro__
+    in_trl = {cls.__name__ for cls in bases if cls.__module__.startswith("trl.")}
+    found = [spec for spec in SPECS if spec.name in in_trl or spec.bound_class() in bases]
+    return max(found, key=lambda spec: spec.module in {cls.__module__ for cls in bases}, default=None)
+
+
+def spec_of(trainer: object) -> TrainerSpec:
+    """Returns the spec of a trainer that a fix has been called on."""
+    return find_spec(trainer) or GRPO

@@ -1,0 +1,77 @@
+"""All that vlfix keeps on a trainer."""
+
+import functools
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
+
+from vlfix._engine.messages import announce
+from vlfix._seams.upstream import Tensor, Trainer
+
+if TYPE_CHECKING:
+    from vlfix._seams.trainers.encoder import Encoder
+    from vlfix._seams.trainers.tickets import Stub
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+@dataclass
+class RunState:
+    has_image_column: bool = False
+    """Unlike having an image, this is the same on every rank."""
+    kinds_of_rows: frozenset[frozenset[str]] = frozenset()
+    """Each combination of kinds of media that a row has had, on any rank."""
+    encoder: "Encoder | None" = None
+    rows_as_loaded: list[object] | None = None
+    """A summary of the first batch, before any subclass has seen it."""
+    cells_as_written: list[dict[str, object]] = field(default_factory=list)
+    """For each row of the rollout, the cells that a fix has replaced. The rewards get them back."""
+    latest_stubs: "dict[bool, list[Stub]]" = field(default_factory=dict)
+    """Those of the latest batch, by whether the model was training."""
+
+    # Each of these serves one fault, and says which.
+    rows_have_images: bool = False  # ignored-images
+    has_checked_model_inputs: bool = False  # ignored-images
+    options_change_images: bool = False  # image-options
+    may_see_images: bool = False  # sampled-markers
+    ended_without_eos: Tensor | None = None  # stop-tokens
+    past_epochs: int = 0  # resume-order
+    cache_reset_error: int | None = None  # vllm-stale-features
+
+    results: dict[tuple[Hashable, ...], Any] = field(default_factory=dict)
+    """By function and arguments, for `once_per_trainer` and `is_first`."""
+
+    @property
+    def kinds(self) -> frozenset[str]:
+        """The kinds of media that any rank has had in a prompt."""
+        return frozenset[str]().union(*self.kinds_of_rows)
+
+    def is_first(self, function: Callable[..., object], *details: Hashable) -> bool:
+        """Says whether this function is asking for the first time, with these details."""
+        is_first, self.results[(function, *details)] = (function, *details) not in self.results, None
+        return is_first
+
+
+def state_of(trainer: Trainer) -> RunState:
+    return vars(trainer).get("_vlfix") or vars(trainer).setdefault("_vlfix", RunState())
+
+
+def once_per_trainer(
+    function: Callable[Concatenate[Trainer, _Arguments], _Result],
+) -> Callable[Concatenate[Trainer, _Arguments], _Result]:
+    """Caches a function's results on the trainer that is its first argument, so that they go when that does."""
+
+    @functools.wraps(function)
+    def cached(trainer: Trainer, /, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        results, key = state_of(trainer).results, (cached, *args, *kwargs.items())
+        if key not in results:
+            results[key] = function(trainer, *args, **kwargs)
+        return results[key]
+
+    return cached
+
+
+@once_per_trainer
+def announce_once(_: Trainer, text: str) -> None:
+    announce(text)
