@@ -1,5 +1,7 @@
 PYTHON ?= python3
 MATRIX = $(PYTHON) -m matrix
+# mypy reads torch's and Pillow's types from this stack.
+TYPED_PYTHON = $(MATRIX) python 5.27.1+1.20.0
 DEMO_PYTHON = $(MATRIX) python 4.53.2+0.20.0
 
 .PHONY: demo test test-vllm test-all lint test-gpu matrix census check-results matrix-add docs bench
@@ -23,7 +25,7 @@ test-all:
 lint:
 	$(MATRIX) python tools -m ruff check .
 	$(MATRIX) python tools -m ruff format --check .
-	$(MATRIX) python tools -m mypy -p vlfix -p matrix
+	$(MATRIX) python tools -m mypy -p vlfix -p matrix --python-executable "$$($(TYPED_PYTHON) -c 'import sys; print(sys.executable)')"
 	$(MATRIX) python tools -c "from importlinter.cli import lint_imports_command as lint; lint(['--no-cache'])"
 
 # Uses the environment that is already there, and installs nothing. DEVICE=cpu runs the same code without a GPU.

@@ -1,4 +1,4 @@
-"""GRPO on pictures of coloured shapes, with a stock GRPOTrainer and checkpointing on.
+"""GRPO on images of coloured shapes, with a stock GRPOTrainer and checkpointing on.
 
     python train_shapes.py [--model ID_OR_FOLDER] [--steps 2]
 
@@ -25,10 +25,10 @@ SHAPES = ("circle", "square")
 
 
 def draw(colour: str, shape: str) -> Image.Image:
-    picture = Image.new("RGB", (256, 256), "white")
-    pen = ImageDraw.Draw(picture)
+    image = Image.new("RGB", (256, 256), "white")
+    pen = ImageDraw.Draw(image)
     (pen.ellipse if shape == "circle" else pen.rectangle)((48, 48, 208, 208), fill=colour)
-    return picture
+    return image
 
 
 def names_the_shape(
@@ -55,7 +55,7 @@ def main() -> None:
         options.model, torch_dtype=torch.bfloat16 if in_bf16 else torch.float32
     )
     processor = AutoProcessor.from_pretrained(options.model)
-    processor.image_processor.do_image_splitting = False  # SmolVLM would cut each picture into 17 tiles
+    processor.image_processor.do_image_splitting = False  # SmolVLM would cut each image into 17 tiles
 
     prompt = [{"role": "user", "content": "Describe the shape in this picture and its colour."}]
     rows = [

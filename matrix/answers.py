@@ -17,7 +17,7 @@ from vlfix._lab import families
 from vlfix._lab.case import Unavailable
 from vlfix._lab.families import M_ROPE
 from vlfix._lab.models import build, logits
-from vlfix._lab.samples import Clip, Layout, Picture, padded, samples
+from vlfix._lab.samples import Clip, ImageGrid, Layout, padded, samples
 from vlfix._seams.upstream import Module
 
 FOLDER = Path(__file__).parent / "checkpoints"
@@ -26,9 +26,9 @@ STEPPED = ("llava", "qwen2_5_vl")
 
 
 def save(family: str) -> None:
-    layouts: list[Layout] = [[2, Picture(2, 3), 1, Picture(), 4], [1, Picture(3, 1), 5]]
+    layouts: list[Layout] = [[2, ImageGrid(2, 3), 1, ImageGrid(), 4], [1, ImageGrid(3, 1), 5]]
     if family == "mllama":
-        layouts[0] = [2, Picture(), 7]
+        layouts[0] = [2, ImageGrid(), 7]
     if family in M_ROPE and family != "glm4v":  # which cannot take images and videos in one batch
         layouts.append([2, Clip(4, 1, 2, 0.75), 4])
     rows = samples(family, *layouts)

@@ -1,4 +1,4 @@
-"""The docs' two pictures, as SVG."""
+"""The docs' two images, as SVG."""
 
 import itertools
 from collections.abc import Sequence

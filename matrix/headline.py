@@ -20,16 +20,16 @@ _POPULAR = {
     "llava": "LLaVA",
     "internvl": "InternVL",
 }
-_ONE_PICTURE_A_ROW = ("one picture", "unequal pictures")
+_ONE_IMAGE_A_ROW = ("one image", "unequal images")
 
 
-def _takes_pictures(stack: Stack) -> bool:
+def _takes_images(stack: Stack) -> bool:
     return bool(stack.trl and release(stack.trl) >= (0, 20))
 
 
 def reachable(stack: Stack, record: dict[str, Any]) -> dict[str, bool]:
     """Each fault that stock shows here and that a stock run can meet, and whether it is silent."""
-    faults = [fault for fault in registry.faults() if fault.kind in ("wrong", "crash") and _takes_pictures(stack)]
+    faults = [fault for fault in registry.faults() if fault.kind in ("wrong", "crash") and _takes_images(stack)]
     cells = {fault.id: record["faults"].get(fault.id) for fault in faults if meets_a_stock_run(fault, stack.versions)}
     verdicts = {name: cell["stock"]["verdict"] for name, cell in cells.items() if cell}
     return {name: verdict == WRONG for name, verdict in verdicts.items() if verdict in BAD}
@@ -49,7 +49,7 @@ def _with_and_without_vllm(records: Records, like: Stack) -> list[Stack]:
 
 def summary(records: Records) -> str:
     usable = audit.usable(records)
-    stacks = list(filter(_takes_pictures, usable))
+    stacks = list(filter(_takes_images, usable))
     newest = max(stacks, key=lambda stack: (release(stack.transformers), release(stack.trl or "0")))
     (met, silent), (left, left_silent) = _on(records, stacks), _on(records, _with_and_without_vllm(records, newest))
     others = [fault.kind for fault in registry.faults() if fault.id not in met and fault.kind != "speed-up"]
@@ -77,7 +77,7 @@ def by_stack(records: Records) -> str:
         plain = [
             family
             for family, entry in built.items()
-            if any(entry["cases"][name]["stock"] not in (RIGHT, NOT_RUN) for name in _ONE_PICTURE_A_ROW)
+            if any(entry["cases"][name]["stock"] not in (RIGHT, NOT_RUN) for name in _ONE_IMAGE_A_ROW)
         ]
         stock, patched = (
             sum(census.verdict(entry, side) != RIGHT for entry in built.values()) for side in ("stock", "patched")
@@ -85,7 +85,7 @@ def by_stack(records: Records) -> str:
         named = ", ".join(name for family, name in _POPULAR.items() if family in plain)
         failing = f"{len(plain)} of {len(built)}" + f", such as {named}" * bool(named)
         rows.append((f"{stack.transformers}, {stack.trl}", f"{len(met)} ({len(silent)})", failing, stock, patched))
-    header = ("transformers, TRL", "Faults (silent)", "Families that fail on stock, with one picture a row")
+    header = ("transformers, TRL", "Faults (silent)", "Families that fail on stock, with one image a row")
     is_current = all(provenance.is_current(*census.load(stack).values()) for stack in census.STACKS)
     earlier = "\n\nSome of these results are from an earlier commit, and have not been repeated on the present code."
     return table((*header, "If rows may have several, or none", "With vlfix"), rows) + earlier * (not is_current)

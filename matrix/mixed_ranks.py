@@ -20,7 +20,7 @@ MOST_TIMES_THE_ROUNDING = 2.0
 SGD = {"optim": "sgd", "learning_rate": RATE, "lr_scheduler_type": "constant"}
 # The first half goes to rank 0.
 MIXES = {"video": ("qwen2_5_vl", "v s - -"), "tiles": ("llava_onevision", "- - sw t")}
-PICTURES = ("qwen2_5_vl", "s w - -")
+IMAGES = ("qwen2_5_vl", "s w - -")
 
 
 def whole_weights(trainer: Any) -> dict[str, Tensor]:
@@ -71,7 +71,7 @@ def step_error(
     In fp32 the result is the worst weight's relative gap. In bf16 it is the gap of all weights over the one that
     rounding gives the reference itself, so two errors of that size in unrelated directions come to 1.4.
     """
-    family, rows = MIXES.get(mix, PICTURES)
+    family, rows = MIXES.get(mix, IMAGES)
     plan = functools.partial(Plan, family, rows.split(), source="messages" if mix in MIXES else "column", **options)
     results = on_two_ranks(functools.partial(_step, plan, settings, prepare, weights_of), on_gpu=on_gpu)
     row_of, advantages = ({**results[0][part], **results[1][part]} for part in (0, 1))

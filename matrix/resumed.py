@@ -13,7 +13,7 @@ import vlfix
 
 
 class _Line(torch.nn.Linear):
-    def forward(self, points: Any) -> dict[str, Any]:
+    def forward(self, points: Any) -> Any:
         return {"loss": super().forward(points).square().mean()}
 
 

@@ -1,9 +1,9 @@
-"""Makes GRPO training of vision-language models correct on every transformers and TRL release.
+"""Fixes known faults of transformers and TRL that break GRPO training of vision-language models.
 
 This file runs at interpreter start when VLFIX is set, so it imports nothing until a name is used.
 """
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["PatchError", "VerificationError", "VlfixWarning", "apply", "status", "undo", "verify"]
 
 TYPE_CHECKING = False

@@ -15,7 +15,7 @@ def apply(
     verify: bool | str = False,
     speedups: bool = False,
 ) -> Report:
-    """Patch the faults that the installed releases have, now or when their module is imported.
+    """Patches the faults that the installed releases have, now or when their module is imported.
 
     `only` and `skip` take fault ids. Calls add up: a skipped fault stays skipped until `only` names it or
     `undo()` is called. With `strict`, a fix that cannot be bound raises `PatchError` instead of warning.
@@ -42,6 +42,6 @@ def apply(
 
 
 def undo() -> None:
-    """Restore the originals, and forget what earlier calls asked for."""
+    """Restores the originals, and forgets what earlier calls asked for."""
     _settings.Startup.is_armed = False
     selection.undo()

@@ -2,7 +2,6 @@
 
 import json
 from pathlib import Path
-from typing import Any
 
 import vlfix
 from vlfix._engine.call import Call
@@ -16,7 +15,7 @@ from vlfix._seams.training import TRAINER
 NAME, FORMAT = "vlfix.json", 1
 
 
-def current_record() -> dict[str, Any]:
+def current_record() -> dict[str, object]:
     report = status()
     versions = {package: version for package, version in report.versions.items() if version}
     return {"format": FORMAT, "versions": {"vlfix": vlfix.__version__} | versions, "fixes": in_force(report)}
@@ -33,8 +32,9 @@ def saved_fixes(folder: Path) -> list[str]:
     return fixes
 
 
-def write_beside_the_state(call: Call, result: Any) -> Any:
-    """The trainer saves its state on the right ranks, and before it renames, uploads or rotates the folder."""
+def write_beside_the_state(call: Call, result: object) -> object:
+    """Writes `vlfix.json` into a checkpoint's folder."""
+    # The trainer saves its state on the right ranks, and before it renames, uploads or rotates the folder.
     folder = Path(call.get("json_path")).parent
     if folder.name.removeprefix("tmp-").startswith("checkpoint-"):
         try:

@@ -9,7 +9,7 @@ import gc
 import sys
 from collections.abc import Iterable
 from types import FunctionType, MethodType
-from typing import Any
+from typing import Any, cast
 
 from vlfix._engine import selection
 from vlfix._engine.call import Call
@@ -19,7 +19,7 @@ from vlfix._engine.seam import Seam, seam_at
 from vlfix._seams import places
 from vlfix._seams.models import is_built_in, submodules
 from vlfix._seams.training import TRAINER
-from vlfix._seams.upstream import Module
+from vlfix._seams.upstream import Module, Trainer
 
 _STORED_FORWARDS = ("_original_forward", "_old_forward")  # accelerate's, for mixed precision and for a `device_map`
 
@@ -44,7 +44,7 @@ def _through(seam: Seam, value: Any, seen: set[int]) -> Any:
     return value
 
 
-def _relink(instance: Any) -> None:
+def _relink(instance: object) -> None:
     """Leads each method that is stored on the instance through the fixes on its class."""
     for attribute, value in [pair for pair in vars(instance).items() if callable(pair[1])]:
         name = "forward" if attribute in _STORED_FORWARDS else attribute
@@ -53,7 +53,7 @@ def _relink(instance: Any) -> None:
             setattr(instance, attribute, _through(seam, value, set()))
 
 
-def _catch_up(roots: Iterable[Module], trainer: Any) -> None:
+def _catch_up(roots: Iterable[Module], trainer: Trainer | None) -> None:
     modules = {id(module): module for root in roots for module in submodules(root)}.values()
     for instance in [*modules, *[trainer] * (trainer is not None)]:
         _relink(instance)
@@ -63,7 +63,8 @@ def _catch_up(roots: Iterable[Module], trainer: Any) -> None:
 
 
 def _may_have_been_built(cls: type) -> bool:
-    """Importing a trainer defines a few models, Bloom among them. Those alone are not worth a search of the heap."""
+    """Says whether the heap should be searched for models of this class."""
+    # Importing a trainer defines a few models, Bloom among them. Those alone are not worth a search of the heap.
     package = cls.__module__.partition(".")[0]
     return ".bloom." not in cls.__module__ if is_built_in(cls) else package not in ("transformers", "peft")
 
@@ -77,13 +78,13 @@ def catch_up_with_existing_models() -> None:
 
 
 def _before_training(call: Call) -> None:
-    """Also reaches the models that `gc.freeze()` has hidden, as vLLM does."""
+    """Catches up with the trainer's models, also those that `gc.freeze()` has hidden, as vLLM does."""
     import torch
 
     selection.rebind_displaced()
     parts = list(vars(call.instance).values())
     parts += [inner for part in parts if type(part) is dict for inner in part.values()]  # such as the teachers
-    _catch_up([part for part in parts if isinstance(part, torch.nn.Module)], call.instance)
+    _catch_up([cast(Module, part) for part in parts if isinstance(part, torch.nn.Module)], call.instance)
 
 
 RECORD = bookkeeping(

@@ -16,14 +16,14 @@ class Startup:
 
 
 def complain_once(text: str) -> None:
-    """Not a `warnings.warn`: under `-W error` that would stop the interpreter from starting."""
+    """Prints a warning once. Under `-W error`, `warnings.warn` would stop the interpreter from starting."""
     if text not in _told and sys.stderr is not None:
         _told.add(text)
         print(f"vlfix: warning: {text}", file=sys.stderr)
 
 
 def flag(name: str, choices: str = "1 or 0") -> "bool | None":
-    """None when the variable is unset, empty, or not understood."""
+    """Reads a variable as true or false. Returns None when it is unset, empty, or not understood."""
     text = os.environ.get(name, "").strip()
     if text and text.lower() not in _SPELLINGS:
         complain_once(f"{name}={text!r} is not understood, and is ignored. Use {choices}.")

@@ -37,6 +37,6 @@ def arm() -> None:
 
 
 def arm_if_asked() -> None:
-    """What `vlfix.pth` calls."""
+    """Arms the hook if VLFIX is set. `vlfix.pth` calls this."""
     if _settings.flag("VLFIX"):
         arm()

@@ -1,4 +1,4 @@
-"""A task that needs the picture after the first token: the first is fixed, and the next three must name its colour."""
+"""A task that needs the image after the first token: the first is fixed, and the next three must name its colour."""
 
 from collections.abc import Iterator
 from typing import Any

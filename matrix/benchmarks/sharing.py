@@ -17,7 +17,7 @@ import vlfix
 from vlfix._engine import registry
 from vlfix._lab.models import Hardware
 from vlfix._lab.shrinking import tiny
-from vlfix._lab.steps.plan import adapters, picture
+from vlfix._lab.steps.plan import adapters, noise_image
 from vlfix._lab.training import arguments
 
 from . import smolvlm
@@ -108,7 +108,9 @@ def _trainer(model: Any, processor: Any, side: int, lora: Any, **settings: Any) 
         model=model,
         reward_funcs=lambda completions, **_: list(map(float, range(len(completions)))),
         args=arguments(**settings),
-        train_dataset=Dataset.from_list([{"prompt": turn, "image": picture(seed, (side, side))} for seed in (0, 1)]),
+        train_dataset=Dataset.from_list(
+            [{"prompt": turn, "image": noise_image(seed, (side, side))} for seed in (0, 1)]
+        ),
         processing_class=processor,
         peft_config=lora,
     )
@@ -155,13 +157,13 @@ def real_model() -> Iterator[Row]:
 
 
 def nothing_to_share() -> Iterator[Row]:
-    """Each row gets a picture of its own, as under augmentation."""
+    """Each row gets an image of its own, as under augmentation."""
     vlfix.apply(strict=True)
     trainer, seeds = smolvlm.trainer(True, **_settings(8, 8)), iter(range(10**6))
     trainer.processing_class.image_processor.max_image_size = {"longest_edge": 128}
     trainer.processing_class.image_seq_len = 4
     trainer.train_dataset = trainer.train_dataset.with_transform(
-        lambda rows: rows | {"image": [picture(next(seeds), (256, 256)) for _ in rows["prompt"]]}
+        lambda rows: rows | {"image": [noise_image(next(seeds), (256, 256)) for _ in rows["prompt"]]}
     )
     order = [True, False, False, True] * 3
     plain, shared, *timed = _steps(trainer, [(False, _counted), (True, _counted), *((own, _timed) for own in order)])
@@ -187,7 +189,7 @@ def _of_three_billion_weights() -> tuple[Any, Any]:
     ]
     processor.image_processor = type(processor.image_processor)(size={"shortest_edge": 56**2, "longest_edge": 896**2})
     with torch.device("cuda"):
-        large = type(model)._from_config(config, torch_dtype=torch.bfloat16)
+        large = model._from_config(config, torch_dtype=torch.bfloat16)
     large.generation_config = model.generation_config
     return large, processor
 

@@ -1,4 +1,4 @@
-"""The real SmolVLM-256M, and a picture to show it."""
+"""The real SmolVLM-256M, and an image to show it."""
 
 from typing import Any
 
@@ -16,9 +16,9 @@ QUESTION = "What is in this picture?"
 
 
 def red_circle() -> Any:
-    picture = Image.new("RGB", (256, 256), "white")
-    ImageDraw.Draw(picture).ellipse((48, 48, 208, 208), fill="red")
-    return picture
+    image = Image.new("RGB", (256, 256), "white")
+    ImageDraw.Draw(image).ellipse((48, 48, 208, 208), fill="red")
+    return image
 
 
 def load(dtype: Any = torch.float32) -> tuple[Any, Any]:
@@ -39,12 +39,12 @@ def adapters() -> Any:
 
 def trainer(with_adapters: bool, dtype: Any = torch.float32, tiles_across: Any = 1, **own: Any) -> Any:
     model, processor = load(dtype)
-    picture = red_circle()
+    image = red_circle()
     if tiles_across > 1:
-        picture = picture.resize((256 * tiles_across, 256))
+        image = image.resize((256 * tiles_across, 256))
         tiler = processor.image_processor
         tiler.do_image_splitting, tiler.size = True, type(tiler.size)(longest_edge=512 * tiles_across)
-    rows = [{"prompt": [{"role": "user", "content": QUESTION}], "image": picture}]
+    rows = [{"prompt": [{"role": "user", "content": QUESTION}], "image": image}]
     settings = {
         "per_device_train_batch_size": 2,
         "max_completion_length": 16,

@@ -88,7 +88,7 @@ def media_route() -> Iterator[Row]:
     """Families that need this route have no right stock step to compare with, so SmolVLM is sent along it."""
     trainer = smolvlm.trainer(with_adapters=True)
     state_of(trainer).results[_how_often_carried, 1, False] = "never"
-    yield from _overhead(trainer, "SmolVLM-256M by vlfix's own route for pictures", "<= 1.02", pairs=6)
+    yield from _overhead(trainer, "SmolVLM-256M by vlfix's own route for images", "<= 1.02", pairs=6)
 
 
 def checkpointing() -> Iterator[Row]:

@@ -23,7 +23,7 @@ def _ratios(steps: int) -> tuple[float, float]:
 
 
 def real_model() -> Iterator[Row]:
-    label = "SmolVLM-256M with LoRA on a tiled picture, {}: mean importance ratio of a token"
+    label = "SmolVLM-256M with LoRA on a tiled image, {}: mean importance ratio of a token"
     ratio, gap = in_a_process(functools.partial(_ratios, 1))
     yield row(label.format("one stock step"), ratio)
     yield row("The same: largest gap in a log-prob", gap)

@@ -31,10 +31,10 @@ class Limit:
 
 
 LIMITS = (
-    Limit(None, ("several pictures", "a text-only row"), REFUSED, "TRL 0.20.0 ignores the `images` column", "0.20.0"),
-    Limit("blip-2", ("several pictures",), REFUSED, "room for one picture"),
-    Limit("blip-2", ("several pictures",), CRASH, "missing 1 required positional argument: 'pixel_values'", "0.20.0"),
-    Limit("perception_lm", ("unequal pictures",), CRASH, "inhomogeneous shape"),
+    Limit(None, ("several images", "a text-only row"), REFUSED, "TRL 0.20.0 ignores the `images` column", "0.20.0"),
+    Limit("blip-2", ("several images",), REFUSED, "room for one image"),
+    Limit("blip-2", ("several images",), CRASH, "missing 1 required positional argument: 'pixel_values'", "0.20.0"),
+    Limit("perception_lm", ("unequal images",), CRASH, "inhomogeneous shape"),
     Limit("perception_lm", ("a text-only row",), CRASH, "stack expects each tensor to be equal size"),
     Limit("mllama", ("a text-only row",), REFUSED, "gives a row with none another result"),
     Limit("molmo3", ("a text-only row",), REFUSED, "gives a row with none another result"),
@@ -85,7 +85,7 @@ def problems(stack: Stack, entries: dict[str, Any]) -> list[str]:
         for name, case in entry.get("cases", {}).items():
             if problem := _problem_of(stack, family, name, case):
                 found.append(f"{stack}: {family}, {name}, {problem}")
-        if not (shared := entry.get("speed-ups")) or entry["cases"]["unequal pictures"]["patched"] != RIGHT:
+        if not (shared := entry.get("speed-ups")) or entry["cases"]["unequal images"]["patched"] != RIGHT:
             continue
         if shared["verdict"] != RIGHT or not shared["gradient"] <= SAME_GRADIENT or shared["verify"]:
             found.append(f"{stack}: {family} gives another result with the speed-ups")

@@ -59,7 +59,7 @@ def _with_speedups(plan: Plan) -> tuple[Recorded | Judged, dict[str, Any]]:
     if isinstance(attempt.step, Recorded):
         found["gradient"] = float(f"{gradient_gap(attempt.step.gradient, unshared.gradient):.1g}")
     reasons = {fault.id: own for fault in registry.faults() if (own := list(disabled.reasons.get(fault.id, ())))}
-    return attempt.step, found | {"asides": reasons}
+    return attempt.step, found | {"disabled": reasons}
 
 
 def examine(family: str, cases: Sequence[str] = tuple(CASES), with_speedups: bool = True) -> dict[str, Any]:
@@ -74,7 +74,7 @@ def examine(family: str, cases: Sequence[str] = tuple(CASES), with_speedups: boo
     patched = {name: _verified(plan) for name, plan in plans.items()}
     # In one micro-batch, so that there is something to share.
     sizes = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 1}
-    in_one_batch = Plan(family, **CASES["unequal pictures"], settings=sizes)
+    in_one_batch = Plan(family, **CASES["unequal images"], settings=sizes)
     sped_up = _with_speedups(in_one_batch) if with_speedups else None
 
     keep_only(fault for fault, families in FAULTS_OF_ONE_SAMPLE.items() if family in families)

@@ -21,15 +21,15 @@ unless `matrix/census/__init__.py` lists it, with its message. A family's verdic
 
 | Case | Also has |
 | --- | --- |
-| one picture | Rows with the same ids and different pictures |
-| unequal pictures | Left padding, and reentrant checkpointing |
-| several pictures | Left padding, LoRA in the text model and the tower, and a reference model |
+| one image | Rows with the same ids and different images |
+| unequal images | Left padding, and reentrant checkpointing |
+| several images | Left padding, LoRA in the text model and the tower, and a reference model |
 | a text-only row | Left padding, LoRA, and reentrant checkpointing |
 
-A case is not run where the family cannot take its rows even one at a time. TRL 0.20 takes exactly one picture a row, so
+A case is not run where the family cannot take its rows even one at a time. TRL 0.20 takes exactly one image a row, so
 there the last two cases are refused, and are left out of the verdicts.
 
-The case of unequal pictures then runs again with the speed-ups, in one micro-batch. Its gradient must be within 1e-5 of
+The case of unequal images then runs again with the speed-ups, in one micro-batch. Its gradient must be within 1e-5 of
 the one without them."""
 
 

@@ -47,10 +47,10 @@ def verified(attention: str, sharding: str = "", half: str = "bfloat16") -> floa
         "learning_rate": 1e-3,
     }
     settings |= {"per_device_train_batch_size": 4}
-    cls, folder = type(build("qwen2_5_vl")), saved_model("qwen2_5_vl")
+    load, folder = build("qwen2_5_vl").from_pretrained, saved_model("qwen2_5_vl")
     made_first = arguments(**settings)  # while these live, ZeRO-3's models are built under `zero.Init`
     dtype = torch.bfloat16 if half == "bfloat16" else torch.float32
-    model = cls.from_pretrained(folder, torch_dtype=dtype, attn_implementation=attention)
+    model = load(folder, torch_dtype=dtype, attn_implementation=attention)
     if made_first.deepspeed and not all(hasattr(weight, "ds_id") for weight in model.parameters()):
         raise RuntimeError("the model was not built under zero.Init")
     trainer = RecordingTrainer("qwen2_5_vl", model=model, scripted=False, **settings)
@@ -78,7 +78,7 @@ def _two_ranks(name: str, is_lora_in_bf16: bool) -> float:
 
     settings = functools.partial(recipe, name, is_lora_in_bf16)
     options = {"is_lora": is_lora_in_bf16, "has_reference": True, "in_bf16": is_lora_in_bf16, "on_gpu": True}
-    return step_error("pictures", id, whole_weights, settings, **options)
+    return step_error("images", id, whole_weights, settings, **options)
 
 
 def _two_ranks_sharing(name: str) -> float:

@@ -17,7 +17,7 @@ from vlfix._seams.upstream import Module
 
 
 def wrap_decoder_layers(model: Module, reentrant: bool) -> None:
-    """What FSDP's activation checkpointing does."""
+    """Wraps each decoder layer, as FSDP's activation checkpointing does."""
     kind = CheckpointImpl.REENTRANT if reentrant else CheckpointImpl.NO_REENTRANT
     wrap = functools.partial(checkpoint_wrapper, checkpoint_impl=kind)
     apply_activation_checkpointing(model, wrap, lambda module: type(module).__name__.endswith("DecoderLayer"))

@@ -21,18 +21,18 @@ class _Interruption(Exception):
 
 
 def _layers_changed(ending: str) -> int:
-    """Checkpointing is set by hand, as the user may: only the last layer, and not reentrant."""
+    """Counts the layers whose checkpointing has changed, after it was set by hand on the last one, not reentrant."""
     trainer = RecordingTrainer(
         "llava", gradient_checkpointing=True, gradient_checkpointing_kwargs={"use_reentrant": False}
     )
     before: list[Any] = []
 
     class AtTheStart(transformers.TrainerCallback):
-        def on_train_begin(self, *_: Any, **__: Any) -> None:
+        def on_train_begin(self, *_: object, **__: object) -> None:
             trainer.model.model.language_model.layers[0].gradient_checkpointing = False
             before.extend(_checkpointing_of(trainer.model))
 
-    def interrupt(*_: Any) -> None:
+    def interrupt(*_: object) -> None:
         raise _Interruption
 
     trainer.add_callback(AtTheStart())

@@ -41,18 +41,18 @@ class _WhileTrainable:
 
 
 def _stacks_around(model: Module, embedding: Module) -> list[Module]:
-    """The layer lists of the smallest part of the model that holds both the embedding and some layers."""
+    """Returns the layer lists of the smallest part of the model that holds both the embedding and some layers."""
     import torch
 
     path = next(name for name, module in model.named_modules() if module is embedding).split(".")
     for depth in range(len(path) - 1, -1, -1):
         part = model.get_submodule(".".join(path[:depth]))
         if stacks := [module for module in submodules(part) if isinstance(module, torch.nn.ModuleList)]:
-            return stacks
+            return list(stacks)
     return [model]
 
 
-def spare_frozen_towers(call: Call) -> Any:
+def spare_frozen_towers(call: Call) -> object:
     import torch
 
     result, model = call.run(), call.instance
@@ -66,7 +66,7 @@ def spare_frozen_towers(call: Call) -> Any:
     return result
 
 
-def run_plainly(call: Call) -> Any:
+def run_plainly(call: Call) -> object:
     if len(call.args) < 3 or any(map(is_tracked, call.args[3:])):
         return DECLINED
     layers = list(layers_behind(call.args[1]))
@@ -82,7 +82,7 @@ FAULT = Fault(
     effect="A frozen vision tower is dragged through the backward pass, which can more than double a step's time.",
     remedy="The tower joins the backward pass only while one of its layers is trainable.",
     affects={"transformers": ">=4.45"},
-    harms=Subject.sees_pictures,
+    harms=Subject.sees_images,
     fixes=[
         *after_hooking(spare_frozen_towers, place=places.InputHooks.FROZEN_TOWER),
         Wrap(REENTRANT, replace=run_plainly),

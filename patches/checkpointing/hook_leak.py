@@ -3,15 +3,13 @@
 The newest hook on each module stays, since it is the one that `disable_input_require_grads` knows.
 """
 
-from typing import Any
-
 from vlfix._engine.call import Call
 from vlfix._engine.records import Fault
 from vlfix._seams import places
 from vlfix._seams.input_hooks import after_hooking, implicit_hooks
 
 
-def keep_newest(call: Call) -> Any:
+def keep_newest(call: Call) -> object:
     result = call.run()
     for module, hooks in implicit_hooks(call.instance).items():
         for key in list(hooks)[:-1]:

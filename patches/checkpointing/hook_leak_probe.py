@@ -8,7 +8,7 @@ from vlfix._lab.models import build, count_hooks, enable_checkpointing
 
 
 def _hooks_added(family: str) -> int:
-    """TRL switches checkpointing off and on again round every rollout."""
+    """Counts the hooks added by switching checkpointing off and on, as TRL does round every rollout."""
     model, counts = build(family), []
     for _ in range(3):
         enable_checkpointing(model)

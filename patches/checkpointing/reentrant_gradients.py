@@ -26,7 +26,7 @@ def _weight_watcher() -> type:
 
         saw_one = False
 
-        def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def __torch_function__(self, function: Any, _: object, args: Any = (), kwargs: Any = None) -> object:
             result = function(*args, **(kwargs or {}))
             if not self.saw_one and (torch.is_tensor(result) or type(result) in (tuple, list)):
                 self.saw_one = any(map(is_tracked, torch.utils._pytree.tree_leaves((args, kwargs))))
@@ -35,7 +35,7 @@ def _weight_watcher() -> type:
     return WeightWatcher
 
 
-def _each_tensor(output: Any, convert: Callable[[Tensor], Tensor]) -> Any:
+def _each_tensor(output: object, convert: Callable[[Tensor], Tensor]) -> object:
     import torch
 
     if isinstance(output, tuple):
@@ -43,8 +43,9 @@ def _each_tensor(output: Any, convert: Callable[[Tensor], Tensor]) -> Any:
     return convert(output) if torch.is_tensor(output) else output
 
 
-def _with_an_extra_input(call: Call) -> Any:
-    """A method's owner may have trainable weights that the method never uses. The result then is stock's."""
+def _with_an_extra_input(call: Call) -> object:
+    """Runs the checkpoint with one more input, which requires a gradient."""
+    # A method's owner may have trainable weights that the method never uses. The result then is stock's.
     import torch
 
     function, inputs, watcher = call.args[1], call.args[3:], _weight_watcher()()
@@ -67,11 +68,11 @@ def _with_an_extra_input(call: Call) -> Any:
     return _each_tensor(output, torch.Tensor.detach)
 
 
-def _trains(function: Any) -> bool:
+def _trains(function: object) -> bool:
     return any(weight.requires_grad for layer in layers_behind(function) for weight in layer.parameters())
 
 
-def connect_to_the_graph(call: Call) -> Any:
+def connect_to_the_graph(call: Call) -> object:
     import torch
 
     if not torch.is_grad_enabled() or len(call.args) < 3:

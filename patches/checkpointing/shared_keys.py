@@ -26,7 +26,7 @@ class _OnlySharing:
         self.key_cache, self.value_cache = ({layer: pair[side] for layer, pair in shared.items()} for side in (0, 1))
         self.layers = {layer: SimpleNamespace(keys=keys, values=values) for layer, (keys, values) in shared.items()}
 
-    def update(self, keys: Tensor, values: Tensor, layer: int, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+    def update(self, keys: Tensor, values: Tensor, layer: int, *_: object, **__: object) -> tuple[Tensor, Tensor]:
         if self._is_source:
             self.shared_layers[layer] = keys, values
         return keys, values
@@ -34,7 +34,9 @@ class _OnlySharing:
 
 def start_sharing(call: Call) -> None:
     attentions: list[Any] = [getattr(layer, "self_attn", None) for layer in call.instance.layers]
-    if sources := {own.kv_shared_layer_index for own in attentions if getattr(own, "is_kv_shared_layer", False)}:
+    if sources := {
+        attention.kv_shared_layer_index for attention in attentions if getattr(attention, "is_kv_shared_layer", False)
+    }:
         call.kwargs |= {_KEYWORD: {}, f"{_KEYWORD}_of": frozenset(sources)}
 
 
@@ -50,7 +52,7 @@ def _shares_by_cache(cls: type) -> bool:
     return {"is_kv_shared_layer", "kv_shared_layer_index"} <= names and "shared_kv_states" not in names
 
 
-def _is_their_model(cls: type) -> bool:
+def _is_a_model_of_sharing_layers(cls: type) -> bool:
     if not is_model(cls) or not takes(cls, "forward", "per_layer_inputs") or "layers" not in names_used(cls, "forward"):
         return False
     return any(
@@ -75,7 +77,7 @@ FAULT = Fault(
     fixes=[
         EachClass(
             "forward",
-            where=_is_their_model,
+            where=_is_a_model_of_sharing_layers,
             expects={"gemma3n.Gemma3nTextModel": "<5.5"},
             prepare=start_sharing,
             place=places.Forward.SHARED_KEYS,

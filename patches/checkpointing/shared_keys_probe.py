@@ -12,7 +12,7 @@ from vlfix._lab.models import Hardware, backward, enable_checkpointing, logits, 
 
 
 def _without_a_cache(family: str, mode: str) -> float:
-    """The reference has a cache, as the rollout does."""
+    """Measures a forward without a KV cache against one with it, as the rollout has."""
     sizes = {"head_dim": 8, "hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": VOCABULARY}
     layers = {
         "num_hidden_layers": 4,

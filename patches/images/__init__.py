@@ -1,1 +1,1 @@
-"""Faults on a picture's way from the dataset to the language model."""
+"""Faults on an image's way from the dataset to the language model."""

@@ -8,11 +8,12 @@ from typing import Any
 
 from vlfix._seams.trainers.columns import names_in
 from vlfix._seams.trainers.parts import bound_class_of
+from vlfix._seams.upstream import Trainer
 
 
-def named_by_a_subclass(trainer: Any) -> set[str]:
-    own = [cls for cls in type(trainer).__mro__ if cls not in bound_class_of(trainer).__mro__]
-    methods = [method for cls in own for name, method in vars(cls).items() if not name.startswith("__")]
+def named_by_a_subclass(trainer: Trainer) -> set[str]:
+    subclasses = [cls for cls in type(trainer).__mro__ if cls not in bound_class_of(trainer).__mro__]
+    methods = [method for cls in subclasses for name, method in vars(cls).items() if not name.startswith("__")]
     return {name for method in methods if inspect.isfunction(method) for name in names_in(method)}
 
 
@@ -31,7 +32,7 @@ class _WatchedColumn(list[Any]):
         self.note()
         return super().__len__()
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return list, (list(self),)
 
 
@@ -55,7 +56,7 @@ def _watching(function: Any, columns: Collection[str], read: set[str]) -> Any:
 
 
 @contextlib.contextmanager
-def noting_reads(trainer: Any, columns: Collection[str], read: set[str]) -> Iterator[None]:
+def noting_reads(trainer: Trainer, columns: Collection[str], read: set[str]) -> Iterator[None]:
     """Adds to `read` each of these columns that a reward function looks into."""
     functions = trainer.reward_funcs
     trainer.reward_funcs = [_watching(function, columns, read) for function in functions]

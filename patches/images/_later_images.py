@@ -17,14 +17,15 @@ from vlfix._seams.upstream import Module, Tensor
 
 
 def _turn_numbers(inputs: Mapping[str, Any]) -> Tensor:
-    """[rows, N]: how many sampled tokens lie before each token. No token may attend to one with a higher number."""
+    """Returns [rows, N]: how many sampled tokens lie before each token."""
+    # No token may attend to one with a higher number.
     import torch
 
     is_sampled = inputs["tool_mask"] * inputs["completion_mask"]
     return torch.nn.functional.pad(is_sampled.cumsum(1) - is_sampled, (inputs["prompt_ids"].shape[1], 0))
 
 
-def _check_the_mask(turns: Tensor, is_real: Tensor, model: Module, _: Any, kwargs: dict[str, Any]) -> None:
+def _check_the_mask(turns: Tensor, is_real: Tensor, model: Module, _: object, kwargs: dict[str, object]) -> None:
     masks: Any = kwargs.get("attention_mask")
     for mask in masks.values() if isinstance(masks, Mapping) else [masks]:
         if getattr(mask, "ndim", 0) != 4 or (len(mask), *mask.shape[2:]) != (*turns.shape, turns.shape[1]):
@@ -39,7 +40,7 @@ def _check_the_mask(turns: Tensor, is_real: Tensor, model: Module, _: Any, kwarg
                 )
 
 
-def _watch_the_masks(call: Call) -> Any:
+def _watch_the_masks(call: Call) -> object:
     inputs = call.get("inputs")
     if not isinstance(inputs, Mapping) or inputs.get("tool_mask") is None or inputs.get("pixel_values") is None:
         return call.run()

@@ -47,7 +47,8 @@ class Loader:
         self._files: dict[str | bytes, Any] = {}  # the rows of a group share theirs
 
     def _opened(self, image: Any, where: str) -> Any:
-        """An image that the user opened is never rotated, since that was theirs to decide."""
+        """Lays a transparent image on white."""
+        # It never rotates one that the user opened, since that was theirs to decide.
         import numpy
         from PIL import Image
 
@@ -65,7 +66,7 @@ class Loader:
             return image
         return Image.alpha_composite(Image.new("RGBA", image.size, "white"), layer).convert("RGB")
 
-    def _stored(self, source: str | bytes, where: str, must_open: bool) -> Any:
+    def _stored(self, source: str | bytes, where: str, must_open: bool) -> object:
         """Returns None for a file that the libraries load rightly themselves, or that they should report."""
         from http.client import HTTPException
 
@@ -97,12 +98,12 @@ class Loader:
             self._files[source] = self._stored(source, where, not (isinstance(image, str) and self._takes_paths))
         return self._files[source] or image
 
-    def cell(self, cell: Any, where: str) -> Any:
+    def cell(self, cell: object, where: str) -> Any:
         if isinstance(cell, list | tuple):
             return _unless_unchanged(cell, [self.image(image, where) for image in cell])
         return self.image(cell, where)
 
-    def _part(self, part: Any, where: str) -> Any:
+    def _part(self, part: Any, where: str) -> object:
         if not is_an_image(part):
             return part
         source = source_of(part)
@@ -123,8 +124,10 @@ class Loader:
             return turns
         contents = [self.parts(turn.get("content"), "a prompt") for turn in turns]
         pairs = zip(turns, contents, strict=True)
-        return _unless_unchanged(turns, [t if own is t.get("content") else t | {"content": own} for t, own in pairs])
+        return _unless_unchanged(
+            turns, [t if content is t.get("content") else t | {"content": content} for t, content in pairs]
+        )
 
 
-def _unless_unchanged(before: Any, after: list[Any]) -> Any:
+def _unless_unchanged(before: Any, after: list[Any]) -> object:
     return before if all(old is new for old, new in zip(before, after, strict=True)) else after

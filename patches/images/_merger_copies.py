@@ -5,7 +5,7 @@ While compiling, the plain ones are replaced by `masked_scatter`.
 
 import dis
 import types
-from typing import Any
+from typing import Any, cast
 
 from vlfix._engine.call import Call
 from vlfix._engine.records import DECLINED
@@ -20,21 +20,21 @@ _PLAIN_NAMES |= {"shape", "size", "dtype", "device"}
 
 
 def _scattered(model: Module, ids: Tensor, embeddings: Tensor, features: Tensor) -> Tensor:
-    return embeddings.masked_scatter(placeholders(model, ids)[..., None].to(embeddings.device), features.to(embeddings))
+    slots = cast(Tensor, placeholders(model, ids))
+    return embeddings.masked_scatter(slots[..., None].to(embeddings.device), features.to(embeddings))
 
 
-def scatter_when_compiling(call: Call) -> Any:
+def scatter_when_compiling(call: Call) -> object:
     if not is_compiling():
         return DECLINED
     ids, embeddings, features = (call.get(name) for name in ("input_ids", "inputs_embeds", "image_hidden_states"))
-    assert_in_graph(
-        placeholders(call.instance, ids).sum() == feature_count(features), MISMATCH
-    )  # as the assignment would
+    slots = cast(Tensor, placeholders(call.instance, ids))
+    assert_in_graph(slots.sum() == feature_count(features), MISMATCH)  # as the assignment would
     return _scattered(call.instance, ids, embeddings, features)
 
 
 def is_plain_copy(cls: type) -> bool:
-    """Straight-line code that only reshapes and assigns, and gives what `masked_scatter` gives on an example."""
+    """Says whether a merger only reshapes and assigns, and gives what `masked_scatter` gives on an example."""
     if is_built_in(cls) or not is_merger(cls):
         return False
     import torch
@@ -45,7 +45,7 @@ def is_plain_copy(cls: type) -> bool:
         return False
     if function.__code__.co_argcount != 4 or not set(function.__code__.co_names) <= _PLAIN_NAMES:
         return False
-    model = types.SimpleNamespace(image_token_id=1, config=types.SimpleNamespace(image_token_id=1))
+    model: Any = types.SimpleNamespace(image_token_id=1, config=types.SimpleNamespace(image_token_id=1))
     try:
         ids = torch.tensor([[1, 1, 0], [2, 1, 1]], device="cpu")
         values = torch.arange(20.0, device="cpu")

@@ -12,7 +12,7 @@ CAUSE = (
 )
 
 
-def placeholders(model: Module, ids: Tensor) -> Tensor:
+def placeholders(model: Module, ids: Tensor | None) -> Tensor | None:
     marker = getattr(model, "image_token_id", None)
     marker = token_id(getattr(model, "config", None), "image") if marker is None else marker
     return None if marker is None or ids is None else ids == marker
@@ -32,7 +32,7 @@ def is_merger(cls: type) -> bool:
 
 
 def writes_into_the_embeddings(cls: type) -> bool:
-    """By indexed assignment or `masked_scatter`, which both want the embeddings' dtype."""
+    """Says whether the merger uses indexed assignment or `masked_scatter`, which both want the embeddings' dtype."""
     if not is_merger(cls) or "inputs_merger" not in vars(cls):
         return False
     steps = dis.get_instructions(stock_function(vars(cls)["inputs_merger"]))

@@ -1,6 +1,6 @@
 """TRL hands the loss a fixed list of the processor's tensors, and cuts them into rows by guessing their layout.
 
-A family with another input loses it, and one that tiles its pictures gets other rows' tiles. Blank pictures show
+A family with another input loses it, and one that tiles its images gets other rows' tiles. Blank images show
 whether this processor's output survives that route always or never. Otherwise each batch's real output decides.
 """
 
@@ -42,12 +42,13 @@ _AT_ITS_DEFAULT: dict[str, Callable[[Mapping[str, Any]], bool]] = {
 }
 
 
-def _at_their_defaults(inputs: Mapping[str, Any]) -> set[str]:
+def _at_their_defaults(inputs: Mapping[str, object]) -> set[str]:
     return {name for name, is_default in _AT_ITS_DEFAULT.items() if inputs.get(name) is not None and is_default(inputs)}
 
 
 def leave_out_defaults(call: Call) -> None:
-    """TRL's reference pass gives its scoring method all of the processor's inputs, and that has no room for these."""
+    """Drops the inputs that hold only the model's defaults."""
+    # TRL's reference pass gives its scoring method all of the processor's inputs, and it does not take these.
     if current_rollout(call.instance) and not call.parameters.takes_any_keyword:
         for name in [name for name in _at_their_defaults(call.kwargs) if not call.accepts(name)]:
             del call.kwargs[name]
@@ -62,8 +63,8 @@ def _reports_patch_counts(trainer: Trainer) -> bool:
         return False
 
 
-def _counts_tiles(trainer: Any, output: Mapping[str, Any]) -> bool:
-    """Whether TRL asks the image processor how many tiles each image has. Its tool loop never does."""
+def _counts_tiles(trainer: Trainer, output: Mapping[str, Any]) -> bool:
+    """Says whether TRL asks the image processor how many tiles each image has. Its tool loop never does."""
     names = set() if getattr(trainer, "tools", None) else names_in_the_rollout(trainer)
     if "spatial_shapes" in output:
         return "image_rows" in names
@@ -71,8 +72,8 @@ def _counts_tiles(trainer: Any, output: Mapping[str, Any]) -> bool:
     return "num_patches" in names and is_tiled and _reports_patch_counts(trainer)
 
 
-def _survives(trainer: Any, images: list[int], output: Mapping[str, Any]) -> bool:
-    """Whether the loss would get what the processor made of rows with these numbers of images."""
+def _survives(trainer: Trainer, images: list[int], output: Mapping[str, Any]) -> bool:
+    """Says whether the loss would get what the processor made of rows with these numbers of images."""
     model, carried = bare_model(trainer), names_in_the_rollout(trainer) | {"input_ids", "attention_mask", "labels"}
     lost = (output.keys() & inputs_taken(model)) - carried - _at_their_defaults(output)
     if "pixel_values" not in carried or "pixel_values" not in output or lost:
@@ -85,8 +86,9 @@ def _survives(trainer: Any, images: list[int], output: Mapping[str, Any]) -> boo
     return all(images) and _counts_tiles(trainer, output)  # the count crashes on a row without images
 
 
-def _real_output_survives(rollout: Rollout, output: Mapping[str, Any]) -> bool:
-    """Newer trainers ask for lists, and turn them into tensors in this way."""
+def _real_output_survives(rollout: Rollout, output: Mapping[str, object]) -> bool:
+    """Says whether TRL's route carries this very output."""
+    # Newer trainers ask for lists, and turn them into tensors in this way.
     import numpy
     import torch
 
@@ -100,15 +102,16 @@ def _real_output_survives(rollout: Rollout, output: Mapping[str, Any]) -> bool:
     return _survives(rollout.trainer, [len(sample.media("image")) for sample in rollout.samples], tensors)
 
 
-def _takes_tool_pictures(trainer: Any, output: dict[str, Any]) -> bool:
-    """TRL passes them to the image processor as one flat list, and finds their tokens by the markers that it knows."""
+def _takes_tool_images(trainer: Trainer, output: dict[str, object]) -> bool:
+    """Says whether TRL's tool loop can carry this processor's images."""
+    # It passes them to the image processor as one flat list, and finds their tokens by the markers that it knows.
     has_types = any(name.endswith("token_type_ids") for name in output)
     knows_the_marker = getattr(trainer, "_image_pad_token_id", None) == token_id(bare_model(trainer).config, "image")
     return not is_laid_out_by_row(output) and (knows_the_marker or not has_types)
 
 
-def _takes_ragged_rows(trainer: Any) -> bool:
-    """This trainer asks for unpadded lists, and some processors work only on a rectangle."""
+def _takes_ragged_rows(trainer: Trainer) -> bool:
+    """Says whether the processor can return unpadded rows of different lengths, which TRL asks for from 0.29.1."""
     encoder = encoder_of(trainer)
     rows = [encoder.showing(blank("image"), words=words) for words in (".", "One more time .")]
     try:
@@ -118,24 +121,24 @@ def _takes_ragged_rows(trainer: Any) -> bool:
     return True
 
 
-def _check_room_for_two(trainer: Any, one: dict[str, Any], two: dict[str, Any]) -> None:
-    """As in BLIP-2, whose processor writes one picture's tokens for any number. The next row would get the rest."""
+def _check_room_for_two(trainer: Trainer, one: dict[str, Any], two: dict[str, Any]) -> None:
+    """Refuses several images in a row where the processor, like BLIP-2's, writes one image's tokens for any number."""
     marker = token_id(bare_model(trainer).config, "image")
     if marker is None or [len(output.get("pixel_values", ())) for output in (one, two)] != [1, 2]:
         return
     if 0 < (one["input_ids"] == marker).sum() == (two["input_ids"] == marker).sum():
-        raise ValueError("vlfix: this processor makes room for one picture in a prompt. Give each row exactly one.")
+        raise ValueError("vlfix: this processor makes room for one image in a prompt. Give each row exactly one.")
 
 
 @once_per_trainer
-def _how_often_carried(trainer: Any, pictures: int, has_text_rows: bool) -> Carried:
+def _how_often_carried(trainer: Trainer, images: int, has_text_rows: bool) -> Carried:
     encoder = encoder_of(trainer)
     try:
-        small, wide = encoder.with_one_picture, encoder.with_a_wide_picture
-        several = encoder.with_two_pictures if pictures > 1 else None
+        small, wide = encoder.with_one_image, encoder.with_a_wide_image
+        several = encoder.with_two_images if images > 1 else None
         # A text-only row is padded with a blank entry, which only a model with one entry for each row leaves out.
         pads_a_row = has_text_rows and "pixel_values" in small and is_laid_out_by_row(small)
-        scores_the_padding = pads_a_row and len(encoder.with_two_pictures["pixel_values"]) > 1
+        scores_the_padding = pads_a_row and len(encoder.with_two_images["pixel_values"]) > 1
     except Exception:  # the call is ours, and the trainer's own may well go through
         return "unknown"
     if several:
@@ -150,9 +153,9 @@ def _how_often_carried(trainer: Any, pictures: int, has_text_rows: bool) -> Carr
     return "always" if is_carried else "sometimes"
 
 
-def _takes_any_tool_picture(trainer: Any) -> bool:
+def _takes_any_tool_image(trainer: Trainer) -> bool:
     carried = _how_often_carried(trainer, 1, has_text_rows=True)
-    return carried == "always" and _takes_tool_pictures(trainer, encoder_of(trainer).with_one_picture)
+    return carried == "always" and _takes_tool_images(trainer, encoder_of(trainer).with_one_image)
 
 
 def would_be_dropped(rollout: Rollout) -> bool:
@@ -160,7 +163,7 @@ def would_be_dropped(rollout: Rollout) -> bool:
     if getattr(trainer, "use_vllm", False) and is_online_dpo(trainer):
         return False  # online DPO orders vLLM's rows its own way
     if getattr(trainer, "tools", None):
-        rollout.needs_route_for_tools |= not _takes_any_tool_picture(trainer)
+        rollout.needs_route_for_tools |= not _takes_any_tool_image(trainer)
     if not any(counts := [len(sample.media("image")) for sample in rollout.samples]):
         return False
     carried = _how_often_carried(trainer, min(max(counts), 2), not all(counts))
@@ -170,14 +173,15 @@ def would_be_dropped(rollout: Rollout) -> bool:
 
 
 def recognise_the_vision_model(call: Call) -> None:
-    """Online DPO looks the model's type up in a list, which misses remote code, and Qwen-VL on transformers 4.57.1."""
+    """Tells online DPO that its model takes images."""
+    # Online DPO looks the model's type up in a list, which misses remote code, and Qwen-VL on transformers 4.57.1.
     trainer, rollout = call.instance, current_rollout(call.instance)
-    if rollout and "image" in rollout.kinds and Subject(bare_model(trainer)).sees_pictures():
+    if rollout and "image" in rollout.kinds and Subject(bare_model(trainer)).sees_images():
         trainer.is_vision_model = True
 
 
 def refuse_pairs_without_images(call: Call) -> None:
-    """Online DPO encodes images for its loss only where it has sampled without vLLM."""
+    """Refuses images in online DPO with vLLM, where TRL never encodes them for the loss."""
     rollout = current_rollout(call.instance)
     if (
         rollout
@@ -192,7 +196,7 @@ def refuse_pairs_without_images(call: Call) -> None:
 
 
 def _loses_inputs(subject: Subject) -> bool:
-    if not subject.sees_pictures():
+    if not subject.sees_images():
         return False
     return not subject.processor or _how_often_carried(subject.in_a_trainer(), 2, has_text_rows=True) != "always"
 
@@ -200,7 +204,7 @@ def _loses_inputs(subject: Subject) -> bool:
 FAULT = Fault(
     id="dropped-inputs",
     kind="wrong",
-    trigger="Training a family whose processor tiles its pictures, or makes inputs that TRL does not list.",
+    trigger="Training a family whose processor tiles its images, or makes inputs that TRL does not list.",
     effect="The loss gets only some of the processor's inputs, or other rows' tiles, and is wrong or crashes.",
     remedy="The model's inputs come from its own processor, for exactly the rows that are scored.",
     affects={"trl": ">=0.20"},

@@ -1,4 +1,4 @@
-"""A video in a prompt reaches the rollout, and TRL then encodes only the pictures for the loss.
+"""A video in a prompt reaches the rollout, and TRL then encodes only the images for the loss.
 
 The loss scores the completion against placeholders with nothing behind them. Before TRL 0.25, and in online DPO, the
 rollout loses the video too. Sound goes the same way.
@@ -14,7 +14,7 @@ from vlfix._seams.trainers.specs import spec_of
 from vlfix._seams.trainers.state import state_of
 
 
-def has_more_than_pictures(rollout: Rollout) -> bool:
+def has_more_than_images(rollout: Rollout) -> bool:
     trainer = rollout.trainer
     # With vLLM, vllm-prompts stops the run from TRL 0.29.1. A `rollout_func` may send the videos itself.
     is_left_out = getattr(trainer, "use_vllm", False) and is_loaded_within("trl", "<0.29.1")
@@ -44,5 +44,5 @@ FAULT = Fault(
             sizes=lambda _, other, __: other == 0,
         )
     ],
-    fixes=media_route(has_more_than_pictures, place=places.Rollout.DROPPED_VIDEO),
+    fixes=media_route(has_more_than_images, place=places.Rollout.DROPPED_VIDEO),
 )

@@ -8,7 +8,7 @@ from vlfix._lab.steps.plan import Plan
 
 
 def _step(family: str) -> float:
-    """Checkpointing is off, since on the older stacks it crashes the rollout first."""
+    """Measures one step, with checkpointing off, since on the older stacks that crashes the rollout first."""
     return judge(Plan(family, ["v", "v"], source="messages", settings={"gradient_checkpointing": False})).worst
 
 

@@ -4,8 +4,6 @@ Before 0.20 they know none, and before 0.24 only `image`, which every row must f
 by its own route, so the check goes by what the model is really given.
 """
 
-from typing import Any
-
 from vlfix._engine.call import Call
 from vlfix._engine.records import EachClass, Fault
 from vlfix._engine.releases import matches
@@ -21,8 +19,9 @@ from vlfix._seams.trainers.parts import bare_model, sees_images
 from vlfix._seams.trainers.rows import READ_AHEAD, images_of, opening_rows
 from vlfix._seams.trainers.samples import sample_of
 from vlfix._seams.trainers.state import state_of
+from vlfix._seams.upstream import Trainer
 
-_PICTURES = ("pixel_values", "images", "grid_thw")
+_IMAGES = ("pixel_values", "images", "grid_thw")
 _OTHER_WAYS_IN = ("inputs_embeds", "image_hidden_states")
 
 
@@ -30,8 +29,8 @@ def note_the_inputs(call: Call) -> None:
     if is_compiling() or (seen := context.inputs_seen) is None:
         return
     ids, marker = call.get("input_ids"), token_id(getattr(call.instance, "config", None), "image")
-    if any(call.get(name) is not None for name in (*_PICTURES, *_OTHER_WAYS_IN)):
-        seen.add("picture")
+    if any(call.get(name) is not None for name in (*_IMAGES, *_OTHER_WAYS_IN)):
+        seen.add("image")
     elif ids is not None:
         seen.add("placeholder" if marker is not None and ids.shape[-1] > 1 and (ids == marker).any() else "text")
 
@@ -48,15 +47,13 @@ def _complaint() -> str:
     )
 
 
-def _is_meant_for_the_model(trainer: Any) -> bool:
-    """A text model, or a reward that reads the column, makes it a right run."""
-    return Subject(bare_model(trainer)).sees_pictures() and named_by_the_rewards(trainer).isdisjoint(
-        {"image", "images"}
-    )
+def _is_meant_for_the_model(trainer: Trainer) -> bool:
+    """Says whether the images are for the model. With a text model, or a reward that reads the column, they are not."""
+    return Subject(bare_model(trainer)).sees_images() and named_by_the_rewards(trainer).isdisjoint({"image", "images"})
 
 
-def watch_the_model(call: Call) -> Any:
-    """Until the model has been seen with a picture, or without one that its rows had."""
+def watch_the_model(call: Call) -> object:
+    """Stops the run if the model gets no image from rows that have some. It looks only until that is settled."""
     trainer, rows, state = call.instance, call.get("inputs"), state_of(call.instance)
     if isinstance(rows, list):  # the loss gets tensors, and with vLLM its forward is the only one
         state.rows_have_images = any(map(images_of, rows))
@@ -70,7 +67,7 @@ def watch_the_model(call: Call) -> Any:
         if not seen and "`images` are expected" in str(error):
             raise ValueError(f"vlfix: {_complaint()}") from error
         raise
-    if seen and "picture" not in seen and ("placeholder" in seen or _is_meant_for_the_model(trainer)):
+    if seen and "image" not in seen and ("placeholder" in seen or _is_meant_for_the_model(trainer)):
         raise ValueError(f"vlfix: {_complaint()} If the model is not meant to see them, skip ignored-images.")
     state.has_checked_model_inputs |= bool(seen)
     return result
@@ -88,8 +85,8 @@ def refuse_empty_cells(call: Call) -> None:
         )
 
 
-def _takes_pictures(cls: type) -> bool:
-    return any(takes(cls, "forward", name) for name in _PICTURES)
+def _takes_images(cls: type) -> bool:
+    return any(takes(cls, "forward", name) for name in _IMAGES)
 
 
 FAULT = Fault(
@@ -99,7 +96,7 @@ FAULT = Fault(
     effect="The trainer ignores an image column that it does not know, and trains on the text alone.",
     remedy="The run stops before its first step, and names the column and the release that takes it.",
     affects={"trl": ">=0.14,<0.24"},
-    harms=Subject.sees_pictures,
+    harms=Subject.sees_images,
     errors=["`images` are expected as arguments to a `PaliGemmaProcessor` instance"],
     fixes=[
         AtTrainer(
@@ -109,7 +106,7 @@ FAULT = Fault(
         AtTrainer("loss", around=watch_the_model, place=places.Loss.IGNORED_IMAGES),
         EachClass(
             "forward",
-            where=_takes_pictures,
+            where=_takes_images,
             expects={"llava.LlavaForConditionalGeneration": ">=4.45"},
             check=note_the_inputs,
             place=places.Forward.IGNORED_IMAGES,

@@ -18,12 +18,12 @@ def _image_numbers(types: Tensor) -> Tensor:
 
 
 def number_the_images(call: Call) -> None:
-    """This builder joins the tokens whose types are equal."""
+    """Gives each image a token type of its own, since this mask builder joins all tokens whose types are equal."""
     if (types := call.get("token_type_ids")) is not None:
         call.set("token_type_ids", _image_numbers(types))
 
 
-def within_one_image(call: Call, stock: Any) -> Any:
+def within_one_image(call: Call, stock: Any) -> object:
     if stock is None:
         return None
     numbers = _image_numbers(call.get("token_type_ids"))

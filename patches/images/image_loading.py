@@ -19,13 +19,14 @@ from vlfix._seams.trainers.parts import has_environments, names_in_the_rollout, 
 from vlfix._seams.trainers.ranks import stop_together
 from vlfix._seams.trainers.row_edits import edit_rows
 from vlfix._seams.trainers.rows import Row
+from vlfix._seams.upstream import Trainer
 from vlfix.patches.images._loader import Loader
 
 ID = "image-loading"
 _TOOL_TABLES = ("_sync_tool_dicts", "_async_tool_dicts")
 
 
-def _loader_for(trainer: Any) -> Loader | None:
+def _loader_for(trainer: Trainer) -> Loader | None:
     """Returns None unless the model takes images of three channels."""
     image_processor = trainer.processing_class.image_processor if sees_images(trainer) else None
     mean = getattr(image_processor, "image_mean", None)
@@ -35,7 +36,7 @@ def _loader_for(trainer: Any) -> Loader | None:
     return Loader(image_processor, takes_paths=not goes_to_vllm and is_loaded_within("transformers", ">=4.56"))
 
 
-def load_the_rows_images(trainer: Any, rows: Sequence[Row]) -> list[Row]:
+def load_the_rows_images(trainer: Trainer, rows: Sequence[Row]) -> list[Row]:
     if not (loader := _loader_for(trainer)):
         return []
     # An environment is reset from the row, and should get it as written. This TRL takes all images from the prompts.
@@ -58,7 +59,7 @@ def load_the_observations(call: Call) -> None:
 
 
 def _loading(tool: Callable[..., Any], loader: Loader) -> Callable[..., Any]:
-    def at_once(*args: Any, **kwargs: Any) -> Any:
+    def at_once(*args: object, **kwargs: object) -> Any:
         return loader.parts(tool(*args, **kwargs), "a tool's result")
 
     async def awaited(*args: Any, **kwargs: Any) -> Any:
@@ -67,7 +68,7 @@ def _loading(tool: Callable[..., Any], loader: Loader) -> Callable[..., Any]:
     return functools.wraps(tool)(awaited if inspect.iscoroutinefunction(tool) else at_once)
 
 
-def load_the_tools_images(call: Call) -> Any:
+def load_the_tools_images(call: Call) -> object:
     trainer = call.instance
     if not (loader := _loader_for(trainer)):
         return call.run()
@@ -89,7 +90,7 @@ FAULT = Fault(
     effect="The model sees a black square, a white one, or a photo on its side.",
     remedy="Images are laid on white and turned upright, and 16-bit greyscale stops the run.",
     affects={"trl": ">=0.20"},
-    harms=Subject.sees_pictures,
+    harms=Subject.sees_images,
     stock_runs=(),
     upstream=["https://github.com/huggingface/transformers/issues/49003"],
     fixes=[

@@ -12,14 +12,14 @@ from vlfix._lab.training import RecordingTrainer, dataset, has_trl
 
 
 def on_a_transparent_page(grey: Any) -> Any:
-    """Black ink, which shows these grey levels on white."""
+    """Returns black ink on a transparent page, which shows these grey levels on white."""
     return Image.merge("RGBA", [Image.new("L", grey.size)] * 3 + [ImageChops.invert(grey)])
 
 
 def _transparent_background(family: str, form: str) -> float:
     columns = dataset()[:]
     shown = datasets.Dataset.from_dict(
-        columns | {"image": [own.convert("L").convert("RGB") for own in columns["image"]]}
+        columns | {"image": [each.convert("L").convert("RGB") for each in columns["image"]]}
     )
     with tempfile.TemporaryDirectory() as folder:
         images = [on_a_transparent_page(image.convert("L")) for image in shown["image"]]

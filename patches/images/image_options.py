@@ -25,7 +25,8 @@ def _are_equal(one: Any, other: Any) -> bool:
 
 
 def _change_an_image(rollout: Rollout) -> bool:
-    """An option may be the processor's own setting, or a limit that no image reaches. Then stock is right."""
+    """Says whether the options change any image."""
+    # An option may be the processor's own setting, or a limit that no image reaches. Then stock is right.
     encoder, earlier = encoder_of(rollout.trainer), list[Any]()
     for sample in rollout.samples:
         images = list(map(source_of, sample.media("image")))
@@ -41,7 +42,8 @@ def _change_an_image(rollout: Rollout) -> bool:
 
 
 def has_image_options(rollout: Rollout) -> bool:
-    """A `rollout_func` encodes its own prompts, with whichever options it likes."""
+    """Says whether the loss needs the media route to get the rollout's image options."""
+    # A `rollout_func` encodes its own prompts, with whichever options it likes.
     trainer = rollout.trainer
     if getattr(trainer, "rollout_func", None) or not image_options(trainer):
         return False
@@ -58,7 +60,7 @@ FAULT = Fault(
     effect="The rollout's images are processed with those options, and the loss's without them.",
     remedy="The loss's images are encoded with the rollout's options.",
     affects={"trl": ">=0.25"},
-    harms=Subject.sees_pictures,
+    harms=Subject.sees_images,
     stock_runs=(),
     trainers=BATCHED,
     fixes=media_route(has_image_options, place=places.Rollout.IMAGE_OPTIONS),

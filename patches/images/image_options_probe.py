@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Iterator
-from typing import Any
 
 from vlfix._lab.case import Case, case
 from vlfix._lab.steps.alone import checked_reference
@@ -12,8 +11,8 @@ from vlfix._lab.steps.recorded import take_step
 from vlfix._lab.training import has_trl
 
 
-def options_error(family: str, rows: str, options: dict[str, Any]) -> float:
-    """The reference's image processor has the options as its own settings."""
+def options_error(family: str, rows: str, options: dict[str, object]) -> float:
+    """Measures a step against a reference whose image processor has the options as its own settings."""
     plan = Plan(family, rows.split(), settings={"chat_template_kwargs": options})
     reference = checked_reference(plan)
     reference.processor = copy.deepcopy(reference.processor)

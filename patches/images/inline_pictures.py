@@ -5,7 +5,6 @@ With a `rollout_func`, and on releases that read only the columns, an image insi
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 from vlfix._engine.records import Fault
 from vlfix._engine.stack import is_loaded_within, version_of
@@ -19,15 +18,16 @@ from vlfix._seams.trainers.row_edits import edit_rows
 from vlfix._seams.trainers.rows import Row, images_of, is_a_conversation
 from vlfix._seams.trainers.samples import sample_of, source_of, with_empty_slots
 from vlfix._seams.trainers.specs import spec_of
+from vlfix._seams.upstream import Trainer
 
 ID = "inline-pictures"
 
 
-def _reads_only_columns(trainer: Any) -> bool:
+def _reads_only_columns(trainer: Trainer) -> bool:
     return is_loaded_within("trl", "<0.25") or is_online_dpo(trainer)
 
 
-def has_pictures_that_trl_misses(rollout: Rollout) -> bool:
+def has_images_that_trl_misses(rollout: Rollout) -> bool:
     trainer = rollout.trainer
     shown, in_columns = (sample.media("image") for sample in rollout.samples), map(images_of, rollout.rows)
     if _reads_only_columns(trainer) or sum(map(len, shown)) <= sum(map(len, in_columns)):
@@ -35,15 +35,15 @@ def has_pictures_that_trl_misses(rollout: Rollout) -> bool:
     return getattr(trainer, "rollout_func", None) is not None or "tool_images" not in names_in_the_rollout(trainer)
 
 
-def _inline_images(row: Row) -> list[Any]:
-    """All of the row's images, in their order. Empty where a column already has one for each place in the prompt."""
+def _inline_images(row: Row) -> list[object]:
+    """Returns all of the row's images in order, or nothing if a column has one for each place in the prompt."""
     if not is_a_conversation(row.get("prompt")):
         return []
     images = [source_of(part) for part in sample_of(row["prompt"], images_of(row)).media("image")]
     return images if len(images) > len(images_of(row)) and not any(image is None for image in images) else []
 
 
-def move_them_to_the_column(trainer: Any, rows: Sequence[Row]) -> list[Row]:
+def move_images_to_the_column(trainer: Trainer, rows: Sequence[Row]) -> list[Row]:
     if not sees_images(trainer) or not _reads_only_columns(trainer):
         return []
     inline = list(map(_inline_images, rows))
@@ -72,11 +72,11 @@ FAULT = Fault(
     effect="The loss never sees the images inside a prompt, and before TRL 0.25 neither does the rollout.",
     remedy="The model gets the images of the whole prompt.",
     affects={"trl": ">=0.20"},
-    harms=Subject.sees_pictures,
+    harms=Subject.sees_images,
     stock_runs=(),
     requires=["skipped-batches"],
     fixes=[
-        *media_route(has_pictures_that_trl_misses, place=places.Rollout.MISSED_IMAGES),
-        *edit_rows(move_them_to_the_column, places.Rollout.INLINE_IMAGES),
+        *media_route(has_images_that_trl_misses, place=places.Rollout.MISSED_IMAGES),
+        *edit_rows(move_images_to_the_column, places.Rollout.INLINE_IMAGES),
     ],
 )

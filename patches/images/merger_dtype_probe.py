@@ -8,11 +8,11 @@ from vlfix._lab import outside
 from vlfix._lab.case import Case, case, relative_gap
 from vlfix._lab.families import TILED, present
 from vlfix._lab.models import Hardware, build, logits
-from vlfix._lab.samples import Picture, sample
+from vlfix._lab.samples import ImageGrid, sample
 
 
 def _mixed_precision(family: str) -> float:
-    model, batch = build(family), sample(family, [1, Picture(), 2]).inputs
+    model, batch = build(family), sample(family, [1, ImageGrid(), 2]).inputs
     with torch.autocast(Hardware.device, torch.bfloat16):
         found = logits(model, batch)
     return relative_gap(found.float(), logits(model, batch))

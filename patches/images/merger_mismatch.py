@@ -40,7 +40,7 @@ def _compare_totals(call: Call, drops_spare_features: bool = False, in_graph: bo
 
 
 def check_totals(call: Call) -> None:
-    """While compiling, a merger that would fail by itself is left to do so."""
+    """Compares the features with the placeholders. While compiling, the merger is left to fail by itself."""
     if not is_compiling():
         _compare_totals(call)
 
@@ -53,8 +53,9 @@ def check_totals_between_graphs(call: Call) -> None:
     _UNCOMPILED["compare"](call, drops_spare_features=True)
 
 
-def explain_a_failure(call: Call) -> Any:
-    """A third-party merger may count in its own way, so only its own error shows a mismatch."""
+def explain_a_failure(call: Call) -> object:
+    """Names a mismatch as the cause when the merger raises."""
+    # A third-party merger may count in its own way, so only its own error shows a mismatch.
     if is_compiling():
         return call.run()
     try:
@@ -65,13 +66,14 @@ def explain_a_failure(call: Call) -> Any:
 
 
 def _is_called_by_an_online_trainer() -> bool:
-    """Its processor makes one entry for each row."""
+    """Says whether a TRL trainer is calling, whose processor makes one entry for each row."""
     modules = {spec.module for spec in SPECS}
     return any(frame.f_globals.get("__name__") in modules for frame, _ in traceback.walk_stack(None))
 
 
 def check_rows(call: Call) -> None:
-    """`pixel_values` is [entries, tiles, channels, height, width]. An entry is a row's images, or one image."""
+    """Refuses rows whose placeholders would take another row's image features."""
+    # `pixel_values` is [entries, tiles, channels, height, width]. An entry is a row's images, or one image.
     ids, pixels = call.get("input_ids"), call.get("pixel_values")
     # While compiling, the forward breaks its graph anyway, so this check would be a graph of its own.
     if ids is None or pixels is None or is_compiling() or holds_no_values(ids) or is_decoding(call, ids.shape[1]):
@@ -100,7 +102,7 @@ def check_rows(call: Call) -> None:
 
 
 def _is_folded(cls: type) -> bool:
-    """The newest SmolVLM has folded the method into its `forward`."""
+    """Says whether the class merges images in its `forward`, as the newest SmolVLM does."""
     is_tiled = takes(cls, "forward", "pixel_attention_mask") and "connector" in names_used(cls, "__init__")
     return is_tiled and hasattr(cls, "get_placeholder_mask") and not hasattr(cls, "inputs_merger")
 
@@ -113,7 +115,7 @@ def _scatters_unchecked(cls: type) -> bool:
 
 
 def _deals_by_block(cls: type) -> bool:
-    """SmolVLM's merger drops spare features, and breaks the graph itself."""
+    """Says whether this is SmolVLM's merger, which drops spare features and breaks the graph itself."""
     if not is_merger(cls) or "block_offset" not in names_used(cls, "inputs_merger"):
         return False
     import torch

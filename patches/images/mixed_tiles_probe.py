@@ -13,9 +13,9 @@ from vlfix._lab.steps.plan import Plan
 def _two_of_a_size(family: str) -> float:
     plan = Plan(family, ["w", "w"])
     tile = checked_reference(plan).processor.image_processor
-    pictures = [plan.media(row)[0]["image"] for row in (0, 1)]
-    alone = [tile([[picture]], return_tensors="pt")["pixel_values"] for picture in pictures]
-    return gap(tile([[picture] for picture in pictures], return_tensors="pt")["pixel_values"], torch.cat(alone))
+    images = [plan.media(row)[0]["image"] for row in (0, 1)]
+    alone = [tile([[image]], return_tensors="pt")["pixel_values"] for image in images]
+    return gap(tile([[image] for image in images], return_tensors="pt")["pixel_values"], torch.cat(alone))
 
 
 def cases() -> Iterator[Case]:

@@ -10,8 +10,9 @@ from vlfix._engine.records import Fault, Wrap
 from vlfix._seams.subject import built_on
 
 
-def hide_the_blank_slots(call: Call, result: Any) -> Any:
-    """`given` is [rows, tokens, images, tiles], and `mask` is additive, [rows, 1, tokens, all their vision tokens]."""
+def hide_the_blank_slots(call: Call, result: Any) -> object:
+    """Masks the blank images that pad a row."""
+    # `given` is [rows, tokens, images, tiles], and `mask` is additive, [rows, 1, tokens, all their vision tokens].
     import torch
 
     given, (mask, *others) = call.get("cross_attention_mask"), result

@@ -15,7 +15,7 @@ from vlfix._seams.trainers.scoring import at_scoring, score_in_chunks
 _UTILS = "trl.trainer.utils"
 
 
-def split_by_owner(call: Call) -> Any:
+def split_by_owner(call: Call) -> object:
     batch = call.get("batch")
     owned = entries_by_row(batch, len(batch["num_images"])) if batch.get("num_images") is not None else None
     if owned is None:
@@ -23,7 +23,7 @@ def split_by_owner(call: Call) -> Any:
     return batch | {name: list(batch[name].split(counts)) for name, counts in owned.items()}
 
 
-def join_the_rest(call: Call, batch: dict[str, Any]) -> dict[str, Any]:
+def join_the_other_image_inputs(call: Call, batch: dict[str, Any]) -> dict[str, object]:
     import torch
 
     return batch | {
@@ -31,7 +31,7 @@ def join_the_rest(call: Call, batch: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def score_by_owner(call: Call) -> Any:
+def score_by_owner(call: Call) -> object:
     return DECLINED if call.get("pixel_values") is None else score_in_chunks(call)
 
 
@@ -42,7 +42,7 @@ FAULT = Fault(
     effect="When rows have different numbers of images, the loss gives rows each other's images, or crashes.",
     remedy="Pixels go to rows by the layout that their tensors have.",
     affects={"trl": ">=0.24"},
-    harms=lambda subject: subject.sees_pictures() and not subject.takes("image_grid_thw"),
+    harms=lambda subject: subject.sees_images() and not subject.takes("image_grid_thw"),
     requires=["text-only-rows"],
     errors=[
         ErrorPattern(errors.IMAGE_TOKENS, near=errors.IN_SCORING),
@@ -50,7 +50,7 @@ FAULT = Fault(
     ],
     fixes=[
         Wrap(f"{_UTILS}:split_pixel_values_by_grid", replace=split_by_owner, needs=("batch",)),
-        Wrap(f"{_UTILS}:unsplit_pixel_values_by_grid", after=join_the_rest),
+        Wrap(f"{_UTILS}:unsplit_pixel_values_by_grid", after=join_the_other_image_inputs),
         at_scoring(split=score_by_owner, place=places.Scoring.PIXELS_BY_ROW),
     ],
 )

@@ -9,7 +9,7 @@ from vlfix._seams import places
 from vlfix._seams.models import names_used
 from vlfix._seams.trainers.continuation import has_two_way_prefix
 from vlfix._seams.trainers.media_route import media_route
-from vlfix._seams.trainers.redeeming import OURS
+from vlfix._seams.trainers.redeeming import FROM_THE_PROCESSOR
 from vlfix._seams.trainers.rollout import Rollout
 
 
@@ -17,9 +17,14 @@ def has_a_prefix(rollout: Rollout) -> bool:
     return "image" in rollout.kinds and has_two_way_prefix(rollout.trainer.processing_class)
 
 
-def heed_the_types(call: Call) -> None:
-    """These releases read them only beside labels, of which this inner model reads nothing else."""
-    if hasattr(call.get("token_type_ids"), OURS) and call.get("labels") is None and call.get("past_key_values") is None:
+def pass_dummy_labels(call: Call) -> None:
+    """Passes the ids as labels."""
+    # Before 5.0, PaliGemmaModel uses `token_type_ids` only if labels are given. It computes no loss from them.
+    if (
+        hasattr(call.get("token_type_ids"), FROM_THE_PROCESSOR)
+        and call.get("labels") is None
+        and call.get("past_key_values") is None
+    ):
         call.set("labels", call.get("input_ids"))
 
 
@@ -53,7 +58,7 @@ FAULT = Fault(
             "forward",
             where=_waits_for_labels,
             expects={"paligemma.PaliGemmaModel": "<5"},
-            prepare=heed_the_types,
+            prepare=pass_dummy_labels,
             place=places.Forward.PREFIX_LABELS,
         ),
     ],

@@ -3,8 +3,6 @@
 It then writes a mask of ones over them, so the rollout and the loss both attend to the pad tokens.
 """
 
-from typing import Any
-
 from vlfix._engine.call import Call
 from vlfix._engine.records import Fault
 from vlfix._seams import places
@@ -12,7 +10,7 @@ from vlfix._seams.subject import Subject
 from vlfix._seams.trainers.rollout import Rollout, at_processor
 
 
-def pad_only_on_request(rollout: Rollout, call: Call) -> Any:
+def pad_only_on_request(rollout: Rollout, call: Call) -> object:
     is_asked = "padding" in call.kwargs or "padding" in (call.get("text_kwargs") or {})
     if not is_asked and not call.get("return_tensors") and getattr(rollout.trainer, "rollout_func", None) is None:
         call.kwargs |= {"padding": False, "return_tensors": None}  # some make tensors unasked too
@@ -20,7 +18,7 @@ def pad_only_on_request(rollout: Rollout, call: Call) -> Any:
 
 
 def _pads_unasked(subject: Subject) -> bool:
-    if not subject.sees_pictures():
+    if not subject.sees_images():
         return False
     prompts = [sample.prompt for sample in subject.unequal_rows()]
     if isinstance(prompts[0], str):

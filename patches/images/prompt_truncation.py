@@ -4,7 +4,6 @@ Dropping a prompt's first words is what the setting asks for, and stays allowed.
 """
 
 import sys
-from typing import Any
 
 from vlfix._engine.call import Call
 from vlfix._engine.messages import announce
@@ -18,9 +17,10 @@ from vlfix._seams.trainers.rollout import Rollout, at_processor
 from vlfix._seams.trainers.rows import READ_AHEAD, images_of, in_parts, opening_rows
 from vlfix._seams.trainers.specs import GRPO
 from vlfix._seams.trainers.state import state_of
+from vlfix._seams.upstream import Processor, Trainer
 
 
-def _header_length(processor: Any) -> int:
+def _header_length(processor: Processor) -> int:
     if not getattr(processor, "chat_template", None):
         return 1
     turn = [{"role": "user", "content": [{"type": "text", "text": "a"}]}]
@@ -29,8 +29,8 @@ def _header_length(processor: Any) -> int:
     return max(prompted - plain, 1)
 
 
-def _kept(trainer: Any, ids: list[int]) -> list[int]:
-    """The places that survive this release's truncation."""
+def _kept(trainer: Trainer, ids: list[int]) -> list[int]:
+    """Returns the places that survive this release's truncation."""
     limit, indexes = trainer.max_prompt_length, list(range(len(ids)))
     if not hasattr(sys.modules[GRPO.module], "truncate_with_protected_tokens"):
         return indexes[-limit:] if trainer.processing_class.tokenizer.truncation_side == "left" else indexes[:limit]
@@ -38,7 +38,7 @@ def _kept(trainer: Any, ids: list[int]) -> list[int]:
     return sorted(sorted(indexes, key=lambda place: ids[place] in protected)[-limit:])
 
 
-def _check(trainer: Any, processor: Any, ids: list[int]) -> None:
+def _check(trainer: Trainer, processor: Processor, ids: list[int]) -> None:
     if len(ids) <= trainer.max_prompt_length:
         return
     lost = set(range(len(ids))).difference(_kept(trainer, ids))
@@ -55,7 +55,7 @@ def _check(trainer: Any, processor: Any, ids: list[int]) -> None:
     )
 
 
-def check_the_batch(rollout: Rollout, call: Call) -> Any:
+def check_the_batch(rollout: Rollout, call: Call) -> object:
     trainer, truncates = rollout.trainer, bool(call.get("truncation"))
     if getattr(trainer, "max_prompt_length", None) is None:
         return call.run()
@@ -92,7 +92,7 @@ FAULT = Fault(
     effect="max_prompt_length cuts image tokens, which crashes, or the assistant header, which is silent.",
     remedy="Such a cut is refused, with the prompt's length.",
     affects={"trl": ">=0.20,<0.26"},
-    harms=Subject.sees_pictures,
+    harms=Subject.sees_images,
     errors=[
         "Mismatch in `image` token count between text and `input_ids`",
         "is too small for the protected tokens",

@@ -23,12 +23,13 @@ from vlfix._seams.trainers.rows import Row, images_of, in_parts
 from vlfix._seams.trainers.scoring import at_scoring, drop_images, has_no_image, score_in_chunks
 from vlfix._seams.trainers.specs import BATCHED, spec_of
 from vlfix._seams.trainers.state import state_of
+from vlfix._seams.upstream import Trainer
 
 
-def _with(call: Call, **options: Any) -> Any:
-    own = call.copy()
-    own.kwargs |= options
-    return own.run()
+def _with(call: Call, **options: object) -> Any:
+    changed = call.copy()
+    changed.kwargs |= options
+    return changed.run()
 
 
 def _has_text_only_rows(rollout: Rollout) -> bool:
@@ -36,8 +37,9 @@ def _has_text_only_rows(rollout: Rollout) -> bool:
     return (state.has_image_column or "image" in state.kinds) and not all(s.media("image") for s in rollout.samples)
 
 
-def in_two_parts(rollout: Rollout, call: Call) -> Any:
-    """Processors reject, misplace or drop a row with no image, each in its own way, so they never get a mix."""
+def in_two_parts(rollout: Rollout, call: Call) -> object:
+    """Encodes the rows with images apart from the others, and joins the results."""
+    # Processors reject, misplace or drop a row with no image beside rows that have one.
     images, texts = call.kwargs.get("images"), call.kwargs.get("text")
     if not _has_text_only_rows(rollout) or not isinstance(images, list) or not isinstance(texts, list):
         return call.run()
@@ -49,10 +51,10 @@ def in_two_parts(rollout: Rollout, call: Call) -> Any:
         flags = [bool(sample.media("image")) for sample in rollout.samples]
     if not images or len(flags) != len(texts) or sum(flags) != len(images) or all(flags):
         return _with(call, images=images or None)
-    pictured, plain = (
+    with_images, plain = (
         [text for text, flag in zip(texts, flags, strict=True) if flag is kind] for kind in (True, False)
     )
-    output = _with(call, text=pictured, images=images)
+    output = _with(call, text=with_images, images=images)
     rows = {True: iter(token_rows(output)), False: iter(token_rows(_with(call, text=plain, images=None)))}
     pad_id = call.instance.tokenizer.pad_token_id if call.get("padding") else None
     output.update(token_fields([next(rows[flag]) for flag in flags], pad_id, call.get("return_tensors") == "pt"))
@@ -60,8 +62,9 @@ def in_two_parts(rollout: Rollout, call: Call) -> Any:
     return output
 
 
-def with_turns_in_parts(rollout: Rollout, call: Call) -> Any:
-    """In a batch with no image TRL leaves the text as strings, which processors misread, or crash on."""
+def with_turns_in_parts(rollout: Rollout, call: Call) -> object:
+    """Turns each message's text into a list of parts."""
+    # In a batch with no image TRL leaves the text as strings, which processors misread, or crash on.
     turns = call.args[1]
     would_crash = call.get("tokenize") and is_loaded_within("transformers", "<5.7")
     if (would_crash or _has_text_only_rows(rollout)) and isinstance(turns, list) and turns:
@@ -69,25 +72,25 @@ def with_turns_in_parts(rollout: Rollout, call: Call) -> Any:
     return call.run()
 
 
-def with_empty_lists(trainer: Any, rows: Sequence[Row]) -> list[Row]:
+def with_empty_lists(trainer: Trainer, rows: Sequence[Row]) -> list[Row]:
     column = "images" if "images" in rows[0] else "image"
     has_gaps = sees_images(trainer) and any(row.get(column, ()) is None for row in rows)
     return [{"images": images_of(row)} for row in rows] if has_gaps else []
 
 
-def score_apart(call: Call) -> Any:
+def score_apart(call: Call) -> object:
     counts = call.get("num_images")
     return DECLINED if counts is None or all(counts) else score_in_chunks(call)
 
 
-def skip_the_tower(chunk: Call) -> Any:
+def skip_the_tower(chunk: Call) -> object:
     if has_no_image(chunk):
         drop_images(chunk)
     return chunk.run()
 
 
 def skip_the_tower_in_a_whole_batch(call: Call) -> None:
-    """Liger's loss is not told how many images there are."""
+    """Drops empty or blank pixels from a call of Liger's loss, which is not told how many images there are."""
     if (pixels := call.get("pixel_values")) is None:
         return
     if len(pixels) == 0 or (is_laid_out_by_row(call.by_name()) and not pixels.any()):
@@ -95,7 +98,8 @@ def skip_the_tower_in_a_whole_batch(call: Call) -> None:
 
 
 def cannot_be_scored_apart(rollout: Rollout) -> bool:
-    """Distillation has no scoring method to split, and no count of images there."""
+    """Says whether a batch with text-only rows needs the media route."""
+    # Distillation has no scoring method to split, and no count of images there.
     has_images = "image" in rollout.kinds
     return has_images and _has_text_only_rows(rollout) and not spec_of(rollout.trainer).method("scoring")
 
@@ -107,7 +111,7 @@ FAULT = Fault(
     effect="A text-only row among image rows, or a micro-batch with no image, crashes the step.",
     remedy="Such rows are processed apart from the others, and such micro-batches get no pixels.",
     affects={"trl": ">=0.24"},
-    harms=Subject.sees_pictures,
+    harms=Subject.sees_images,
     errors=[
         ErrorPattern(
             "object of type 'NoneType' has no len()", inside=["_generate_single_turn", "prepare_multimodal_messages"]

@@ -3,8 +3,6 @@
 The loss then looks for the image in the wrong place. The policy and the reference share the error, so KL reads 0.
 """
 
-from typing import Any
-
 from vlfix._engine.call import Call
 from vlfix._engine.records import ErrorPattern, Fault
 from vlfix._engine.stack import is_loaded_within
@@ -14,7 +12,7 @@ from vlfix._seams.trainers.encodings import PER_TOKEN, token_fields, token_rows
 from vlfix._seams.trainers.rollout import Rollout, at_processor
 
 
-def pad_left(_: Rollout, call: Call) -> Any:
+def pad_left(_: Rollout, call: Call) -> object:
     if call.get("padding"):
         call.kwargs.setdefault("padding_side", "left")
     try:

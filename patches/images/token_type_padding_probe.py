@@ -9,7 +9,7 @@ from vlfix._lab.training import RecordingTrainer
 
 
 def _padded_right(family: str) -> float:
-    """Against the same run padded on the left, so that a second BOS shifts both alike."""
+    """Measures a run against the same one padded on the left, so that a second BOS shifts both alike."""
     right, trainer = RecordingTrainer(family).run(), RecordingTrainer(family)
     trainer.processing_class.tokenizer.padding_side = "right"
     found = trainer.run().loss_logps

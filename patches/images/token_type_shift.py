@@ -15,7 +15,8 @@ from vlfix._seams.upstream import Tensor
 
 
 def _mark_the_placeholders(types: Tensor, call: Call) -> bool:
-    """A subclass that trims its completions leaves spare columns on the right, which Gemma3 never reads."""
+    """Says whether the token types already lie on the image placeholders."""
+    # A subclass that trims its completions leaves spare columns on the right, which Gemma3 never reads.
     ids, marker = call.get("input_ids"), token_id(bare_model(call.instance).config, "image")
     return marker is not None and (types[:, : ids.shape[1]] == 1).equal((ids == marker).to(types.device))
 

@@ -1,11 +1,11 @@
-"""MiniMax-M3's tower lays all of a batch's pictures end to end, and lets them attend to each other."""
+"""MiniMax-M3's tower lays all of a batch's images end to end, and lets them attend to each other."""
 
 from vlfix._engine.call import Call
 from vlfix._engine.records import EachClass, Fault
 from vlfix._seams import places
 from vlfix._seams.models import is_built_in, names_used
 
-_KEYWORD = "vlfix_picture_lengths"
+_KEYWORD = "vlfix_image_lengths"
 
 
 def note_the_lengths(call: Call) -> None:
@@ -14,7 +14,7 @@ def note_the_lengths(call: Call) -> None:
         call.kwargs[_KEYWORD] = grids.prod(1)
 
 
-def keep_pictures_apart(call: Call) -> None:
+def keep_images_apart(call: Call) -> None:
     if (lengths := call.kwargs.pop(_KEYWORD, None)) is None or call.get("attention_mask") is not None:
         return
     import torch
@@ -44,9 +44,9 @@ def _lacks_boundaries(cls: type, name: str) -> bool:
 FAULT = Fault(
     id="tower-attention",
     kind="wrong",
-    trigger="Giving MiniMax-M3 more than one picture in a batch.",
-    effect="In MiniMax-M3's tower, every picture of a batch sees all the others.",
-    remedy="Attention stays inside each picture.",
+    trigger="Giving MiniMax-M3 more than one image in a batch.",
+    effect="In MiniMax-M3's tower, every image of a batch sees all the others.",
+    remedy="Attention stays inside each image.",
     affects={"transformers": ">=5.10,<5.27"},
     fixes=[
         EachClass(
@@ -59,7 +59,7 @@ FAULT = Fault(
         EachClass(
             "forward",
             where=lambda cls: _lacks_boundaries(cls, "MiniMaxM3VLVisionAttention"),
-            prepare=keep_pictures_apart,
+            prepare=keep_images_apart,
             place=places.Forward.TOWER_MASK,
         ),
     ],

@@ -15,7 +15,7 @@ from vlfix._seams.subject import built_on
 _FILE = "transformers.models.mllama.modeling_mllama"
 
 
-def count_from_the_input(call: Call, output: Any) -> Any:
+def count_from_the_input(call: Call, output: Any) -> object:
     if len(output.hidden_states or ()) == len(call.instance.layers):
         output.hidden_states = (call.get("hidden_states"), *output.hidden_states)
     return output
@@ -26,7 +26,7 @@ def note_the_input(call: Call) -> None:
         context.tower_inputs.append(call.get("hidden_state"))
 
 
-def take_from_the_layers(call: Call) -> Any:
+def take_from_the_layers(call: Call) -> object:
     import torch
 
     tower = call.instance

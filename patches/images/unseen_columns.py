@@ -47,12 +47,12 @@ class _Evidence:
 @once_per_trainer
 def _evidence_of(trainer: Trainer) -> _Evidence:
     subject = Subject(bare_model(trainer))
-    kinds = {"image", "video"} if subject.sees_pictures() else set()
+    kinds = {"image", "video"} if subject.sees_images() else set()
     return _Evidence(kinds | ({"audio"} if subject.takes("audio", "input_features") else set()))
 
 
-def _image_column(trainer: Any, row: Row) -> str:
-    """The one that the trainer reads. Before 0.24, `images` is a matter for ignored-images."""
+def _image_column(trainer: Trainer, row: Row) -> str:
+    """Returns the column that the trainer reads. Before 0.24, `images` is a matter for ignored-images."""
     return "images" if "images" in row and not is_online_dpo(trainer) else "image"
 
 
@@ -64,8 +64,9 @@ def _unseen_without_a_processor(row: Row) -> list[Unseen]:
     return [*in_a_column, *inline, *unseen_in(row, Sample(), {"prompt", "image", "images"})]
 
 
-def _unseen(trainer: Any, samples: list[Sample]) -> list[Unseen]:
-    """`samples` are the final prompts, which a subclass or a tool may have added media to. They may be unknown."""
+def _unseen(trainer: Trainer, samples: list[Sample]) -> list[Unseen]:
+    """Returns the columns with media that the model was not shown."""
+    # `samples` are the final prompts, which a subclass or a tool may have added media to. They may be unknown.
     evidence, found = _evidence_of(trainer), []
     for place, row in enumerate(evidence.rows):
         if not sees_images(trainer):
@@ -79,7 +80,7 @@ def _unseen(trainer: Any, samples: list[Sample]) -> list[Unseen]:
     return [unseen for unseen in dict.fromkeys(found) if unseen.kind in evidence.kinds]
 
 
-def _complaint(trainer: Any, unseen: Unseen) -> str:
+def _complaint(trainer: Trainer, unseen: Unseen) -> str:
     name = spec_of(trainer).name
     held = f"the column `{unseen.column}` holds {'audio' if unseen.kind == 'audio' else unseen.kind + 's'}"
     if not sees_images(trainer):
@@ -101,7 +102,7 @@ def _has_media(inputs: Any) -> bool:
     return any(word in name for name in given for word in _MEDIA_INPUTS)
 
 
-def _conclude(trainer: Any, samples: list[Sample]) -> None:
+def _conclude(trainer: Trainer, samples: list[Sample]) -> None:
     evidence = _evidence_of(trainer)
     found = _unseen(trainer, samples)
     if evidence.model_got_media and not any(sample.kinds for sample in samples) and not state_of(trainer).kinds:
@@ -121,8 +122,8 @@ def _conclude(trainer: Any, samples: list[Sample]) -> None:
             warn(f"{_complaint(trainer, unseen)} If it is only a record, all is well.")
 
 
-def _with_removed_columns(trainer: Any, rows: list[Row]) -> list[Row]:
-    """`remove_unused_columns` drops them before any row gets here, so a stored dataset's first row is judged too."""
+def _with_removed_columns(trainer: Trainer, rows: list[Row]) -> list[Row]:
+    """Adds a stored dataset's first row, since `remove_unused_columns` drops columns before any row gets here."""
     dataset = trainer.train_dataset
     is_stored = type(dataset).__name__ == "Dataset" and getattr(dataset, "format", {}).get("type") != "custom"
     is_due = trainer.args.remove_unused_columns and is_stored and state_of(trainer).is_first(_with_removed_columns)
@@ -133,8 +134,9 @@ def _with_removed_columns(trainer: Any, rows: list[Row]) -> list[Row]:
     )
 
 
-def _run_and_explain(call: Call) -> Any:
-    """Some releases crash on a tokenizer beside images, with an error that names neither."""
+def _run_and_explain(call: Call) -> object:
+    """Runs the rollout, and names the cause if it crashes for want of a processor."""
+    # Some releases crash on a tokenizer beside images, with an error that names neither.
     try:
         return call.run()
     except (KeyError, TypeError) as error:
@@ -144,7 +146,7 @@ def _run_and_explain(call: Call) -> Any:
         raise
 
 
-def check_the_columns(call: Call) -> Any:
+def check_the_columns(call: Call) -> object:
     trainer, rollout = call.instance, current_rollout(call.instance)
     evidence = _evidence_of(trainer)
     # An environment is given the whole row.
@@ -163,7 +165,7 @@ def check_the_columns(call: Call) -> Any:
     return batch
 
 
-def watch_the_rewards(call: Call) -> Any:
+def watch_the_rewards(call: Call) -> object:
     trainer = call.instance
     evidence = _evidence_of(trainer)
     columns = {unseen.column for unseen in _unseen(trainer, [])} - evidence.read - {"prompt"}
@@ -186,7 +188,7 @@ FAULT = Fault(
     effect="The model trains without those images or videos.",
     remedy="The run stops before that batch changes a weight, unless a reward reads the column.",
     affects={"trl": ">=0.20"},
-    harms=Subject.sees_pictures,
+    harms=Subject.sees_images,
     fixes=[
         *PLAN,
         *(

@@ -6,12 +6,12 @@ from vlfix._lab.case import Case, case, gap
 from vlfix._lab.families import M_ROPE, present
 from vlfix._lab.families.parts import CLOSE_VIDEO, IMAGE, OPEN_VIDEO, VIDEO
 from vlfix._lab.models import build, logits
-from vlfix._lab.samples import Picture, sample
+from vlfix._lab.samples import ImageGrid, sample
 
 
 def _one_frame(family: str) -> float:
-    """A video of one frame scores as the same pixels do in an image."""
-    row = sample(family, [3, Picture(), 3])
+    """Measures a video of one frame against the same pixels as an image."""
+    row = sample(family, [3, ImageGrid(), 3])
     if family == "glm4v":  # its frames keep the image token, between a pair of video markers
         row.ids[2], row.ids[-3] = OPEN_VIDEO, CLOSE_VIDEO
     image = row.inputs | {"position_ids": row.positions}

@@ -1,6 +1,4 @@
-"""Hands flash attention a pack's lengths, and mends the towers of 4.53.0, which pack their images."""
-
-from typing import Any
+"""Hands flash attention a pack's lengths, and fixes the towers of 4.53.0, which pack their images."""
 
 from vlfix._engine.call import Call
 from vlfix._engine.records import EachClass, Wrap
@@ -9,8 +7,8 @@ from vlfix._seams.models import names_used, takes
 from vlfix.patches.positions._packs import additive
 
 
-def split_samples(call: Call) -> Any:
-    """Flash attention takes a pack as one row with restarting positions."""
+def split_samples(call: Call) -> object:
+    """Turns a pack into one row with restarting positions, which is how flash attention takes it."""
     mask = call.get("attention_mask")
     if getattr(mask, "ndim", 0) != 4 or mask.is_floating_point() or mask.element_size() != 8:
         return call.run()
@@ -33,19 +31,20 @@ def split_samples(call: Call) -> Any:
 
 
 def prepare_tower(call: Call) -> None:
-    """4.53.0's towers lack the attribute that flash attention reads."""
+    """Sets `is_causal`, which flash attention reads and 4.53.0's towers lack."""
     if "flash" in call.instance.config._attn_implementation:
         call.instance.is_causal = False
 
 
 def pass_on_lengths(call: Call) -> None:
-    """4.53.0's GLM-4V tower keeps its image lengths to itself."""
+    """Passes the image lengths to flash attention, which 4.53.0's GLM-4V tower does not do."""
     if "flash" in call.instance.config._attn_implementation:
         call.set("cu_seqlens_q", call.get("cu_seqlens"))
 
 
 def split_images(call: Call) -> None:
-    """4.53.0's towers hand flash attention a dense mask, and their image lengths under names that it ignores."""
+    """Gives flash attention a tower's images as a pack."""
+    # 4.53.0's towers hand flash attention a dense mask, and their image lengths under names that it ignores.
     if (edges := call.kwargs.pop("cu_seqlens_q", None)) is None:
         return
     import torch
@@ -55,7 +54,8 @@ def split_images(call: Call) -> None:
 
 
 def add_the_mask(call: Call) -> None:
-    """4.53.0's GLM-4V tower adds a boolean mask to its scores, so that a batch's images see each other."""
+    """Turns a boolean mask into an additive one."""
+    # 4.53.0's GLM-4V tower adds a boolean mask to its scores, so that a batch's images see each other.
     mask, query = call.get("attention_mask"), call.get("query")
     if mask is not None and not mask.is_floating_point():
         call.set("attention_mask", additive(mask, query.dtype))

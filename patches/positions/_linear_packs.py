@@ -6,7 +6,6 @@ The kernels of fla and causal-conv1d do, when they are given the boundaries. tra
 import inspect
 import re
 import sys
-from typing import Any
 
 from vlfix._engine.call import Call
 from vlfix._seams.models import class_of, names_used, submodules
@@ -15,8 +14,9 @@ from vlfix._seams.upstream import Module
 _KERNEL = re.compile(r".*chunk_\w*(delta|kda)\w*|causal_conv1d_fn")
 
 
-def _is_a_fallback(kernel: Any) -> bool:
-    """Newer releases choose the kernel in a decorator, which `kernels` may turn into a module."""
+def _is_a_fallback(kernel: object) -> bool:
+    """Says whether a kernel is transformers' slow stand-in."""
+    # Newer releases choose the kernel in a decorator, which `kernels` may turn into a module.
     function = getattr(getattr(kernel, "forward", None), "__func__", kernel)  # a hub kernel replaces that `forward`
     inside = inspect.getclosurevars(function).nonlocals if inspect.isfunction(function) else {}
     if (chosen := inside.get("implementation") or inside.get("func")) is not None:
@@ -25,10 +25,15 @@ def _is_a_fallback(kernel: Any) -> bool:
 
 
 def _honours_boundaries(layer: Module) -> bool:
-    """Older releases keep the kernels on the layer, and newer ones in its file."""
+    """Says whether the layer's kernels keep packed samples apart."""
+    # Older releases keep the kernels on the layer, and newer ones in its file.
     in_its_file = vars(sys.modules[class_of(layer).__module__])
-    own, shared = ([v for name, v in space.items() if _KERNEL.fullmatch(name)] for space in (vars(layer), in_its_file))
-    return "cu_seq_lens_q" in names_used(class_of(layer), "forward") and not any(map(_is_a_fallback, own or shared))
+    of_the_layer, shared = (
+        [v for name, v in space.items() if _KERNEL.fullmatch(name)] for space in (vars(layer), in_its_file)
+    )
+    return "cu_seq_lens_q" in names_used(class_of(layer), "forward") and not any(
+        map(_is_a_fallback, of_the_layer or shared)
+    )
 
 
 def keeps_samples_apart(call: Call) -> bool:

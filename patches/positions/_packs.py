@@ -1,21 +1,19 @@
 """Finds where packed samples start, and writes that down in the forms that attention understands."""
 
-from typing import Any
-
-from vlfix._seams.upstream import Tensor
+from vlfix._seams.upstream import Dtype, Tensor
 
 _STRIP = 256
 
 
 def _previous(values: Tensor) -> Tensor:
-    """Each token's left neighbour; the first token gets zero."""
+    """Returns each token's left neighbour; the first token gets zero."""
     shifted = values.roll(1, -1)
     shifted[..., 0] = 0
     return shifted
 
 
 def starts_from_text(text: Tensor, real: Tensor, has_mask: bool) -> Tensor:
-    """Where a later sample starts in [rows, N] positions. Nowhere, unless they show a pack.
+    """Returns where a later sample starts in [rows, N] positions. Nowhere, unless they show a pack.
 
     A caller may repeat, skip or shift the positions of one sample. A pack goes back to 0, or, with no mask, goes back
     in a row that otherwise counts up. There, as in transformers' own rule, every other step starts a sample too.
@@ -29,8 +27,8 @@ def starts_from_text(text: Tensor, real: Tensor, has_mask: bool) -> Tensor:
     return is_pack & (restarts | goes_back | (follows & ~counts & counts.any()))
 
 
-def starts_from_grid(positions: Tensor, real: Tensor, has_mask: bool, is_video: Tensor) -> tuple[Tensor, Tensor]:
-    """The same for [3, rows, N] positions, and whether that is in doubt, which it can be without `is_video`.
+def starts_from_grid(positions: Tensor, real: Tensor, has_mask: bool, is_video: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Does the same for [3, rows, N] positions, and says whether that is in doubt, as it can be without `is_video`.
 
     A sample starts where t = h = w = 0, except inside a video that opens a sample and is still at time 0.
     """
@@ -39,29 +37,30 @@ def starts_from_grid(positions: Tensor, real: Tensor, has_mask: bool, is_video: 
     if is_video is not None:
         starts = starts & ~(at_time_zero & is_video & _previous(is_video))
     is_in_doubt = (starts & at_time_zero & _previous(positions.any(0))).any() & (is_video is None)
-    return starts.where(has_pictures(positions), starts_from_text(positions[0], real, has_mask)), is_in_doubt
+    return starts.where(has_images(positions), starts_from_text(positions[0], real, has_mask)), is_in_doubt
 
 
-def has_pictures(positions: Tensor) -> Tensor:
-    """Three equal rows are text positions."""
+def has_images(positions: Tensor) -> Tensor:
+    """Says whether the positions hold an image. Three equal rows are text positions."""
     return (positions != positions[:1]).any()
 
 
 def sample_numbers(starts: Tensor, real: Tensor) -> Tensor:
-    """1 for a row's first sample, 2 for its second, and 0 for padding."""
+    """Returns 1 for a row's first sample, 2 for its second, and 0 for padding."""
     return (starts | (real & (real.cumsum(1) == 1))).cumsum(1) * real
 
 
 def text_positions(numbers: Tensor) -> Tensor:
-    """Each token's place in its own sample; padding gets 0."""
+    """Returns each token's place in its own sample; padding gets 0."""
     real = numbers > 0
     seen = real.cumsum(1)
     is_first = numbers > _previous(numbers.cummax(1).values)
     return (seen - (seen * is_first).cummax(1).values) * real
 
 
-def block_mask(numbers: Tensor, dtype: Any) -> Tensor:
-    """An additive causal mask [rows, 1, N, N] within each sample. Strips keep it the only tensor of that size."""
+def block_mask(numbers: Tensor, dtype: Dtype) -> Tensor:
+    """Returns an additive causal mask [rows, 1, N, N] within each sample."""
+    # Strips keep it the only tensor of that size.
     import torch
 
     rows, length = numbers.shape
@@ -73,7 +72,7 @@ def block_mask(numbers: Tensor, dtype: Any) -> Tensor:
     return mask
 
 
-def additive(allowed: Tensor, dtype: Any) -> Tensor:
+def additive(allowed: Tensor, dtype: Dtype) -> Tensor:
     import torch
 
     return torch.full_like(allowed, torch.finfo(dtype).min, dtype=dtype).masked_fill_(allowed, 0)

@@ -1,13 +1,11 @@
 """Hunyuan gives each image a position from its number, and counts on from one row into the next."""
 
-from typing import Any
-
 from vlfix._engine.call import Call
 from vlfix._engine.records import DECLINED, EachClass, Fault
 from vlfix._seams.models import is_built_in, names_used
 
 
-def row_by_row(call: Call) -> Any:
+def row_by_row(call: Call) -> object:
     import torch
 
     kinds, grids, mask = call.get("mm_token_type_ids"), call.get("image_grid_thw"), call.get("attention_mask")
@@ -18,9 +16,9 @@ def row_by_row(call: Call) -> Any:
     if sum(counts) != len(grids) or (mask is not None and mask.shape != kinds.shape):  # stock says what is wrong
         return DECLINED
     results = []
-    for row, own in enumerate(grids.split(counts)):
+    for row, row_grids in enumerate(grids.split(counts)):
         single = call.copy()
-        single.set("image_grid_thw", own)
+        single.set("image_grid_thw", row_grids)
         for name in ("input_ids", "mm_token_type_ids", "attention_mask")[: 2 if mask is None else 3]:
             single.set(name, call.get(name)[row : row + 1])
         results.append(single.run())

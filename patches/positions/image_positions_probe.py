@@ -5,15 +5,15 @@ from collections.abc import Iterator
 from vlfix._lab.case import Case, case
 from vlfix._lab.families import M_ROPE, present
 from vlfix._lab.references import index_error
-from vlfix._lab.samples import Layout, Picture
+from vlfix._lab.samples import ImageGrid, Layout
 
-_PICTURES: tuple[Layout, ...] = ([3, Picture(2, 3), 1, Picture(3, 1), 2], [4], [Picture(), 2])
+_IMAGES: tuple[Layout, ...] = ([3, ImageGrid(2, 3), 1, ImageGrid(3, 1), 2], [4], [ImageGrid(), 2])
 
 
-def _pictures(family: str) -> float:
-    return index_error(family, *_PICTURES)
+def _images(family: str) -> float:
+    return index_error(family, *_IMAGES)
 
 
 def cases() -> Iterator[Case]:
     for family in present(*M_ROPE):
-        yield case(_pictures, family)
+        yield case(_images, family)

@@ -27,12 +27,12 @@ def count_from_the_first_token(call: Call) -> None:
         call.set("position_ids", ((mask.cumsum(1) > 0).cumsum(1) - 1).clamp(min=0))
 
 
-def _real_tokens(mask: Tensor, length: int) -> Tensor:
-    """[rows, length], from a mask of tokens or of pairs. A real token may attend to itself."""
+def _real_tokens(mask: Tensor, length: int) -> Tensor | None:
+    """Returns which tokens are real, [rows, length], from a mask of tokens or of pairs."""
     if mask.ndim == 2:
         return mask.bool() if mask.shape[1] == length else None
-    own = mask[:, 0].diagonal(0, 1, 2) if mask.ndim == 4 and mask.shape[2] == length else None
-    return own == 0 if own is not None and own.is_floating_point() else own
+    diagonal = mask[:, 0].diagonal(0, 1, 2) if mask.ndim == 4 and mask.shape[2] == length else None
+    return diagonal == 0 if diagonal is not None and diagonal.is_floating_point() else diagonal
 
 
 def blank_the_pads(call: Call) -> None:
@@ -48,7 +48,7 @@ def _scales_by_position(cls: type) -> bool:
     return takes(cls, "forward", "position_ids") and "log" in names_used(cls, "forward")
 
 
-def _has_such_a_layer(cls: type) -> bool:
+def _has_a_layer_that_scales_by_position(cls: type) -> bool:
     if not is_model(cls) or not {"position_ids", "attention_mask", "rotary_emb"} <= names_used(cls, "forward"):
         return False
     neighbours = getattr(sys.modules.get(cls.__module__), "__dict__", {}).values()
@@ -71,7 +71,10 @@ FAULT = Fault(
     affects={"transformers": ">=4.54"},
     fixes=[
         EachClass(
-            "forward", where=_has_such_a_layer, prepare=count_from_the_first_token, place=places.Forward.LEFT_PADDING
+            "forward",
+            where=_has_a_layer_that_scales_by_position,
+            prepare=count_from_the_first_token,
+            place=places.Forward.LEFT_PADDING,
         ),
         EachClass(
             "forward",

@@ -4,7 +4,7 @@ Without `mm_token_type_ids` an M-RoPE model falls back to flat positions, and wi
 its images causally. Older trainers pass neither. Both follow from the ids.
 """
 
-from typing import Any
+from typing import Any, cast
 
 from vlfix._engine.call import Call
 from vlfix._engine.records import EachClass, Fault, Wrap
@@ -16,7 +16,7 @@ from vlfix._seams.subject import Subject
 from vlfix._seams.upstream import Tensor
 
 
-def _are_ids(value: Tensor) -> bool:
+def _are_ids(value: Tensor | None) -> bool:
     return value is not None and value.ndim == 2 and not value.is_floating_point()
 
 
@@ -35,7 +35,7 @@ def add_kinds_to_rollout(call: Call) -> None:
 
 
 def _image_types(call: Call, ids: Tensor) -> Tensor:
-    return (ids == token_id(call.instance.config, "image")).long()
+    return cast(Tensor, ids == token_id(call.instance.config, "image")).long()
 
 
 def _attends_within_images(call: Call) -> bool:
@@ -52,7 +52,7 @@ def add_image_types(call: Call) -> None:
 
 
 def add_image_types_in_training(call: Call) -> None:
-    """These releases refuse a training forward without them, even one with no image."""
+    """Adds token types to any training forward, since 5.0 to 5.5 refuse one without them, even with no image."""
     ids = call.get("input_ids")
     if (
         call.get("token_type_ids") is None
@@ -64,7 +64,7 @@ def add_image_types_in_training(call: Call) -> None:
 
 
 def add_image_types_to_rollout(call: Call) -> None:
-    """generate() may build the mask, or encode the images, before any forward."""
+    """Adds token types to `generate`, which may build the mask, or encode the images, before any forward."""
     ids = next(filter(_are_ids, (call.get("inputs"), call.get("input_ids"))), None)
     if call.get("token_type_ids") is not None or ids is None or not _attends_within_images(call):
         return
@@ -73,7 +73,8 @@ def add_image_types_to_rollout(call: Call) -> None:
 
 
 def add_text_kinds_in_training(call: Call) -> None:
-    """Molmo2 refuses a training forward without them, though its own decode steps leave them out."""
+    """Adds all-text token types to a training forward that has no media."""
+    # Molmo2 refuses a training forward without them, though its own decode steps leave them out.
     ids, has_media = call.get("input_ids"), any("pixel" in name and v is not None for name, v in call.kwargs.items())
     if call.get("mm_token_type_ids") is not None or ids is None or not call.instance.training or has_media:
         return

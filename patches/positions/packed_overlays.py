@@ -22,8 +22,8 @@ def keep_samples_apart_by_column(call: Call) -> None:
     masks = sys.modules[_MASKS]
     samples = masks.find_packed_sequence_indices(positions.expand(len(call.get("inputs_embeds")), -1))
     if samples is not None:
-        apart, own = masks.packed_sequence_mask_function(samples), call.get("and_mask_function")
-        call.set("and_mask_function", apart if own is None else masks.and_masks(own, apart))
+        apart, given = masks.packed_sequence_mask_function(samples), call.get("and_mask_function")
+        call.set("and_mask_function", apart if given is None else masks.and_masks(given, apart))
         call.set("position_ids", None)
 
 

@@ -31,15 +31,16 @@ _AMBIGUITY = (
 _text_row_in: dict[type, bool] = {}
 
 
-def mark_unpacked(call: Call, result: Any) -> Any:
-    """Positions that the model works out itself never restart, so a padded batch need not be searched."""
+def mark_unpacked(call: Call, result: object) -> object:
+    """Marks the positions that the model works out itself. They never restart, so no pack is searched for in them."""
     if isinstance(result, tuple) and hasattr(result[0], "ndim") and not is_one_graph():
         setattr(result[0], _UNPACKED, True)
     return result
 
 
-def _real_tokens(call: Call, like: Tensor) -> Tensor:
-    """Which tokens are not padding. None when the caller has settled attention, or continues a cached sequence."""
+def _real_tokens(call: Call, like: Tensor) -> Tensor | None:
+    """Returns which tokens are not padding."""
+    # None when the caller has settled attention, or continues a cached sequence.
     mask = call.get("attention_mask")
     if is_decoding(call, like.shape[1]) or (mask is not None and getattr(mask, "shape", None) != like.shape[:2]):
         return None
@@ -76,12 +77,12 @@ def _grid_positions(call: Call, numbers: Tensor) -> Tensor:
 
 
 def use_the_ids(call: Call) -> None:
-    """Here the ids are still known. They give a flat pack its M-RoPE rows, and settle where a video ends."""
+    """Uses the ids, which the text model never sees, to give a flat pack M-RoPE rows and to find where videos end."""
     ids, positions, has_mask = call.get("input_ids"), call.get("position_ids"), call.get("attention_mask") is not None
     if ids is None or positions is None or not has_grids(call) or is_one_graph() or holds_no_values(positions):
         return
-    text_model = getattr(call.instance, "language_model", None) or getattr(call.instance, "model", None)
-    if hasattr(positions, _UNPACKED) or not _is_mended(text_model) or not _is_ours_to_mask(text_model, call):
+    text_model: Any = getattr(call.instance, "language_model", None) or getattr(call.instance, "model", None)
+    if hasattr(positions, _UNPACKED) or not _is_fixed(text_model) or not _needs_a_pack_mask(text_model, call):
         return
     if positions.shape[-1] != ids.shape[1] or (real := _real_tokens(call, ids)) is None:
         return
@@ -100,8 +101,9 @@ def use_the_ids(call: Call) -> None:
             call.set("position_ids", torch.cat([_packs.text_positions(numbers)[None], grid]))
 
 
-def _is_ours_to_mask(model: Module, call: Call) -> bool:
-    """A back end such as vLLM's keeps samples apart itself, and so does flash attention that is given their lengths."""
+def _needs_a_pack_mask(model: Module, call: Call) -> bool:
+    """Says whether vlfix must keep a pack's samples apart."""
+    # A back end such as vLLM's keeps samples apart itself, and so does flash attention that is given their lengths.
     if not _is_m_rope(model):
         return False
     attention = str(model.config._attn_implementation)
@@ -110,7 +112,7 @@ def _is_ours_to_mask(model: Module, call: Call) -> bool:
     )
 
 
-def _is_mended(text_model: Module) -> bool:
+def _is_fixed(text_model: Module) -> bool:
     return any(cls in _text_row_in for cls in type(text_model).__mro__)
 
 
@@ -119,7 +121,7 @@ def _takes_text_row(model: Module) -> bool:
 
 
 def _keep_whole(call: Call, tokens: Tensor, grid: Tensor, is_flash: bool) -> None:
-    """One sample to a row: stop the builder from finding boundaries in the time row."""
+    """Keeps each row one sample, by stopping the mask builder from finding boundaries in the time row."""
     import torch
 
     if is_flash and _takes_text_row(call.instance):
@@ -131,7 +133,7 @@ def _keep_whole(call: Call, tokens: Tensor, grid: Tensor, is_flash: bool) -> Non
 
 
 def _keep_apart(call: Call, tokens: Tensor, grid: Tensor, numbers: Tensor) -> None:
-    """`grid` is [3, rows, N], and `numbers` [rows, N] says which sample each token is in.
+    """Keeps a pack's samples apart. `grid` is [3, rows, N], and `numbers` says which sample each token is in.
 
     Eager and sdpa get a [rows, 1, N, N] mask. Flash attention, flex attention and sliding windows get [4, rows, N]
     positions where the release can pack by them. Elsewhere flash attention gets [rows, 1, 1, N] text positions.
@@ -165,7 +167,7 @@ def _keep_apart(call: Call, tokens: Tensor, grid: Tensor, numbers: Tensor) -> No
 
 
 def _in_one_graph(call: Call, tokens: Tensor, grid: Tensor, numbers: Tensor, is_flash: bool) -> None:
-    """No branch is allowed: the release packs where it can, and elsewhere the graph asserts that there is no pack."""
+    """Packs without a branch: the release does so where it can, and elsewhere the graph asserts that there is no pack."""
     import torch
 
     model = call.instance
@@ -193,7 +195,7 @@ def separate_samples(call: Call) -> None:
     has_text_row = positions is not None and positions.ndim == 3 and len(positions) == 4
     if has_text_row and not _takes_text_row(model):
         call.set("position_ids", positions[1:])
-    if is_decode_step(call, tokens.shape[1]) or holds_no_values(tokens) or not _is_ours_to_mask(model, call):
+    if is_decode_step(call, tokens.shape[1]) or holds_no_values(tokens) or not _needs_a_pack_mask(model, call):
         return
     if positions is not None and positions.shape[-1] != tokens.shape[1]:  # one rank's slice of a parallel sequence
         return
@@ -203,10 +205,11 @@ def separate_samples(call: Call) -> None:
     is_unpacked = positions is None or hasattr(positions, _UNPACKED)
     # Under a `device_map`, the embeddings may lie on another device than the other inputs.
     positions = positions.to(tokens.device) if hasattr(positions, "to") else positions
-    grid = None if positions is None else (positions[1:] if has_text_row else positions).expand(3, *real.shape)
+    grid: Any = None if positions is None else (positions[1:] if has_text_row else positions).expand(3, *real.shape)
     if is_unpacked:
         return _keep_whole(call, tokens, grid, is_flash)
     if has_text_row:
+        is_in_doubt: Tensor | bool
         starts, is_in_doubt = _packs.starts_from_text(positions[0].expand_as(real), real, has_mask), False
     else:
         starts, is_in_doubt = _packs.starts_from_grid(grid, real, has_mask, None)
@@ -222,7 +225,7 @@ def separate_samples(call: Call) -> None:
         _keep_whole(call, tokens, grid, is_flash)
     elif numbers.max() > 1:
         _keep_apart(call, tokens, grid, numbers)
-    elif not _takes_text_row(model) or (not has_text_row and _packs.has_pictures(grid)):
+    elif not _takes_text_row(model) or (not has_text_row and _packs.has_images(grid)):
         _keep_whole(call, tokens, grid, is_flash)
 
 

@@ -8,7 +8,7 @@ import torch
 from vlfix._lab.case import Batch, Case, Unavailable, case, gap, refusal, relative_gap
 from vlfix._lab.families import present
 from vlfix._lab.models import Hardware, backward, build, logits
-from vlfix._lab.samples import Picture, Sample, packed, samples
+from vlfix._lab.samples import ImageGrid, Sample, packed, samples
 from vlfix._seams.upstream import Module, Tensor
 
 
@@ -17,13 +17,13 @@ def alone(model: Module, rows: Sequence[Sample]) -> Tensor:
 
 
 def pack_error(model: Module, rows: Sequence[Sample], pack: Batch) -> float:
-    """The larger of the error in logits and the relative error in gradients."""
+    """Returns the larger of the error in logits and the relative error in gradients."""
     right, found = alone(model, rows), logits(model, pack)
     return max(gap(found, right), relative_gap(backward(model, found), backward(model, right)))
 
 
 def _rows(family: str) -> list[Sample]:
-    return samples(family, [2, Picture(2, 3), 3], [5], [Picture(3, 1), 2])
+    return samples(family, [2, ImageGrid(2, 3), 3], [5], [ImageGrid(3, 1), 2])
 
 
 def _pack(family: str, attention: str, position_rows: int) -> float:

@@ -12,7 +12,7 @@ from vlfix._seams.upstream import Tensor
 
 
 def patch_ids(family: str, side: int, dtype: str, height: int, width: int) -> Tensor:
-    """The position ids of a picture of `height` by `width` patches, in a tower with `side` patches a side."""
+    """Returns the position ids of an image of `height` by `width` patches, in a tower with `side` patches a side."""
     settings = families.config(family).vision_config
     settings.image_size, settings.patch_size = side, 1
     kind = getattr(torch, dtype)

@@ -17,14 +17,14 @@ from vlfix._seams import places
 from vlfix._seams.forward import holds_no_values
 from vlfix._seams.models import is_built_in, is_model, names_used
 from vlfix._seams.subject import having
-from vlfix._seams.upstream import Module, Tensor
+from vlfix._seams.upstream import Config, Module, Tensor, Trainer
 
 _EXACT = "_vlfix_exact_frequencies"
 _layers: "weakref.WeakSet[Module]" = weakref.WeakSet()
 
 
 def _frequencies(layer: Module) -> dict[str, Tensor]:
-    """Those that a checkpoint holds are the checkpoint's to decide, and are cast on loading too."""
+    """Returns the layer's frequency buffers, but for those that a checkpoint holds, which are its to decide."""
     names = [name for name in layer._buffers if name.endswith("inv_freq") and name in layer._non_persistent_buffers_set]
     return {name: layer._buffers[name] for name in names if layer._buffers[name] is not None}
 
@@ -47,7 +47,7 @@ def _keep_precision() -> type:
 
         is_fresh = False
 
-        def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def __torch_function__(self, function: Any, _: object, args: Any = (), kwargs: Any = None) -> object:
             name = getattr(function, "__name__", "")
             if self.is_fresh and name == "to" and any(args[-1] is half for half in (torch.float16, torch.bfloat16)):
                 self.is_fresh = False
@@ -72,7 +72,7 @@ def construct_exactly(call: Call) -> None:
     _layers.add(layer)
 
 
-def move_without_rounding(call: Call) -> Any:
+def move_without_rounding(call: Call) -> object:
     layer = call.instance
     _restore(layer)
     before = _frequencies(layer)
@@ -98,15 +98,17 @@ def _restore(layer: Module) -> bool:
 
 
 def restore_if_rounded(call: Call) -> None:
-    """FSDP casts buffers in place, without asking the module. It casts them all, also in layers that never run."""
+    """Puts the exact frequencies back if they have been rounded."""
+    # FSDP casts buffers in place, without asking the module. It casts them all, also in layers that never run.
     for value in call.instance._buffers.values():
         if value is not None and value.element_size() < 4 and _restore(call.instance):
             for layer in list(_layers):
                 _restore(layer)
 
 
-def initialise_exactly(call: Call) -> Any:
-    """5.x loads on the meta device, and then fills the buffers anew: rounded under `zero.Init`, or not at all."""
+def initialise_exactly(call: Call) -> object:
+    """Initialises a rotary layer's buffers in fp32."""
+    # 5.x loads on the meta device, and then fills the buffers anew: rounded under `zero.Init`, or not at all.
     layer = call.get("module")
     is_fresh = not getattr(layer, "_is_hf_initialized", False)
     result = call.run()
@@ -116,7 +118,7 @@ def initialise_exactly(call: Call) -> Any:
     return result
 
 
-def _built_again(layer: Module, rounded: Tensor, config: Any) -> Module | None:
+def _built_again(layer: Module, rounded: Tensor, config: Config) -> Module | None:
     """Calls the layer's constructor with the attributes that are named like its parameters."""
     import torch
 
@@ -130,13 +132,13 @@ def _built_again(layer: Module, rounded: Tensor, config: Any) -> Module | None:
         return None
 
 
-def catch_up(parent: Module, trainer: Any) -> None:
+def catch_up(parent: Module, trainer: Trainer | None) -> None:
     for layer in parent._modules.values():
         if any(map(_is_rotary, type(layer).__mro__)) and _EXACT not in vars(layer):
             _recover(layer, vars(parent).get("config"), trainer)
 
 
-def _recover(layer: Module, parents_config: Any, trainer: Any) -> None:
+def _recover(layer: Module, parents_config: object, trainer: Trainer | None) -> None:
     """Works out the exact values of a layer that was built before `apply()`, and may have been cast since."""
     import torch
 
@@ -163,7 +165,7 @@ def _recover(layer: Module, parents_config: Any, trainer: Any) -> None:
 
 
 def _is_rotary(cls: type) -> bool:
-    """A rotary layer that can take fp32 frequencies beside half-precision weights, since someone casts its result."""
+    """Says whether this is a rotary layer that can take fp32 frequencies, since someone casts its result."""
     if not re.search("rotary|rope", cls.__name__, re.IGNORECASE) or is_model(cls):
         return False
     if not any(name.endswith("inv_freq") for name in names_used(cls, "__init__")):

@@ -15,7 +15,7 @@ def frequencies(model: Module) -> Tensor:
 
 
 def _cast(family: str, dtype: str) -> float:
-    """The error in the angle, in radians, at position 1,000."""
+    """Returns the error in the angle, in radians, at position 1,000."""
     model = build(family)
     right = frequencies(model)
     return 1000 * gap(frequencies(model.to(getattr(torch, dtype))), right)

@@ -4,8 +4,6 @@ Releases round the seconds between frames down to a whole number, give every fra
 after a long video start inside it. Inputs without a video keep the stock code.
 """
 
-from typing import Any
-
 from vlfix._engine.call import Call
 from vlfix._engine.records import DECLINED, EachClass, ErrorPattern, Fault
 from vlfix._seams import errors, places
@@ -14,7 +12,7 @@ from vlfix._seams.rope_index import has_plain_rope_index, recompute_positions
 from vlfix._seams.subject import having
 
 
-def place_videos(call: Call) -> Any:
+def place_videos(call: Call) -> object:
     # Before token types came in, only the models that pace their frames in seconds were wrong.
     is_at_risk = call.accepts("second_per_grid_ts") or call.accepts("mm_token_type_ids")
     return recompute_positions(call) if is_at_risk and call.get("video_grid_thw") is not None else DECLINED

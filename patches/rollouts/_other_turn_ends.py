@@ -12,18 +12,19 @@ from vlfix._seams.trainers.binding import AtTrainer
 from vlfix._seams.trainers.ranks import stop_together
 from vlfix._seams.trainers.rollout import Rollout, current_rollout
 from vlfix._seams.trainers.state import state_of
-from vlfix._seams.upstream import Tensor
-from vlfix.patches.rollouts._stops import end_at_the_first, noting_sampled_rows, own_eos, stop_tokens_of
+from vlfix._seams.upstream import Tensor, Trainer
+from vlfix.patches.rollouts._stops import end_at_the_first, noting_sampled_rows, stop_tokens_of, tokenizer_eos
 
 BEFORE_TRLS_FIX = {"trl": "<1.14.2"}
 """Online DPO has the fault until 1.15."""
 _SHORTEST_RUN_ON = 3  # fewer tokens might be what the user's own code appends after a turn
 
 
-def continue_after_the_stop_token(call: Call) -> Any:
-    """TRL renders a dummy turn with and without the tool's result, and takes what follows that turn's EOS."""
+def continue_after_the_stop_token(call: Call) -> object:
+    """Returns the ids that follow a turn's stop token, up to the end of a tool's result."""
+    # TRL renders a dummy turn with and without the tool's result, and takes what follows that turn's EOS.
     trainer, rendered = call.instance, []
-    if not (others := set(stop_tokens_of(trainer)) - {own_eos(trainer)}):
+    if not (others := set(stop_tokens_of(trainer)) - {tokenizer_eos(trainer)}):
         return call.run()
 
     def render(*args: Any, **kwargs: Any) -> Any:
@@ -43,7 +44,7 @@ def continue_after_the_stop_token(call: Call) -> Any:
 
 
 def _runs_on(ids: list[int], mask: Sequence[int] | None, sampled: list[int], stops: Sequence[int], eos: int) -> bool:
-    """Whether a completion of several turns trains on all that was sampled after one turn's end."""
+    """Says whether a completion of several turns trains on all that was sampled after one turn's end."""
     turn = sampled[: sampled.index(eos)] if eos in sampled else sampled
     end = next((place for place, token in enumerate(turn) if token in stops), len(turn))
     if len(turn) - 1 - end < _SHORTEST_RUN_ON or len(set(turn[end + 1 :])) == 1:  # or else only padding follows
@@ -59,14 +60,15 @@ def _cut(rollout: Rollout, stops: Sequence[int], function: Any, *args: Any, **kw
     if not isinstance(output, Mapping) or "completion_ids" not in output:
         return output
     per_token = [name for name in ("completion_ids", "logprobs", "env_mask") if isinstance(output.get(name), list)]
-    rows, eos, complaints = {name: list(output[name]) for name in per_token}, own_eos(rollout.trainer), []
+    rows, eos, complaints = {name: list(output[name]) for name in per_token}, tokenizer_eos(rollout.trainer), []
     for row, ids in enumerate(map(list, rows.get("completion_ids", ()))):
-        if any(ids == own[: len(ids)] for own in sampled):
+        if any(ids == tokens[: len(ids)] for tokens in sampled):
             end_at_the_first(ids, stops, eos)
             for name, values in rows.items():
                 values[row] = ids if name == "completion_ids" else values[row] and values[row][: len(ids)]
         elif any(
-            _runs_on(ids, rows["env_mask"][row] if "env_mask" in rows else None, own, stops, eos) for own in sampled
+            _runs_on(ids, rows["env_mask"][row] if "env_mask" in rows else None, tokens, stops, eos)
+            for tokens in sampled
         ):
             complaints.append(
                 "the rollout_func samples on past the end of a turn, and returns those tokens for training. Pass all "
@@ -77,16 +79,16 @@ def _cut(rollout: Rollout, stops: Sequence[int], function: Any, *args: Any, **kw
 
 
 @contextlib.contextmanager
-def _with_rollout_func(trainer: Any, function: Any) -> Iterator[None]:
-    own, trainer.rollout_func = trainer.rollout_func, function
+def _with_rollout_func(trainer: Trainer, function: Any) -> Iterator[None]:
+    original, trainer.rollout_func = trainer.rollout_func, function
     try:
         yield
     finally:
-        trainer.rollout_func = own
+        trainer.rollout_func = original
 
 
-def end_a_rollout_funcs_completions(call: Call) -> Any:
-    """vLLM knows the checkpoint's stop tokens itself."""
+def end_a_rollout_funcs_completions(call: Call) -> object:
+    """Cuts a `rollout_func`'s completions at their first stop token. vLLM knows the checkpoint's stop tokens itself."""
     trainer, rollout = call.instance, current_rollout(call.instance)
     if (
         not rollout
@@ -99,7 +101,7 @@ def end_a_rollout_funcs_completions(call: Call) -> Any:
         return call.run()
 
 
-def end_each_pairs_completions(call: Call) -> Any:
+def end_each_pairs_completions(call: Call) -> object:
     import torch
 
     trainer, rollout = call.instance, current_rollout(call.instance)
@@ -110,12 +112,13 @@ def end_each_pairs_completions(call: Call) -> Any:
     is_stop = torch.isin(ids, ids.new_tensor(stops))
     is_after = is_stop.cumsum(1) > is_stop
     ids = ids.masked_fill(is_after, trainer.generation_config.pad_token_id)
-    state_of(trainer).ended_without_eos = is_stop.any(1) & ~(ids == own_eos(trainer)).any(1)
+    state_of(trainer).ended_without_eos = is_stop.any(1) & ~(ids == tokenizer_eos(trainer)).any(1)
     return *prompts, ids, mask.masked_fill(is_after, 0)
 
 
-def spare_them_the_penalty(call: Call, rewards: Tensor) -> Tensor:
-    """Online DPO is about to subtract `missing_eos_penalty` from each completion that lacks the tokenizer's EOS."""
+def cancel_the_eos_penalty(call: Call, rewards: Tensor) -> Tensor:
+    """Adds the penalty to each completion that ended at another stop token."""
+    # Online DPO is about to subtract `missing_eos_penalty` from each completion that lacks the tokenizer's EOS.
     state = state_of(call.instance)
     spared, state.ended_without_eos = state.ended_without_eos, None
     penalty = getattr(call.instance.args, "missing_eos_penalty", None)
@@ -131,5 +134,5 @@ OTHER_TURN_ENDS = (
         only_on={"trl": ">=0.29,<1.14.2"},
     ),
     AtTrainer("pair sampling", around=end_each_pairs_completions),
-    AtTrainer("rewards", after=spare_them_the_penalty),
+    AtTrainer("rewards", after=cancel_the_eos_penalty),
 )

@@ -6,6 +6,7 @@ from typing import Any
 
 from vlfix._seams.trainers.parts import bare_model
 from vlfix._seams.trainers.rollout import Rollout
+from vlfix._seams.upstream import Trainer
 
 
 class StopToken(int):
@@ -21,10 +22,10 @@ class StopToken(int):
 
     __hash__ = int.__hash__
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return int, (int(self),)
 
-    def __deepcopy__(self, _: Any) -> "StopToken":
+    def __deepcopy__(self, _: object) -> "StopToken":
         return self
 
 
@@ -32,12 +33,12 @@ class AnyStopToken(StopToken):
     """Also widens `ids == eos_token_id` for a tensor of ids."""
 
     @classmethod
-    def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(cls, function: Any, _: object, args: Any = (), kwargs: Any = None) -> object:
         import torch
 
         if function.__name__ in ("eq", "__eq__") and isinstance(token := args[1], cls):
             return torch.isin(args[0], args[0].new_tensor([int(token), *token.others]))
-        return function(*(int(own) if isinstance(own, cls) else own for own in args), **kwargs or {})
+        return function(*(int(value) if isinstance(value, cls) else value for value in args), **kwargs or {})
 
 
 def also_equal_to(token: int, others: Collection[int], cls: type[StopToken] = StopToken) -> int:
@@ -50,16 +51,17 @@ def listed(ids: Any) -> list[int]:
     return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)
 
 
-def own_eos(trainer: Any) -> int:
+def tokenizer_eos(trainer: Trainer) -> int:
     return int(getattr(trainer.processing_class, "tokenizer", trainer.processing_class).eos_token_id)
 
 
-def stop_tokens_of(trainer: Any) -> list[int]:
-    """Empty where TRL's own rule is left alone. Ask before sampling, which overrides the model's generation config."""
+def stop_tokens_of(trainer: Trainer) -> list[int]:
+    """Returns the stop tokens, or nothing where TRL's own rule is right."""
+    # Ask before sampling, which overrides the model's generation config.
     chosen = (getattr(trainer.args, "generation_kwargs", None) or {}).get("eos_token_id")
     declared = getattr(getattr(bare_model(trainer), "generation_config", None), "eos_token_id", None)
-    stops = listed(chosen) or list(dict.fromkeys([own_eos(trainer), *listed(declared)]))
-    return [] if stops == [own_eos(trainer)] else stops
+    stops = listed(chosen) or list(dict.fromkeys([tokenizer_eos(trainer), *listed(declared)]))
+    return [] if stops == [tokenizer_eos(trainer)] else stops
 
 
 def end_at_the_first(ids: list[int], stops: Collection[int], eos: int) -> None:

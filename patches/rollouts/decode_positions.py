@@ -11,7 +11,7 @@ from vlfix._seams.generate import PREPARE_INPUTS
 from vlfix._seams.models import is_decoding, names_used
 
 
-def count_padding_in(call: Call, inputs: dict[str, Any]) -> dict[str, Any]:
+def count_padding_in(call: Call, inputs: dict[str, Any]) -> dict[str, object]:
     positions, slots = inputs.get("position_ids"), inputs.get("cache_position")
     deltas = getattr(getattr(call.instance, "model", None), "rope_deltas", None)
     if call.get("position_ids") is not None or positions is None or slots is None or deltas is None:

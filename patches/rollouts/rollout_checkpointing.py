@@ -9,7 +9,6 @@ releases know that; a model that tests `self.gradient_checkpointing and self.tra
 
 import threading
 from collections import Counter
-from typing import Any
 
 from vlfix._engine.call import Call
 from vlfix._engine.records import EachClass, ErrorPattern, Fault, Wrap
@@ -27,7 +26,8 @@ def _trains_with_checkpointing(model: Module) -> bool:
 
 
 def keep_cache(call: Call) -> None:
-    """Trainers turn the cache off in the model's config. Only the caller's own `use_cache=False` counts here."""
+    """Turns the KV cache on for a rollout."""
+    # Trainers turn the cache off in the model's config. Only the caller's own `use_cache=False` counts here.
     model, settings = call.instance, call.get("generation_config")
     if call.get("use_cache") is not None or getattr(settings, "use_cache", None) is False:
         return
@@ -53,14 +53,14 @@ class _Paused:
 
         return bool(torch.is_grad_enabled()) if is_compiling() else not self.threads[threading.get_ident()]
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return bool, (True,)
 
 
 _lock = threading.Lock()
 
 
-def without_checkpointing(call: Call) -> Any:
+def without_checkpointing(call: Call) -> object:
     thread = threading.get_ident()
     flags: dict[Module, _Paused] = {}
     with _lock:

@@ -15,7 +15,7 @@ from vlfix._seams.trainers.state import announce_once, state_of
 
 
 def _may_see_images(rollout: Rollout, call: Call) -> bool:
-    """Without any, a marker is a token like another."""
+    """Says whether this run may have images. Without any, a marker is a token like another."""
     trainer, state = rollout.trainer, state_of(rollout.trainer)
     has_pixels = any("pixel" in name and value is not None for name, value in call.kwargs.items())
     state.may_see_images |= has_pixels or state.has_image_column or bool(getattr(trainer, "tools", None))
@@ -31,16 +31,16 @@ def suppress_markers(rollout: Rollout, call: Call) -> None:
         call.get("generation_config").suppress_tokens,
         getattr(defaults, "suppress_tokens", None),
     )
-    own = next((each for each in lists if each is not None), ())
-    if not (added := [marker for marker in markers_of(rollout.trainer) if marker not in own]):
+    suppressed = next((each for each in lists if each is not None), ())
+    if not (added := [marker for marker in markers_of(rollout.trainer) if marker not in suppressed]):
         return
     announce_once(
         rollout.trainer, f"rollouts will not sample the vision markers {added}; skip sampled-markers to allow them"
     )
     if lists[0] is None:
-        with_settings(call, suppress_tokens=[*own, *added])
+        with_settings(call, suppress_tokens=[*suppressed, *added])
     else:
-        call.set("suppress_tokens", [*own, *added])
+        call.set("suppress_tokens", [*suppressed, *added])
 
 
 FAULT = Fault(
@@ -50,7 +50,7 @@ FAULT = Fault(
     effect="A sampled image placeholder or vision-start token crashes the run, perhaps days in.",
     remedy="Those tokens are suppressed in rollouts, beside the user's own list.",
     affects={"trl": ">=0.20"},
-    harms=Subject.sees_pictures,
+    harms=Subject.sees_images,
     errors=[
         errors.IMAGE_TOKENS,
         ErrorPattern(

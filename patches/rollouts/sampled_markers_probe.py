@@ -8,8 +8,8 @@ from vlfix._lab.training import RecordingTrainer
 
 
 def _favoured(family: str, marker: str) -> float:
-    own = {"suppress_tokens": [FIRST_WORD + 95]}
-    trainer = RecordingTrainer(family, max_completion_length=2, generation_kwargs=own)
+    suppressing = {"suppress_tokens": [FIRST_WORD + 95]}
+    trainer = RecordingTrainer(family, max_completion_length=2, generation_kwargs=suppressing)
     trainer.favourite = {"placeholder": IMAGE, "opening": OPEN}[marker]
     return trainer.run().loss_error()
 

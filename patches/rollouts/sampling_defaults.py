@@ -34,8 +34,10 @@ def prefer_the_trainer(rollout: Rollout, call: Call) -> None:
 
 
 def _has_defaults(subject: Subject) -> bool:
-    own = subject.model.generation_config
-    is_own = any(getattr(own, name) != getattr(type(own)(), name) for name in _SETTINGS if name != "do_sample")
+    defaults = subject.model.generation_config
+    is_own = any(
+        getattr(defaults, name) != getattr(type(defaults)(), name) for name in _SETTINGS if name != "do_sample"
+    )
     return is_own or is_loaded_within("transformers", ">=5")  # where a top_k of None means 50
 
 

@@ -9,7 +9,7 @@ from vlfix._lab.training import RecordingTrainer
 
 
 def _rollouts_changed(family: str) -> int:
-    """With one seed, the same rollouts must come from a checkpoint with no defaults of its own."""
+    """Counts the rollouts that differ from those of a checkpoint with no defaults of its own, at one seed."""
     options: dict[str, Any] = {
         "scripted": False,
         "generation_kwargs": {"suppress_tokens": list(range(IMAGE, FIRST_WORD))},

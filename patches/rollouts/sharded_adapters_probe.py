@@ -13,7 +13,7 @@ from vlfix._lab.training import RecordingTrainer
 
 
 def _rollout_error(family: str, _rank: int) -> float:
-    """The model is sharded here, since accelerate does that only on an accelerator."""
+    """Measures a rollout. The model is sharded here, since accelerate does that only on an accelerator."""
     trainer = RecordingTrainer(family, adapters="text", use_cpu=True, per_device_train_batch_size=4)
     fsdp.fully_shard(trainer.model, mesh=device_mesh.init_device_mesh("cpu", (2,)))
     trainer._generate_and_score_completions([trainer.train_dataset[row] for row in (0, 0, 1, 1)])

@@ -23,20 +23,21 @@ from vlfix.patches.rollouts._stops import (
     end_at_the_first,
     listed,
     noting_sampled_rows,
-    own_eos,
     stop_tokens_of,
+    tokenizer_eos,
 )
 
 
 def stop_at_any(rollout: Rollout, call: Call) -> None:
-    """Only inside a wrapper that also ends the completions there. Otherwise TRL would train on the padding."""
+    """Gives `generate` all the stop tokens."""
+    # Only inside a wrapper that also ends the completions there. Otherwise TRL would train on the padding.
     stops = rollout.stop_tokens
-    if stops and listed(call.get("generation_config").eos_token_id) == [own_eos(rollout.trainer)]:
+    if stops and listed(call.get("generation_config").eos_token_id) == [tokenizer_eos(rollout.trainer)]:
         with_settings(call, eos_token_id=stops)
         announce_once(rollout.trainer, f"completions end at any of the checkpoint's stop tokens, {stops}")
 
 
-def note_the_sampled_rows(call: Call, sequences: Any) -> Any:
+def note_the_sampled_rows(call: Call, sequences: Any) -> object:
     rollout, prompts = rollout_by(call.instance), call.get("input_ids")
     prompts = call.get("inputs") if prompts is None else prompts
     ids = getattr(sequences, "sequences", sequences)
@@ -45,20 +46,20 @@ def note_the_sampled_rows(call: Call, sequences: Any) -> Any:
     return sequences
 
 
-def _are_sampled(rows: Any, sampled: Sequence[list[int]]) -> bool:
-    """Which of the method's results holds the completions differs by release, and by subclass."""
+def _are_sampled(rows: object, sampled: Sequence[list[int]]) -> bool:
+    """Says whether this result holds the completions. Which one does differs by release, and by subclass."""
     if not isinstance(rows, list) or not rows or not all(isinstance(ids, list) and ids for ids in rows):
         return False
-    return all(any(ids == own[: len(ids)] for own in sampled) for ids in rows)
+    return all(any(ids == tokens[: len(ids)] for tokens in sampled) for ids in rows)
 
 
-def _has_a_float_for_each_token(rows: Any, completions: list[list[int]]) -> bool:
-    if not isinstance(rows, list) or not all(isinstance(own, list) for own in rows):
+def _has_a_float_for_each_token(rows: object, completions: list[list[int]]) -> bool:
+    if not isinstance(rows, list) or not all(isinstance(row, list) for row in rows):
         return False
     return list(map(len, rows)) == list(map(len, completions)) and isinstance(rows[0][0], float)
 
 
-def _sample_and_cut(call: Call, may_stop_early: bool) -> Any:
+def _sample_and_cut(call: Call, may_stop_early: bool) -> object:
     trainer, rollout = call.instance, current_rollout(call.instance)
     if rollout is None or not (stops := stop_tokens_of(trainer)):
         return call.run()
@@ -69,23 +70,25 @@ def _sample_and_cut(call: Call, may_stop_early: bool) -> Any:
         return result
     logprobs = [rows for rows in parts if _has_a_float_for_each_token(rows, completions)]
     for row, ids in enumerate(completions):
-        end_at_the_first(ids, stops, own_eos(trainer))
+        end_at_the_first(ids, stops, tokenizer_eos(trainer))
         for rows in logprobs:
             del rows[row][len(ids) :]
     return result
 
 
-def end_each_completion(call: Call) -> Any:
+def end_each_completion(call: Call) -> object:
     return _sample_and_cut(call, may_stop_early=True)
 
 
-def cut_a_subclasses_completions(call: Call) -> Any:
-    """Its own sampling runs on as before, since what it does with the padding after a stop token is unknown."""
+def cut_a_subclasses_completions(call: Call) -> object:
+    """Cuts the completions of an overriding method at their first stop token."""
+    # Its own sampling runs on as before, since what it does with the padding after a stop token is unknown.
     return _sample_and_cut(call, may_stop_early=False)
 
 
-def widen_the_trainers_eos(call: Call) -> Any:
-    """Before 0.24, one method samples, masks and scores. It finds each end with `ids == self.eos_token_id`."""
+def widen_the_trainers_eos(call: Call) -> object:
+    """Makes the trainer's `eos_token_id` equal to every stop token, for one rollout."""
+    # Before 0.24, one method samples, masks and scores. It finds each end with `ids == self.eos_token_id`.
     trainer, rollout = call.instance, current_rollout(call.instance)
     if rollout is None or not (stops := stop_tokens_of(trainer)):
         return call.run()

@@ -9,7 +9,7 @@ from vlfix._lab.training import RecordingTrainer, logps_alone, script
 
 
 def _another_stop_token(family: str) -> float:
-    """It is the second word of the last completion. That one ends there, and does not count as truncated."""
+    """Measures a completion whose second word is a stop token. It must end there, and not count as truncated."""
     ended, model = tuple(script(3, 1)[:2]), build(family)
     trainer = RecordingTrainer(family, model=model, stops=(EOS, ended[1]), mask_truncated_completions=True, beta=0.1)
     batch = trainer.run().last_batch

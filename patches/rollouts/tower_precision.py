@@ -1,10 +1,8 @@
 """Part of a rollout runs outside the autocast that accelerate puts round the model's `forward`.
 
-Newer releases encode the pictures before the first forward, and under adapters `generate` calls the inner model, which
+Newer releases encode the images before the first forward, and under adapters `generate` calls the inner model, which
 accelerate never wrapped. FSDP1's blocks then compute in half precision, and the layers round them in fp32.
 """
-
-from typing import Any
 
 from vlfix._engine.call import Call
 from vlfix._engine.records import EachClass, ErrorPattern, Fault, Wrap
@@ -21,14 +19,14 @@ def _has_two_dtypes(model: Module) -> bool:
     return bool(inside) and model.get_input_embeddings().weight.dtype not in inside
 
 
-def under_autocast(call: Call) -> Any:
+def under_autocast(call: Call) -> object:
     if (rollout := rollout_by(call.instance)) is None or not _has_two_dtypes(call.instance):
         return call.run()
     with rollout.trainer.accelerator.autocast():
         return call.run()
 
 
-def beneath_adapters(call: Call) -> Any:
+def beneath_adapters(call: Call) -> object:
     return call.run() if "_original_forward" in vars(call.instance) else under_autocast(call)
 
 

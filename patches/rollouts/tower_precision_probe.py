@@ -13,14 +13,12 @@ from vlfix._lab.training import RecordingTrainer
 
 
 def _rollout_error(family: str, adapters: str | None, _rank: int) -> float:
-    """The tower's blocks are wrapped as accelerate would wrap them, which it does only on an accelerator."""
+    """Measures a rollout with the tower's blocks wrapped, which accelerate does only on an accelerator."""
     trainer = RecordingTrainer(family, adapters=adapters, bf16=True, use_cpu=True, per_device_train_batch_size=4)
     blocks = next(part for name, part in trainer.model.named_modules() if name.endswith("visual.blocks"))
-    options = {"use_orig_params": True, "device_id": torch.device("cpu")}
+    precision, cpu = MixedPrecision(torch.bfloat16, cast_root_forward_inputs=False), torch.device("cpu")
     for index, block in enumerate(blocks):
-        blocks[index] = FullyShardedDataParallel(
-            block, mixed_precision=MixedPrecision(torch.bfloat16, cast_root_forward_inputs=False), **options
-        )
+        blocks[index] = FullyShardedDataParallel(block, mixed_precision=precision, use_orig_params=True, device_id=cpu)
     trainer.model._original_forward = trainer.model.forward
     trainer.model.forward = torch.autocast("cpu", torch.bfloat16)(trainer.model.forward)
     trainer._generate_and_score_completions([trainer.train_dataset[row] for row in (0, 0, 1, 1)])

@@ -1,7 +1,5 @@
 """With the cache off, the Idefics line hands its images to the first step alone, though every step needs them."""
 
-from typing import Any
-
 from vlfix._engine.call import Call
 from vlfix._engine.records import EachClass, ErrorPattern, Fault, Wrap
 from vlfix._seams.generate import PREPARE_INPUTS
@@ -9,7 +7,7 @@ from vlfix._seams.models import is_decoding, takes
 from vlfix._seams.subject import having
 
 
-def keep_images(call: Call) -> Any:
+def keep_images(call: Call) -> object:
     if call.get("use_cache") is not False:
         return call.run()
     if isinstance(call.get("past_key_values"), tuple):  # 4.45's Idefics2 makes a cache all the same
@@ -20,8 +18,9 @@ def keep_images(call: Call) -> Any:
     return inputs
 
 
-def merge_once(call: Call, inputs: dict[str, Any]) -> dict[str, Any]:
-    """4.45's Idefics2 takes a cached step for an uncached one, and looks for the images' places in it."""
+def merge_once(call: Call, inputs: dict[str, object]) -> dict[str, object]:
+    """Drops the images from a cached step."""
+    # 4.45's Idefics2 takes a cached step for an uncached one, and looks for the images' places in it.
     if call.get("use_cache") is not False and is_decoding(call, call.get("input_ids").shape[1]):
         inputs.update(pixel_values=None, pixel_attention_mask=None, image_hidden_states=None)
     return inputs

@@ -9,7 +9,7 @@ from vlfix._lab.samples import two_prompts
 
 
 def _uncached(family: str) -> float:
-    """Against the cached rollout of an unpadded prompt, which needs no decode positions and no padding mask."""
+    """Measures it against the cached rollout of an unpadded prompt, which needs no decode positions or padding mask."""
     model, batch = build(family).eval(), two_prompts(family)[0].inputs
     return gap(rollout(model, batch, use_cache=False)[1], rollout(model, batch)[1])
 

@@ -41,7 +41,8 @@ class _BackboneOutput:
 
 
 def _shell(module: Module, head: Module, hidden: Tensor, bias: float) -> Module:
-    """A copy whose backbone returns `hidden`, and whose head only adds `bias`. It shares nothing that it changes."""
+    """Returns a copy whose backbone returns `hidden`, and whose head only adds `bias`."""
+    # It shares nothing that it changes.
     import torch
 
     shell = object.__new__(type(module))

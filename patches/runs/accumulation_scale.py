@@ -3,27 +3,26 @@
 Other releases tell accelerate that there is one step, since `Trainer` does the accumulating. The logged loss is right.
 """
 
-from typing import Any
-
 from vlfix._engine.call import Call
 from vlfix._engine.records import Fault, Wrap
+from vlfix._seams.upstream import Module, Trainer
 
-_MENDED = "_vlfix_divides_once"
+_FIXED = "_vlfix_divides_once"
 
 
-def _mend(trainer: Any) -> None:
+def _divide_once(trainer: Trainer) -> None:
     if not trainer.is_deepspeed_enabled:  # accelerate leaves DeepSpeed's loss alone
         trainer.accelerator.gradient_accumulation_steps = 1
-    setattr(trainer, _MENDED, True)
+    setattr(trainer, _FIXED, True)
 
 
 def divide_once(call: Call, result: None) -> None:
-    _mend(call.instance)
+    _divide_once(call.instance)
 
 
-def catch_up(_: Any, trainer: Any) -> None:
-    if trainer is not None and not hasattr(trainer, _MENDED):
-        _mend(trainer)
+def catch_up(_: Module, trainer: Trainer | None) -> None:
+    if trainer is not None and not hasattr(trainer, _FIXED):
+        _divide_once(trainer)
 
 
 FAULT = Fault(

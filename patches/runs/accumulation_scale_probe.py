@@ -9,7 +9,7 @@ from vlfix._lab.training import RecordingTrainer
 
 
 def _accumulated(loss_type: str) -> float:
-    """Against the same eight rows in one micro-batch."""
+    """Measures accumulated steps against the same eight rows in one micro-batch."""
     whole = RecordingTrainer("llava", loss_type=loss_type).run()
     split = RecordingTrainer(
         "llava", loss_type=loss_type, per_device_train_batch_size=4, gradient_accumulation_steps=2

@@ -22,7 +22,7 @@ def _is_replaced(attention: Module) -> bool:
 
 
 def accept_two_values(call: Call) -> None:
-    """The third value is the KV cache, which the attention has updated in place."""
+    """Adds the KV cache, which the attention has updated in place, as its third result."""
     layer = call.instance
     if is_compiling() or not _is_replaced(layer.self_attn):  # the look at its code would break the graph
         return

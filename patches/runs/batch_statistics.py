@@ -1,6 +1,6 @@
-"""In training mode, batch normalisation in a vision tower works from the pictures that share its batch.
+"""In training mode, batch normalisation in a vision tower works from the images that share its batch.
 
-The rollout and the loss have different batches, so they see different features of one picture.
+The rollout and the loss have different batches, so they see different features of one image.
 """
 
 from vlfix._engine.call import Call
@@ -42,7 +42,7 @@ FAULT = Fault(
     id="batch-statistics",
     kind="wrong",
     trigger="Training a model whose tower has batch normalisation, such as FastVLM.",
-    effect="A picture's features depend on the other pictures in its batch, so the rollout and the loss disagree.",
+    effect="An image's features depend on the other images in its batch, so the rollout and the loss disagree.",
     remedy="Those layers use their saved statistics. Their weights still train.",
     affects={"trl": ">=0.20"},
     harms=lambda subject: any(vars(layer).get("track_running_stats") for layer in submodules(subject.model)),

@@ -11,7 +11,7 @@ from vlfix._lab.training import RecordingTrainer
 
 
 def _with_batch_norm(family: str) -> float:
-    """With its saved statistics the layer changes nothing, so the plain model is the reference."""
+    """Measures it against the plain model, since with its saved statistics the layer changes nothing."""
     model = build(family)
     projector = next(module for name, module in model.named_modules() if name.endswith("multi_modal_projector"))
     norm = torch.nn.BatchNorm1d(WIDTH, eps=1e-9).to(Hardware.device)

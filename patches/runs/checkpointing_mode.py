@@ -5,17 +5,16 @@ so they are marked as done, and then met again. The other mode keeps the weights
 DeepSpeed 0.19.3 the frozen ones are emptied at once. Both modes give the same gradients.
 """
 
-from typing import Any
-
 from vlfix._engine.call import Call
 from vlfix._engine.messages import announce
 from vlfix._engine.records import ErrorPattern, Fault, Wrap
 from vlfix._seams import errors
 from vlfix._seams.models import uses_fsdp
 from vlfix._seams.training import BEFORE_DISTRIBUTING, checkpointed_layers, chosen_mode, set_reentrant
+from vlfix._seams.upstream import Module
 
 
-def let_ddp_find_them(call: Call, model: Any) -> Any:
+def suit_ddps_search_for_unused_weights(call: Call, model: Module) -> object:
     trainer, ddp = call.instance, getattr(call.instance.accelerator, "ddp_handler", None)
     if trainer.accelerator.num_processes == 1 or trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
         return model
@@ -37,7 +36,7 @@ def let_ddp_find_them(call: Call, model: Any) -> Any:
     return model
 
 
-def replay_reentrantly(call: Call, model: Any) -> Any:
+def replay_reentrantly(call: Call, model: Module) -> object:
     trainer = call.instance
     if trainer.is_deepspeed_enabled and trainer.accelerator.state.deepspeed_plugin.zero_stage == 3:
         layers = checkpointed_layers(trainer.model, reentrant=False)
@@ -61,7 +60,7 @@ FAULT = Fault(
     ],
     upstream=["https://github.com/huggingface/transformers/issues/47254"],
     fixes=[
-        Wrap(BEFORE_DISTRIBUTING, after=let_ddp_find_them),
+        Wrap(BEFORE_DISTRIBUTING, after=suit_ddps_search_for_unused_weights),
         Wrap(BEFORE_DISTRIBUTING, after=replay_reentrantly, only_on={"deepspeed": "<0.19.3"}),
     ],
 )

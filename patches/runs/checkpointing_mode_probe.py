@@ -14,7 +14,7 @@ from vlfix._lab.training import RecordingTrainer
 
 
 def _gradients(family: str, _rank: int) -> list[list[float]]:
-    """With checkpointing off, and then on. From 5.0 it is reentrant only on request."""
+    """Returns the gradients with checkpointing off, and then on. From 5.0 it is reentrant only on request."""
     found = []
     for is_on in (False, True):
         settings: dict[str, Any] = {"gradient_checkpointing": is_on, "per_device_train_batch_size": 4, "use_cpu": True}

@@ -1,7 +1,7 @@
 """TRL scores with a head of its own, on the output of what it takes for the model's backbone.
 
 It applies a `logit_scale` that the model ignores, misses a scale that the model applies, or finds no backbone that
-takes pictures. Such a model is scored from its own logits, for the completion's tokens only.
+takes images. Such a model is scored from its own logits, for the completion's tokens only.
 """
 
 import functools
@@ -17,7 +17,7 @@ from vlfix._engine.wrappers import reachable
 from vlfix._seams.models import is_model, names_used, submodules, takes
 from vlfix._seams.trainers.redeeming import names_media
 from vlfix._seams.trainers.specs import GRPO, RLOO
-from vlfix._seams.upstream import Module, Tensor
+from vlfix._seams.upstream import Module, Tensor, Trainer
 
 _OWN_HEAD = "_vlfix_scores_with_its_own_head"
 _UTILS = "trl.trainer.utils"
@@ -33,9 +33,9 @@ def _names_round_the_head(model: Module) -> set[str]:
 
 
 def difference(model: Module) -> str | None:
-    """How the model's own head differs from TRL's."""
+    """Returns how the model's own head differs from TRL's."""
     if names_media(type(model)) and (model.base_model is model or not names_media(type(model.base_model))):
-        return "no backbone of it takes pictures"
+        return "no backbone of it takes images"
     config, used = model.config.get_text_config(), _names_round_the_head(model)
     settings = {name: value for name, value in vars(config).items() if type(value) in (int, float) and value != 1}
     for name, value in settings.items():
@@ -49,7 +49,8 @@ def difference(model: Module) -> str | None:
 
 
 def _from_the_logits(output: Any, labels: Tensor, support: Tensor, kept: int, temperature: float) -> Any:
-    """`labels` is [rows, N], with -100 where a token is not scored. The results are [rows, N - 1]."""
+    """Computes what TRL's fused head returns, from the model's own logits."""
+    # `labels` is [rows, N], with -100 where a token is not scored. The results are [rows, N - 1].
     import torch
 
     scores, mask = output.logits[:, -kept - 1 : -1].float() / temperature, labels[:, 1:] != -100
@@ -59,9 +60,9 @@ def _from_the_logits(output: Any, labels: Tensor, support: Tensor, kept: int, te
         torch.special.entr(logps.detach().exp()).sum(2),
     )
     if support is not None:  # the tokens that vLLM could have sampled; -1 pads them
-        own = support[:, -kept:]
-        total = logps.gather(2, own.clamp(min=0)).masked_fill(own < 0, -1e9).logsumexp(2)
-        chosen = chosen - total.where((own >= 0).any(2), 0)
+        candidates = support[:, -kept:]
+        total = logps.gather(2, candidates.clamp(min=0)).masked_fill(candidates < 0, -1e9).logsumexp(2)
+        chosen = chosen - total.where((candidates >= 0).any(2), 0)
     chosen, entropy = (torch.nn.functional.pad(v, (mask.shape[1] - kept, 0)).where(mask, 0) for v in (chosen, entropy))
     fields = {
         "loss": -chosen.sum() / mask.sum().clamp(min=1),
@@ -73,7 +74,8 @@ def _from_the_logits(output: Any, labels: Tensor, support: Tensor, kept: int, te
 
 
 def _for_a_copy(forward: Any, model: Module, caller: Module) -> Any:
-    """`deepcopy` binds the outermost `forward` to the copy, and leaves those beneath it bound to the original."""
+    """Binds a `forward` to the model that is being called."""
+    # `deepcopy` binds the outermost `forward` to the copy, and leaves those beneath it bound to the original.
     if getattr(forward, "__self__", None) is model:
         return types.MethodType(forward.__func__, caller)
     if isinstance(forward, functools.partial) and forward.args[:1] == (model,):  # accelerate's hook
@@ -81,15 +83,15 @@ def _for_a_copy(forward: Any, model: Module, caller: Module) -> Any:
     return forward
 
 
-def score_with_its_own_head(call: Call) -> Any:
+def score_from_the_models_logits(call: Call) -> object:
     model = call.get("model")
     plain, result = model.forward, call.run()
     if set(call.get("outputs") or ()) <= {"log_probs", "entropy"}:  # all that GRPO and RLOO ask for
-        _use_its_own_head(model, plain, call.get("temperature") or 1.0)
+        _use_the_models_head(model, plain, call.get("temperature") or 1.0)
     return result
 
 
-def _use_its_own_head(model: Module, plain: Any, temperature: float) -> None:
+def _use_the_models_head(model: Module, plain: Any, temperature: float) -> None:
     if not (reason := difference(model)):
         return
     setattr(model, _OWN_HEAD, True)
@@ -110,13 +112,13 @@ def _use_its_own_head(model: Module, plain: Any, temperature: float) -> None:
     model.forward = types.MethodType(forward, model)
 
 
-def catch_up(model: Module, trainer: Any) -> None:
-    """The trainer's constructor has already added TRL's head."""
+def catch_up(model: Module, trainer: Trainer | None) -> None:
+    """Fixes a model to which the trainer's constructor added TRL's head before `apply()`."""
     if trainer is None or not is_model(type(model)) or "forward" not in vars(model) or _OWN_HEAD in vars(model):
         return
     names = [getattr(getattr(each, "__code__", None), "co_name", "") for each in reachable(model.forward, model)]
     if "_fused_forward" in names and hasattr(trainer, "_get_per_token_logps_and_entropies"):
-        _use_its_own_head(model, model.forward, trainer.temperature)
+        _use_the_models_head(model, model.forward, trainer.temperature)
 
 
 FAULT = Fault(
@@ -134,7 +136,7 @@ FAULT = Fault(
         Wrap(
             f"{_UTILS}:add_fused_lm_head",
             trainer=spec.name,
-            around=score_with_its_own_head,
+            around=score_from_the_models_logits,
             needs=("model", "temperature", "outputs"),
         )
         for spec in (GRPO, RLOO)

@@ -20,8 +20,8 @@ def _as_a_teacher(model: Module) -> None:
     model.get_output_embeddings().weight = torch.nn.Parameter(weight.detach().roll(1, 0))
 
 
-def distillation_error(family: str, **settings: Any) -> float:
-    """Against the reverse KL between the two models' own logits. `settings` go to both text configs."""
+def distillation_error(family: str, **settings: object) -> float:
+    """Measures the loss against the reverse KL between the models' own logits. `settings` go to both text configs."""
 
     def make() -> tuple[Module, Any]:
         model, processor = tiny(family)
@@ -43,7 +43,7 @@ def distillation_error(family: str, **settings: Any) -> float:
     divergences = []
     for draw, row in seen.rows.items():
         student.logps(row, draw), teacher.logps(row, draw)
-        ours, theirs = (own[-len(letters(draw)) - 2 : -1] for own in logits[-2:])
+        ours, theirs = (sequence[-len(letters(draw)) - 2 : -1] for sequence in logits[-2:])
         divergences.append((ours.exp() * (ours - theirs.detach())).sum(1))
     torch.cat(divergences).mean().backward()
     right = {name: weight.grad for name, weight in student.bare.named_parameters() if weight.grad is not None}

@@ -1,7 +1,7 @@
 """A rank with no image skips the vision tower, while the other ranks wait for it there. Videos go the same way.
 
 ZeRO-3 and FSDP gather the tower's weights together, and DDP reduces its gradients together, so the job hangs. Such a
-rank now adds one row with a blank picture or video, and drops that row's results. Its gradient is exactly zero.
+rank now adds one row with a blank image or video, and drops that row's results. Its gradient is exactly zero.
 """
 
 from contextlib import AbstractContextManager, nullcontext
@@ -28,23 +28,24 @@ from vlfix._seams.trainers.state import once_per_trainer, state_of
 from vlfix._seams.upstream import Module, Trainer
 
 
-def _shared_kinds(trainer: Any) -> frozenset[str]:
-    """The kinds of media that some rows have had, on any rank, and others have lacked."""
+def _shared_kinds(trainer: Trainer) -> frozenset[str]:
+    """Returns the kinds of media that some rows have had, on any rank, and others have lacked."""
     if trainer.accelerator.num_processes == 1 or not sees_images(trainer):
         return frozenset()
     state = state_of(trainer)
     return frozenset(kind for kind in state.kinds if not all(kind in row for row in state.kinds_of_rows))
 
 
-def _is_sharded(trainer: Any) -> bool:
+def _is_sharded(trainer: Trainer) -> bool:
     if trainer.is_deepspeed_enabled:
         # Also with gathered weights: ZeRO-3 counts each module's forwards, and the ranks' counts must agree.
         return bool(trainer.accelerator.state.deepspeed_plugin.zero_stage == 3)
     return uses_fsdp(trainer.model_wrapped)
 
 
-def _kinds_to_score(trainer: Any) -> frozenset[str]:
-    """Those that each chunk must have. With whole weights, only the reduction of gradients waits for the tower."""
+def _kinds_to_score(trainer: Trainer) -> frozenset[str]:
+    """Returns the kinds of media that each chunk must have."""
+    # With whole weights, only the reduction of gradients waits for the tower.
     import torch
 
     if not (kinds := _shared_kinds(trainer)) or _is_sharded(trainer):
@@ -53,8 +54,9 @@ def _kinds_to_score(trainer: Any) -> frozenset[str]:
     return kinds if torch.is_grad_enabled() and not finds_unused else frozenset()
 
 
-def _leaves_its_images_out(call: Call, trainer: Any) -> bool:
-    """A perception-aware loss scores rows with placeholders and no pixels. A blank image would fill those."""
+def _leaves_its_images_out(call: Call, trainer: Trainer) -> bool:
+    """Says whether the caller means this pass to have no images."""
+    # A perception-aware loss scores rows with placeholders and no pixels. A blank image would fill those.
     markers = {token_id(bare_model(trainer).config, kind) for kind in KINDS} - {None}
     if markers.isdisjoint(call.get("input_ids").unique().tolist()):
         return False
@@ -74,8 +76,8 @@ def _blank_row(trainer: Trainer, kind: str) -> tuple[tickets.Stub, list[int]]:
     return tickets.Stub(encoder, sample), encoder.run([sample])["input_ids"][0].tolist()
 
 
-def _add_blank_rows(call: Call, trainer: Any, completion_length: int) -> tuple[int, int]:
-    """One for each kind of media that only other ranks have. Returns how many, and the columns gained on the left."""
+def _add_blank_rows(call: Call, trainer: Trainer, completion_length: int) -> tuple[int, int]:
+    """Adds a row for each kind of media that only other ranks have. Returns how many, and the columns gained."""
     import torch
 
     ids, pixels = call.get("input_ids"), call.get("pixel_values")
@@ -90,7 +92,7 @@ def _add_blank_rows(call: Call, trainer: Any, completion_length: int) -> tuple[i
     missing = _shared_kinds(trainer).difference(*(stub.sample.kinds for stub in stubs))
     if not (blanks := [_blank_row(trainer, kind) for kind in sorted(missing)]):
         return 0, 0
-    rows = [own + own[-1:] * completion_length for _, own in blanks]
+    rows = [prompt + prompt[-1:] * completion_length for _, prompt in blanks]
     width = max(ids.shape[1], *map(len, rows))
     fillers = {"input_ids": trainer.processing_class.tokenizer.pad_token_id or 0, "attention_mask": 0}
     for name, filler in fillers.items():
@@ -114,16 +116,17 @@ def _text_row(trainer: Trainer) -> tickets.Stub:
     return tickets.Stub(encoder_of(trainer), Sample())
 
 
-def score_apart(call: Call) -> Any:
+def score_apart(call: Call) -> object:
     counts = call.get("num_images")
     is_safe = counts and all(counts) and not tickets.are_tickets(call.get("pixel_values"))
     return score_in_chunks(call) if _kinds_to_score(call.instance) and not is_safe else DECLINED
 
 
-def _outside_the_balancing_loss(trainer: Any, real_rows: int) -> AbstractContextManager[Any]:
-    """That loss counts the tokens in the mask that the backbone was called with. The backbone keeps a true copy."""
+def _outside_the_balancing_loss(trainer: Trainer, real_rows: int) -> AbstractContextManager[Any]:
+    """Keeps the blank rows out of the experts' balancing loss."""
+    # That loss counts the tokens in the mask that the backbone was called with. The backbone keeps a true copy.
 
-    def mask_the_blank_rows(_: Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    def mask_the_blank_rows(_: Module, args: object, kwargs: dict[str, object]) -> tuple[Any, dict[str, Any]]:
         mask: Any = kwargs.get("attention_mask")
         if getattr(mask, "ndim", 0) == 2:
             kwargs = kwargs | {"attention_mask": mask.clone()}
@@ -138,7 +141,7 @@ def _outside_the_balancing_loss(trainer: Any, real_rows: int) -> AbstractContext
     return backbone.register_forward_pre_hook(mask_the_blank_rows, with_kwargs=True) if backbone else nullcontext()
 
 
-def score_with_every_kind(chunk: Call) -> Any:
+def score_with_every_kind(chunk: Call) -> object:
     rows = len(chunk.get("input_ids"))
     # TRL names these even when they are None. A pass that does not is made without images on every rank.
     if not _kinds_to_score(chunk.instance) or chunk.by_name().keys().isdisjoint({"pixel_values", "num_images"}):
@@ -170,7 +173,7 @@ def add_to_the_rollout(call: Call) -> None:
         rollout.blank_rows[call.instance] = rows, columns
 
 
-def drop_from_the_rollout(call: Call, sequences: Any) -> Any:
+def drop_from_the_rollout(call: Call, sequences: Any) -> object:
     if (rollout := rollout_by(call.instance)) is None or call.instance not in rollout.blank_rows:
         return sequences
     rows, columns = rollout.blank_rows.pop(call.instance)
@@ -182,9 +185,9 @@ FAULT = Fault(
     kind="crash",
     trigger="Training on several GPUs, with some rows that have no image.",
     effect="On several ranks, a rank whose batch has no image leaves the others waiting, and the job hangs.",
-    remedy="That rank runs the tower on a blank picture, whose gradient is zero.",
+    remedy="That rank runs the tower on a blank image, whose gradient is zero.",
     affects={"trl": ">=0.24"},
-    harms=Subject.sees_pictures,
+    harms=Subject.sees_images,
     requires=["text-only-rows"],
     errors=[
         "Detected a disagreement on list length between rank0 and rank1",

@@ -9,17 +9,16 @@ import torch
 from vlfix._lab.case import Case, case, relative_gap
 from vlfix._lab.ranks import on_two_ranks
 from vlfix._lab.training import TAKES_IMAGE_LISTS, RecordingTrainer, dataset
-from vlfix._seams.upstream import Tensor
 
 
-def _gradient(family: str, micro_batch: int, rank: int) -> Tensor:
+def _gradient(family: str, micro_batch: int, rank: int) -> list[float]:
     settings: dict[str, Any] = {"loss_type": "grpo", "use_cpu": True, "ddp_find_unused_parameters": False}
     trainer = RecordingTrainer(family, dataset((1, 1, 0, 0)), per_device_train_batch_size=micro_batch, **settings)
     return trainer.run().recorder.steps[0].tolist()
 
 
 def _two_ranks(family: str) -> float:
-    """Rank 1 gets the rows with no image. The reference is the mean of two single runs, one for each rank's rows."""
+    """Measures two ranks, of which rank 1 has no image, against the mean of a single run on each rank's rows."""
     halves = [dataset((1, 1, 0, 0)).select(rows) for rows in ([0, 1], [2, 3])]
     runs = [RecordingTrainer(family, half, per_device_train_batch_size=4, loss_type="grpo").run() for half in halves]
     right = torch.stack([run.recorder.steps[0] for run in runs]).mean(0).cpu()

@@ -13,7 +13,7 @@ from vlfix._seams import places
 from vlfix._seams.trainers.binding import AtTrainer
 from vlfix._seams.trainers.parts import names_in_effect, uses_liger
 from vlfix._seams.trainers.specs import GRPO
-from vlfix._seams.upstream import Tensor
+from vlfix._seams.upstream import Tensor, Trainer
 
 _COUNT = "num_items_in_batch"
 
@@ -22,30 +22,30 @@ def _is_before(release: str) -> bool:
     return not is_loaded_within("trl", f">={release}")
 
 
-def _uses_the_count(trainer: Any) -> bool:
+def _uses_the_count(trainer: Trainer) -> bool:
     return trainer.loss_type in ("dapo", "cispo", "vespo")
 
 
-def _tokens_of_all_ranks(trainer: Any, batch: dict[str, Any]) -> Tensor:
+def _tokens_of_all_ranks(trainer: Trainer, batch: dict[str, Any]) -> Tensor:
     return trainer.accelerator.gather((batch["completion_mask"] * batch.get("tool_mask", 1)).sum()).sum().clamp(min=1)
 
 
-def count_what_is_trained_on(call: Call, batch: dict[str, Any]) -> dict[str, Any]:
+def count_what_is_trained_on(call: Call, batch: dict[str, Any]) -> dict[str, object]:
     if _uses_the_count(call.instance) and call.instance.mask_truncated_completions and _COUNT in batch:
         batch[_COUNT] = _tokens_of_all_ranks(call.instance, batch)
     return batch
 
 
-def _share_of_one_step(trainer: Any) -> float:
+def _share_of_one_step(trainer: Trainer) -> float:
     return float(trainer.current_gradient_accumulation_steps / trainer.args.steps_per_generation)
 
 
-def _takes_the_share_itself(trainer: Any) -> bool:
-    """A subclass may have fixed this fault in its own loss."""
+def _takes_the_share_itself(trainer: Trainer) -> bool:
+    """Says whether a subclass has fixed this fault in its own loss."""
     return any("steps_per_generation" in names_in_effect(trainer, name) for name in ("compute_loss", "_compute_loss"))
 
 
-def count_one_step(call: Call) -> Any:
+def count_one_step(call: Call) -> object:
     trainer, batch = call.instance, call.get("inputs")
     if not trainer.model.training or not _uses_the_count(trainer) or _COUNT not in batch:
         return call.run()

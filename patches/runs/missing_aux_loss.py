@@ -4,7 +4,7 @@ Their text model still records its router logits, and the loss is worked out fro
 """
 
 import contextlib
-from typing import Any
+from typing import Any, cast
 
 from vlfix._engine.call import Call
 from vlfix._engine.records import Fault
@@ -19,7 +19,8 @@ from vlfix.patches.runs.fused_head import difference
 
 
 def _has_none(model: Module) -> bool:
-    """Another author's `forward` may get one by ways that cannot be seen from here."""
+    """Says whether the model computes no balancing loss."""
+    # Another author's `forward` may get one by ways that cannot be seen from here.
     owner = next(cls for cls in type(model).__mro__ if "forward" in vars(cls))
     if not is_built_in(owner) or "aux_loss" in names_used(owner, "forward"):
         return False
@@ -40,7 +41,7 @@ def _balancing_loss(model: Module, router_logits: Any, mask: Tensor) -> Tensor:
     return load_balancing_loss_func(tuple(router_logits), router_logits[0].shape[-1], chosen, mask)
 
 
-def add_it_from_the_router_logits(call: Call) -> Any:
+def add_the_balancing_loss(call: Call) -> object:
     if not call.get("compute_aux_loss") or not _has_none(model := beneath_peft(bare_model(call.instance))):
         return call.run()
     import torch
@@ -51,18 +52,21 @@ def add_it_from_the_router_logits(call: Call) -> Any:
     text_model = next((part for part in reversed(recorders) if "layers" in part._modules), model)
     recorded, losses = list[Any](), list[Tensor]()
 
-    def ask(_: Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    def ask(_: Module, args: object, kwargs: dict[str, object]) -> tuple[Any, dict[str, Any]]:
         return args, kwargs | {"output_router_logits": True}
 
-    def work_it_out(_: Module, __: Any, kwargs: dict[str, Any], ___: Any) -> None:
-        losses.append(_balancing_loss(model, recorded.pop() if recorded else None, kwargs.get("attention_mask")))
+    def compute_the_loss(_: Module, __: object, kwargs: dict[str, object], ___: object) -> None:
+        mask = cast(Tensor, kwargs.get("attention_mask"))
+        losses.append(_balancing_loss(model, recorded.pop() if recorded else None, mask))
 
     call.set("compute_aux_loss", False)
     with contextlib.ExitStack() as hooks:
         for hook in (
             text_model.register_forward_pre_hook(ask, with_kwargs=True),
-            text_model.register_forward_hook(lambda *own: recorded.append(getattr(own[2], "router_logits", None))),
-            bare_model(call.instance).register_forward_hook(work_it_out, with_kwargs=True),
+            text_model.register_forward_hook(
+                lambda *hooked: recorded.append(getattr(hooked[2], "router_logits", None))
+            ),
+            bare_model(call.instance).register_forward_hook(compute_the_loss, with_kwargs=True),
         ):
             hooks.enter_context(hook)
         result = call.run()
@@ -85,13 +89,13 @@ FAULT = Fault(
     fixes=[
         AtTrainer(
             "scoring",
-            around=add_it_from_the_router_logits,
+            around=add_the_balancing_loss,
             place=places.Scoring.BALANCING_LOSS,
             needs=("compute_aux_loss",),
         ),
         InOverrides(
             "scoring",
-            around=add_it_from_the_router_logits,
+            around=add_the_balancing_loss,
             place=places.Scoring.BALANCING_LOSS,
             needs=("compute_aux_loss",),
         ),

@@ -13,7 +13,7 @@ from vlfix._seams.upstream import Tensor
 
 
 def _balancing_loss(router_logits: list[Tensor], chosen: int) -> Tensor:
-    """The Switch Transformer's: each expert's share of the tokens, times its mean probability."""
+    """Returns the Switch Transformer's loss: each expert's share of the tokens, times its mean probability."""
     probabilities = torch.cat(router_logits).softmax(-1)
     experts = probabilities.shape[1]
     shares = torch.nn.functional.one_hot(probabilities.topk(chosen).indices, experts).sum(1).float().mean(0)
@@ -21,7 +21,7 @@ def _balancing_loss(router_logits: list[Tensor], chosen: int) -> Tensor:
 
 
 def step_error(family: str) -> float:
-    """One sample to a micro-batch, against each sample alone with that loss added."""
+    """Measures a step with one sample to a micro-batch, against each sample alone with that loss added."""
     sizes = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 4}
     plan = Plan(family, ["s", "s"], settings=sizes | {"router_aux_loss_coef": 1.0})
     reference, seen = checked_reference(plan), take_step(plan)
@@ -35,7 +35,7 @@ def step_error(family: str) -> float:
         routed.clear()
         logps[draw] = reference.logps(row, draw), _balancing_loss(routed, config.num_experts_per_tok)
     added = torch.stack([loss for _, loss in logps.values()]).mean()
-    right = reference.gradient({draw: own for draw, (own, _) in logps.items()}, seen.advantages, added)
+    right = reference.gradient({draw: row_logps for draw, (row_logps, _) in logps.items()}, seen.advantages, added)
     return gradient_gap(seen.gradient, right)
 
 

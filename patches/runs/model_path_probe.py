@@ -11,7 +11,7 @@ from vlfix._lab.models import build
 def _loaded_from(family: str) -> float:
     with tempfile.TemporaryDirectory() as folder:
         (model := build(family)).save_pretrained(folder)
-        return float(type(model).from_pretrained(folder).config._name_or_path != folder)
+        return float(model.from_pretrained(folder).config._name_or_path != folder)
 
 
 def cases() -> Iterator[Case]:

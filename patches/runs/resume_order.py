@@ -36,7 +36,7 @@ def note_the_epoch(call: Call) -> None:
         )
 
 
-def draw_the_past_epochs(call: Call, sampler: Any) -> Any:
+def draw_the_past_epochs(call: Call, sampler: Any) -> object:
     import torch
 
     if getattr(sampler, "shuffle", False) and not hasattr(sampler, "set_epoch"):

@@ -7,14 +7,13 @@ beside a folder such as TRL's `ref`, some releases load only that folder. Checkp
 import copy
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 from vlfix._engine.call import Call
 from vlfix._engine.messages import announce, warn
 from vlfix._engine.records import DECLINED, Fault, Wrap
 from vlfix._seams.models import is_model
 from vlfix._seams.training import TRAINER
-from vlfix._seams.upstream import Module
+from vlfix._seams.upstream import Module, Trainer
 from vlfix.patches.runs._saved_weights import saved_keys
 
 _OF_ANOTHER_MODEL = "Give the trainer the model that this checkpoint was saved from."
@@ -25,7 +24,7 @@ _OF_AN_ENCODER = (
 
 
 def _left_unloaded(model: Module, loaded: Iterable[str]) -> list[str]:
-    """A tied weight needs only one of its names."""
+    """Returns the weights that these names do not reach. A tied weight needs only one of its names."""
     weights = model.state_dict(keep_vars=True)
     excused = {*loaded, *(getattr(model, "_keys_to_ignore_on_save", None) or ())}
     reached = {id(weight) for name, weight in weights.items() if name in excused}
@@ -47,12 +46,12 @@ def _folder(call: Call) -> Path:
     return Path(call.get("resume_from_checkpoint") or call.instance.state.best_model_checkpoint)
 
 
-def _is_sharded(trainer: Any) -> bool:
-    """DeepSpeed and FSDP keep checkpoints of their own, under the model's own names."""
+def _is_sharded(trainer: Trainer) -> bool:
+    """Says whether DeepSpeed or FSDP is in use. They keep checkpoints of their own, under the model's own names."""
     return bool(trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled)
 
 
-def load_under_the_right_names(call: Call) -> Any:
+def load_under_the_right_names(call: Call) -> object:
     model, folder = call.instance.model, _folder(call)
     if _is_sharded(call.instance) or not is_model(type(model)) or getattr(model, "_hf_peft_config_loaded", False):
         return DECLINED
@@ -79,12 +78,12 @@ def load_under_the_right_names(call: Call) -> Any:
 
 
 def _writes(model: Module) -> dict[str, tuple[int, ...]]:
-    """For each weight that the main adapter trains, a value that changes when it is written to or replaced."""
+    """Returns, for each weight that the main adapter trains, a value that changes when it is written to or replaced."""
     weights = [(name, weight) for name, weight in model.named_parameters() if "default" in name.split(".")]
     return {name: (id(weight), weight.data_ptr(), weight._version) for name, weight in weights if weight.requires_grad}
 
 
-def load_the_main_adapter(call: Call) -> Any:
+def load_the_main_adapter(call: Call) -> object:
     """Goes by which weights stock wrote to. PEFT's `missing_keys` also lists those that it loads in other ways."""
     model, folder = call.instance.model, _folder(call)
     if _is_sharded(call.instance) or not hasattr(model, "get_base_model") or "default" not in model.peft_config:

@@ -1,7 +1,5 @@
 """The three choices of `scale_rewards` are mixed up: "group" scales nothing, and the others scale by the group."""
 
-from typing import Any
-
 from vlfix._engine.call import Call
 from vlfix._engine.records import Fault
 from vlfix._seams import places
@@ -12,7 +10,7 @@ from vlfix._seams.trainers.specs import GRPO
 _TO_GET = {"group": "none", "none": "group", "batch": "group"}
 
 
-def scale_as_named(call: Call) -> Any:
+def scale_as_named(call: Call) -> object:
     trainer, chosen = call.instance, call.instance.scale_rewards
     if chosen not in _TO_GET:
         return call.run()

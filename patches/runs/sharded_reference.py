@@ -1,13 +1,11 @@
 """TRL wraps the reference model in FSDP1, with settings that are meant for FSDP2."""
 
-from typing import Any
-
 from vlfix._engine.call import Call
 from vlfix._engine.records import DECLINED, ErrorPattern, Fault, Wrap
 from vlfix._seams.models import is_fsdp
 
 
-def shard_like_the_policy(call: Call) -> Any:
+def shard_like_the_policy(call: Call) -> object:
     model, accelerator = call.get("model"), call.get("accelerator")
     if getattr(accelerator.state.fsdp_plugin, "fsdp_version", 1) != 2:
         return DECLINED

@@ -16,7 +16,7 @@ from vlfix._lab.samples import padded, two_prompts
 
 
 def _error(family: str, _rank: int) -> float:
-    """The accelerator is given FSDP2's settings here, since it takes them itself only on a GPU."""
+    """Measures the reference model. The accelerator is given FSDP2's settings, which it takes itself only on a GPU."""
     accelerator, batch = accelerate.Accelerator(cpu=True), padded(two_prompts(family))
     accelerator.state.device = accelerate.PartialState().device = torch.device("cpu")  # FSDP1 rejects `cpu:0`
     accelerator.state.fsdp_plugin = accelerate.FullyShardedDataParallelPlugin(fsdp_version=2)

@@ -3,8 +3,6 @@
 It trains on every second one only, and samples anew twice as often.
 """
 
-from typing import Any
-
 from vlfix._engine.call import Call
 from vlfix._engine.records import Fault
 from vlfix._seams import places
@@ -13,7 +11,7 @@ from vlfix._seams.trainers.parts import names_in_effect
 from vlfix._seams.trainers.specs import RLOO
 
 
-def count_once(call: Call) -> Any:
+def count_once(call: Call) -> object:
     trainer = call.instance
     step, batch = trainer._step, call.run()
     if "_step" in names_in_effect(trainer, "training_step"):  # 0.26.dev lacks it, and so may a subclass

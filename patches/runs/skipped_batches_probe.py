@@ -13,7 +13,7 @@ from vlfix._lab.training import has_trl, needing_a_kernel
 
 
 def _extra_rollouts(family: str) -> float:
-    """Two micro-batches come from one rollout of four rows."""
+    """Counts the rollouts beyond the one that two micro-batches of four rows need."""
     rows: list[int] = []
 
     def reward(row: list[int], **_: object) -> list[float]:

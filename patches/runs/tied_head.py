@@ -24,7 +24,7 @@ def _is_only_in_the_text_config(saved: Mapping[str, Any]) -> bool:
     return _KEY not in saved and isinstance(text, dict) and text.get(_KEY) is True
 
 
-def read_it_from_the_text_config(call: Call) -> None:
+def read_tying_from_the_text_config(call: Call) -> None:
     saved = call.get("config_dict")
     if _KEY not in call.kwargs and _is_only_in_the_text_config(saved):
         call.set("config_dict", saved | {_KEY: True})
@@ -39,8 +39,9 @@ def _folder_of(model: Module) -> Path | None:
         return None
 
 
-def refuse_a_random_head(model: Module, _: Any) -> None:
-    """For a model that was loaded before `apply()`. Tying it now could discard a head that has been trained since."""
+def refuse_a_random_head(model: Module, _: object) -> None:
+    """Refuses a model that was loaded before `apply()` with a random head."""
+    # Tying it now could discard a head that has been trained since.
     text = getattr(getattr(model, "config", None), "text_config", None) if is_model(type(model)) else None
     if getattr(text, _KEY, None) is not True or getattr(model.config, _KEY, None) or _CHECKED in vars(model):
         return
@@ -71,7 +72,7 @@ FAULT = Fault(
     fixes=[
         Wrap(
             "transformers.configuration_utils:PreTrainedConfig.from_dict",
-            prepare=read_it_from_the_text_config,
+            prepare=read_tying_from_the_text_config,
             needs=("config_dict",),
         )
     ],

@@ -29,7 +29,7 @@ def _saved_the_old_way(family: str) -> float:
     model = build(family)
     with tempfile.TemporaryDirectory() as folder:
         save_the_old_way(model, Path(folder))
-        return gap(type(model).from_pretrained(folder).lm_head.weight, model.get_input_embeddings().weight)
+        return gap(model.from_pretrained(folder).lm_head.weight, model.get_input_embeddings().weight)
 
 
 def cases() -> Iterator[Case]:

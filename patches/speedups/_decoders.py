@@ -36,7 +36,8 @@ def is_attention(cls: type) -> bool:
 
 
 def at_decoder(mark: Callable[[Call], None], run_layer: Callable[[Call], Any], place: places.Forward) -> list[Fix]:
-    """`mark` adds a keyword, which the decoder passes to each layer, and so does a layer's replay."""
+    """Returns the fixes that run `mark` on each proved decoder, and `run_layer` round each of its layers."""
+    # `mark` adds a keyword, which the decoder passes to each layer, and so does a layer's replay.
     return [
         EachClass("forward", where=_is_decoder, prepare=mark, place=place, expects={"llama.LlamaModel": ">=4.53"}),
         EachClass("__call__", where=_is_layer, inherited=True, around=run_layer, place=place),
@@ -52,12 +53,15 @@ def has_no_proved_decoder(model: Module) -> str | None:
 
 
 def _is_stock(module: Module) -> bool:
-    own = vars(module).get("_old_forward") or vars(module).get("forward") or type(module).forward
-    return getattr(stock_function(getattr(own, "__func__", own)), "__globals__", {}).get("__name__") in _MODULES
+    forward = vars(module).get("_old_forward") or vars(module).get("forward") or type(module).forward
+    return getattr(stock_function(getattr(forward, "__func__", forward)), "__globals__", {}).get("__name__") in _MODULES
 
 
 def decoder_hazard(call: Call, scope: Scope) -> str | None:
-    decoder, parallelism = call.instance, getattr(scope.trainer.accelerator, "parallelism_config", None)
+    decoder, parallelism = (
+        call.instance,
+        getattr(getattr(scope.trainer, "accelerator", None), "parallelism_config", None),
+    )
     layers = [part for part in submodules(decoder) if _is_layer(class_of(part))]
     if len(layers) != len(decoder.layers) or not call.parameters.takes_any_keyword:
         return f"the layers of this {type(decoder).__name__} are not proved"
@@ -72,16 +76,18 @@ def decoder_hazard(call: Call, scope: Scope) -> str | None:
             return f"`{name}` asks for values of every row, as a loss that balances experts does"
     if any(getattr(parallelism, f"{kind}_size", 1) > 1 for kind in ("cp", "sp", "tp")):
         return "sequence, context and tensor parallelism are not proved"
-    return hazard(decoder, scope.model)
+    return hazard(decoder, scope.model or decoder)
 
 
 @functools.cache
 def hands_keywords_on(layer: type) -> bool:
-    """GLM-4V's first layers take any keyword, and give their attention none."""
+    """Says whether the layer passes keywords to its attention. GLM-4V's first layers take any, and pass none."""
     forward = stock_function(layer.forward)  # type: ignore[attr-defined]
     name = inspect.getfullargspec(forward).varkw
     loaded = [step.argval for step in dis.get_instructions(forward) if step.opname.startswith("LOAD_FAST")]
-    return any(name in (own if isinstance(own, tuple) else [own]) for own in loaded)  # Python 3.13 loads two at once
+    return any(
+        name in (names if isinstance(names, tuple) else [names]) for names in loaded
+    )  # Python 3.13 loads two at once
 
 
 def hidden_states(layer_call: Call) -> Tensor:
@@ -93,7 +99,7 @@ def position_names(layer_call: Call) -> list[str]:
 
 
 def by_row(values: Tensor, rows: int) -> Tensor:
-    """Rotary values, [..., rows or 1, length, width], with an entry for each row."""
+    """Expands rotary values, [..., rows or 1, length, width], to an entry for each row."""
     return values.expand(*values.shape[:-3], rows, -1, -1)
 
 
@@ -105,13 +111,13 @@ def run_on(layer_call: Call, select: Callable[[Tensor], Tensor], spread: Callabl
     else:
         layer_call.kwargs["hidden_states"] = select(states)
     for name in position_names(layer_call):
-        layer_call.kwargs[name] = tuple(select(by_row(own, len(states))) for own in layer_call.kwargs[name])
+        layer_call.kwargs[name] = tuple(select(by_row(values, len(states))) for values in layer_call.kwargs[name])
     output = layer_call.run()
     return (spread(output[0]), *output[1:]) if isinstance(output, tuple) else spread(output)
 
 
-def repeated_prompts(layer_call: Call, length: int, groups: Tensor = None) -> Repeats | None:
-    """The rows whose first tokens have equal states, positions and masks. None for a call of another shape."""
+def repeated_prompts(layer_call: Call, length: int, groups: Tensor | None = None) -> Repeats | None:
+    """Returns the rows whose first tokens have equal states, positions and masks. None for a call of another shape."""
     import torch
 
     states, mask = hidden_states(layer_call), layer_call.kwargs.get("attention_mask")
@@ -119,8 +125,8 @@ def repeated_prompts(layer_call: Call, length: int, groups: Tensor = None) -> Re
         return None
     rows = len(states)
     facts = [states[:, :length]]
-    rotary = [by_row(own, rows) for name in position_names(layer_call) for own in layer_call.kwargs[name]]
-    facts += [own[..., :length, :].movedim(-3, 0) for own in rotary]
+    rotary = [by_row(values, rows) for name in position_names(layer_call) for values in layer_call.kwargs[name]]
+    facts += [values[..., :length, :].movedim(-3, 0) for values in rotary]
     if mask is not None and len(mask) == rows:
         facts.append(mask[:, :length] if mask.ndim == 2 else mask[:, :, :length, :length])
     if groups is not None and len(groups) <= rows:  # a blank row may follow

@@ -1,9 +1,8 @@
 """A batch whose rows share prompts, laid out as one row: the distinct prompts, and then every completion."""
 
 from collections.abc import Callable
-from typing import Any
 
-from vlfix._seams.upstream import Tensor
+from vlfix._seams.upstream import Device, Tensor
 from vlfix.patches.speedups._repeats import Repeats
 
 Attend = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
@@ -13,26 +12,28 @@ Attend = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 class Fold:
     was_attended = False
 
-    def __init__(self, repeats: Repeats, prompt_length: int, length: int, device: Any) -> None:
+    def __init__(self, repeats: Repeats, prompt_length: int, length: int, device: Device) -> None:
         import torch
 
         self.prompt_length, self.length, self.rows = prompt_length, length, len(repeats.source)
-        self.distinct, self.source = (torch.tensor(own, device=device) for own in (repeats.distinct, repeats.source))
+        self.distinct, self.source = (
+            torch.tensor(indexes, device=device) for indexes in (repeats.distinct, repeats.source)
+        )
         places = torch.arange(self.rows * length, device=device).view(self.rows, length)
         self._kept = torch.cat([places[self.distinct, :prompt_length].flatten(), places[:, prompt_length:].flatten()])
 
     def fold(self, values: Tensor) -> Tensor:
-        """[..., rows, length, width] to [..., 1, tokens, width]."""
+        """Turns [..., rows, length, width] to [..., 1, tokens, width]."""
         return values.flatten(-3, -2).index_select(-2, self._kept.to(values.device)).unsqueeze(-3)
 
     def _parts(self, values: Tensor) -> tuple[Tensor, Tensor]:
-        """[1, tokens, ...] to the prompts, [distinct, prompt length, ...], and the completions, [rows, rest, ...]."""
+        """Splits [1, tokens, ...] to the prompts, [distinct, prompt length, ...], and the completions, [rows, rest, ...]."""
         edge = len(self.distinct) * self.prompt_length
         prompts, completions = values[0].split([edge, values.shape[1] - edge])
         return prompts.unflatten(0, (len(self.distinct), -1)), completions.unflatten(0, (self.rows, -1))
 
     def unfold(self, values: Tensor) -> Tensor:
-        """[1, tokens, ...] to [rows, length, ...]."""
+        """Turns [1, tokens, ...] to [rows, length, ...]."""
         import torch
 
         prompts, completions = self._parts(values)
@@ -42,16 +43,19 @@ class Fold:
         return self.unfold(values.transpose(1, 2)).transpose(1, 2)
 
     def attend_whole(self, attend: Attend, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
-        """The kernel gets just what it would have got. Only the work round it is shared."""
+        """Attends over the plain rows, so the kernel gets just what it would have got."""
+        # Only the work round it is shared.
         output = attend(*map(self._unfold_heads, (queries, keys, values)), mask)  # type: ignore[call-arg]
         return self.fold(output.flatten(2)).unflatten(2, output.shape[2:])
 
     def attend_in_parts(self, attend: Attend, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
-        """Each prompt over itself, and each completion over its prompt and itself, under the model's own mask."""
+        """Attends from each prompt over itself, and from each completion over its prompt and itself."""
         import torch
 
         edge, device = self.prompt_length, queries.device
-        parts = [[own.transpose(1, 2) for own in self._parts(each.transpose(1, 2))] for each in (queries, keys, values)]
+        parts = [
+            [part.transpose(1, 2) for part in self._parts(each.transpose(1, 2))] for each in (queries, keys, values)
+        ]
         if mask is None:
             causal = torch.ones(self.length - edge, self.length, dtype=torch.bool, device=device).tril(edge)
             of_prompts, of_completions = None, causal.expand(self.rows, 1, -1, -1)

@@ -26,7 +26,8 @@ class Repeats:
         return len(self.distinct) < len(self.source)
 
     def spread(self, values: Any, sizes: Sequence[int]) -> Any:
-        """From the distinct items' values to all items'. `sizes` is how many leading entries each distinct one has."""
+        """Deals the distinct items' values out to all items."""
+        # `sizes` is how many leading entries each distinct one has.
         import numpy
         import torch
 
@@ -39,7 +40,8 @@ class Repeats:
 
 
 def repeats_among(items: Sequence[Sequence[Tensor]]) -> Repeats:
-    """Items are equal when all their tensors are. A few values of the first sort them, so most are never compared."""
+    """Finds the repeats among items, which are equal when all their tensors are."""
+    # A few values of the first tensor sort them, so most are never compared.
     import torch
 
     def sample(values: Tensor) -> Tensor:
@@ -49,18 +51,18 @@ def repeats_among(items: Sequence[Sequence[Tensor]]) -> Repeats:
     keys = []
     for place, values in enumerate(torch.stack([sample(item[0].detach()) for item in items]).tolist()):
         earlier = alike.setdefault(tuple(values), [])
-        keys.append(next((own for own in earlier if all(map(torch.equal, items[own], items[place]))), place))
+        keys.append(next((other for other in earlier if all(map(torch.equal, items[other], items[place]))), place))
         earlier += [place] * (keys[-1] == place)
     return Repeats(keys)
 
 
 def hazard(part: Module, model: Module) -> str | None:
-    """Why this part of the model cannot be run once for several rows."""
+    """Returns why this part of the model cannot be run once for several rows."""
     if has_dropout(part):
         return f"{type(part).__name__} has dropout, which differs from row to row; set it, or lora_dropout, to 0"
     everything = submodules(model)
-    configs = [own for module in everything for own in vars(module).get("peft_config", {}).values()]
-    if any(own.peft_type != "LORA" or getattr(own, "alora_invocation_tokens", None) for own in configs):
+    configs = [config for module in everything for config in vars(module).get("peft_config", {}).values()]
+    if any(config.peft_type != "LORA" or getattr(config, "alora_invocation_tokens", None) for config in configs):
         return "of PEFT's methods, only plain LoRA is proved"
     if any(is_wrapped(module) and part in submodules(module) for module in everything):
         return f"all of {type(part).__name__} is checkpointed as one block"

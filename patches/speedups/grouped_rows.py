@@ -15,6 +15,7 @@ from vlfix._seams.models import has_dropout, submodules
 from vlfix._seams.trainers.binding import AtTrainer
 from vlfix._seams.trainers.parts import uses_liger
 from vlfix._seams.trainers.specs import GRPO, RLOO
+from vlfix._seams.upstream import Trainer
 
 ID = "grouped-rows"
 _SUMS_OVER_ROWS = ("grpo", "dr_grpo", "dapo", "cispo", "sapo", "luspo", "vespo")
@@ -27,7 +28,7 @@ def note_the_trainer(call: Call) -> object:
         return call.run()
 
 
-def _depends_on_the_split(trainer: Any) -> str | None:
+def _depends_on_the_split(trainer: Trainer) -> str | None:
     import torch
 
     steps, accumulated = trainer.args.steps_per_generation, trainer.args.gradient_accumulation_steps
@@ -40,7 +41,7 @@ def _depends_on_the_split(trainer: Any) -> str | None:
         "the experts are balanced over each micro-batch": getattr(trainer, "aux_loss_enabled", False),
         "Liger's loss is not proved": uses_liger(trainer),
         "the trainer has a loss of its own": not all(
-            str(getattr(own, "__module__", "")).startswith(("trl.trainer.", "vlfix.")) for own in filter(None, losses)
+            str(getattr(loss, "__module__", "")).startswith(("trl.trainer.", "vlfix.")) for loss in filter(None, losses)
         ),
         "dropout would draw other masks for a row": has_dropout(trainer.model),
         "batch norm takes statistics of each micro-batch": any(

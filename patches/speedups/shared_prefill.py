@@ -12,7 +12,7 @@ from vlfix._engine.records import Fault, Wrap
 from vlfix._seams import places, sharing
 from vlfix._seams.generate import GENERATE
 from vlfix._seams.models import Overlay, cache_of
-from vlfix._seams.upstream import Tensor
+from vlfix._seams.upstream import Cache, Tensor
 from vlfix.patches.speedups import _decoders
 
 ID = "shared-prefill"
@@ -27,7 +27,7 @@ class _Prefill:
         self.has_looked = False
 
 
-def say_if_unproved(call: Call) -> Any:
+def say_if_unproved(call: Call) -> object:
     if (scope := sharing.current()) and scope.model and (reason := _decoders.has_no_proved_decoder(scope.model)):
         disable(ID, reason)
     return call.run()
@@ -45,15 +45,15 @@ def mark_the_prefill(call: Call) -> None:
     call.kwargs[_KEYWORD] = _Prefill(scope)
 
 
-def _for_every_row(cache: Any, distinct: Tensor, source: Tensor) -> Overlay:
+def _for_every_row(cache: Cache, distinct: Tensor, source: Tensor) -> Overlay:
     def update(keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
         stored = cache.update(keys[source], values[source], *args, **kwargs)
-        return tuple(own[distinct] for own in stored)
+        return tuple(states[distinct] for states in stored)
 
     return Overlay(cache, update=update)
 
 
-def run_distinct_rows(call: Call) -> Any:
+def run_distinct_rows(call: Call) -> object:
     if (prefill := call.kwargs.pop(_KEYWORD, None)) is None:
         return call.run()
     states = _decoders.hidden_states(call)
@@ -66,16 +66,20 @@ def run_distinct_rows(call: Call) -> Any:
             prefill.scope.shared.add(ID)
     if prefill.rows is None:
         return call.run()
-    distinct, source = (own.to(states.device) for own in prefill.rows)
+    distinct, source = (item.to(states.device) for item in prefill.rows)
     for name, axis in (("attention_mask", 0), ("position_ids", -2)):
         if (value := call.kwargs.get(name)) is not None and value.shape[axis] == len(states):
             call.kwargs[name] = value.index_select(axis, distinct.to(value.device))
     for name in [name for name in _decoders.CACHE_NAMES if call.kwargs.get(name) is not None]:
         call.kwargs[name] = _for_every_row(call.kwargs[name], distinct, source)
     cache = next((value._beneath for value in call.kwargs.values() if isinstance(value, Overlay)), None)
-    output = _decoders.run_on(call, lambda own: own.index_select(-3, distinct.to(own.device)), lambda own: own[source])
+    output = _decoders.run_on(
+        call, lambda item: item.index_select(-3, distinct.to(item.device)), lambda item: item[source]
+    )
     # Older layers hand the cache back.
-    return tuple(cache if isinstance(own, Overlay) else own for own in output) if isinstance(output, tuple) else output
+    return (
+        tuple(cache if isinstance(item, Overlay) else item for item in output) if isinstance(output, tuple) else output
+    )
 
 
 FAULT = Fault(

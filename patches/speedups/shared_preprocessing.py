@@ -1,6 +1,6 @@
-"""The image processor resizes and normalises a picture once for every completion, twice in each step.
+"""The image processor resizes and normalises an image once for every completion, twice in each step.
 
-It now gets the distinct rows' pictures. They are padded as all rows would be, since no size is missing among them.
+It now gets the distinct rows' images. They are padded as all rows would be, since no size is missing among them.
 """
 
 import re
@@ -16,34 +16,35 @@ from vlfix.patches.speedups._repeats import Repeats
 
 ID = "shared-preprocessing"
 _BY_ROW = re.compile("(Idefics2|Idefics3|SmolVLM)ImageProcessor(Fast|Pil)?")
-_BY_PICTURE = re.compile("(CLIP|Gemma3|Glm4v|Llava|LlavaNext|Qwen2VL|Siglip)ImageProcessor(Fast|Pil)?")
+_BY_IMAGE = re.compile("(CLIP|Gemma3|Glm4v|Llava|LlavaNext|Qwen2VL|Siglip)ImageProcessor(Fast|Pil)?")
 
 
-def _content(picture: Any) -> Hashable:
-    """A dataset decodes a picture anew for each of its rows."""
-    if isinstance(picture, list | tuple):
-        return tuple(map(_content, picture))
-    if hasattr(picture, "getpalette"):
-        return picture.mode, picture.size, picture.tobytes(), str(picture.getpalette()), str(picture.info)
-    if hasattr(picture, "tobytes"):
-        return picture.shape, str(picture.dtype), picture.tobytes()
-    return picture if isinstance(picture, str) else id(picture)
+def _content(image: Any) -> Hashable:
+    """Returns a key that equal images share, since a dataset decodes an image anew for each of its rows."""
+    if isinstance(image, list | tuple):
+        return tuple(map(_content, image))
+    if hasattr(image, "getpalette"):
+        return image.mode, image.size, image.tobytes(), str(image.getpalette()), str(image.info)
+    if hasattr(image, "tobytes"):
+        return image.shape, str(image.dtype), image.tobytes()
+    return image if isinstance(image, str) else id(image)
 
 
-def _sizes(name: str, output: Any, pictures: list[int]) -> list[int]:
-    """How many leading entries of that output each row has, from how many pictures it has."""
+def _sizes(name: str, output: Any, images: list[int]) -> list[int]:
+    """Returns how many leading entries of that output each row has, from how many images it has."""
     if name != "pixel_values" or "image_grid_thw" not in output:
-        return pictures
+        return images
     patches = iter([int(frames * height * width) for frames, height, width in output["image_grid_thw"]])
-    return [sum(next(patches, 0) for _ in range(count)) for count in pictures]
+    return [sum(next(patches, 0) for _ in range(count)) for count in images]
 
 
-def process_distinct_rows(call: Call) -> Any:
+def process_distinct_rows(call: Call) -> object:
     scope, rows, cls = sharing.current(), call.get("images"), type(call.instance)
-    if scope is None or call.instance is not getattr(scope.trainer.processing_class, "image_processor", None):
+    processor = scope.trainer.processing_class if scope and scope.trainer else None
+    if scope is None or call.instance is not getattr(processor, "image_processor", None):
         return call.run()
     is_by_row = bool(_BY_ROW.fullmatch(cls.__name__))
-    if not is_built_in(cls) or not (is_by_row or _BY_PICTURE.fullmatch(cls.__name__)):
+    if not is_built_in(cls) or not (is_by_row or _BY_IMAGE.fullmatch(cls.__name__)):
         disable(ID, f"{cls.__name__} is not proved")
         return call.run()
     if not isinstance(rows, list) or len(rows) < 2 or (is_by_row and not isinstance(rows[0], list)):
@@ -53,8 +54,8 @@ def process_distinct_rows(call: Call) -> Any:
     fewer, distinct = call.copy(), [rows[place] for place in repeats.distinct]
     fewer.set("images", distinct)
     output = fewer.run()
-    pictures = [len(row) if isinstance(row, list | tuple) and not is_by_row else 1 for row in distinct]
-    sizes = {name: _sizes(name, output, pictures) for name in output}
+    images = [len(row) if isinstance(row, list | tuple) and not is_by_row else 1 for row in distinct]
+    sizes = {name: _sizes(name, output, images) for name in output}
     if any(sum(sizes[name]) != len(value) for name, value in output.items()):
         disable(ID, f"with these settings, the output of {cls.__name__} cannot be told apart by row")
         return call.run()
@@ -66,9 +67,9 @@ def process_distinct_rows(call: Call) -> Any:
 FAULT = Fault(
     id=ID,
     kind="speed-up",
-    trigger="Sampling several completions of a prompt with a picture.",
-    effect="The image processor prepares a picture once for each completion.",
-    remedy="Each distinct picture of a batch is prepared once.",
+    trigger="Sampling several completions of a prompt with an image.",
+    effect="The image processor prepares an image once for each completion.",
+    remedy="Each distinct image of a batch is prepared once.",
     affects=sharing.RELEASES,
     requires=sharing.REQUIRES,
     trainers=sharing.TRAINERS,

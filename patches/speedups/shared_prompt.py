@@ -29,8 +29,8 @@ class _Pass:
         self.fold: Fold | None = None
 
 
-def say_if_unproved(call: Call) -> Any:
-    if (scope := sharing.current()) and (reason := _decoders.has_no_proved_decoder(scope.model)):
+def say_if_unproved(call: Call) -> object:
+    if (scope := sharing.current()) and scope.model and (reason := _decoders.has_no_proved_decoder(scope.model)):
         disable(ID, reason)
     return call.run()
 
@@ -44,7 +44,7 @@ def mark_the_pass(call: Call) -> None:
     call.kwargs[_FOR_LAYERS] = _Pass(scope)
 
 
-def _sees_its_completion(layer: Module, mask: Tensor, prompt_length: int) -> bool:
+def _sees_its_completion(layer: Module, mask: Tensor | None, prompt_length: int) -> bool:
     if mask is None or mask.ndim == 2:
         return not getattr(layer.self_attn, "is_causal", True)
     later = mask[:, :, prompt_length - 1, prompt_length:]
@@ -56,7 +56,7 @@ def _fold_for(call: Call, scope: sharing.Scope) -> Fold | None:
     prompt_length = states.shape[1] - (scope.completion_length or 0)
     if len(states) == 1 or prompt_length < 2:
         return None
-    # Equal states could come from unequal pictures, whose gradients differ, so the trainer's groups count too.
+    # Equal states could come from unequal images, whose gradients differ, so the trainer's groups count too.
     if not (repeats := _decoders.repeated_prompts(call, prompt_length, scope.groups)):
         return None
     if _sees_its_completion(call.instance, call.kwargs.get("attention_mask"), prompt_length):
@@ -69,16 +69,16 @@ def _fold_for(call: Call, scope: sharing.Scope) -> Fold | None:
     return Fold(repeats, prompt_length, states.shape[1], states.device)
 
 
-def run_folded(call: Call) -> Any:
-    if (own := call.kwargs.pop(_FOR_LAYERS, None)) is not None and not own.has_looked:
-        own.has_looked, own.fold = True, _fold_for(call, own.scope)
-    if own is None or own.fold is None:
+def run_folded(call: Call) -> object:
+    if (current := call.kwargs.pop(_FOR_LAYERS, None)) is not None and not current.has_looked:
+        current.has_looked, current.fold = True, _fold_for(call, current.scope)
+    if current is None or current.fold is None:
         return call.run()
-    folded, own.fold.was_attended = call.copy(), False
+    folded, current.fold.was_attended = call.copy(), False
     folded.kwargs |= {name: None for name in _decoders.CACHE_NAMES if name in call.kwargs}  # the loss never reads it
-    folded.kwargs[_FOR_ATTENTION] = own.fold
-    output = _decoders.run_on(folded, own.fold.fold, own.fold.unfold)
-    if own.fold.was_attended:
+    folded.kwargs[_FOR_ATTENTION] = current.fold
+    output = _decoders.run_on(folded, current.fold.fold, current.fold.unfold)
+    if current.fold.was_attended:
         return output
     # Each completion has read the ones before it, so the layer runs again on the plain rows.
     disable(ID, "a hook or another library keeps the shared layout from this model's attention")
@@ -92,7 +92,7 @@ class _Backend(str):
     fold: Fold
     was_used = False
 
-    def attend(self, _: Any, queries: Tensor, keys: Tensor, values: Tensor, *args: Any, **options: Any) -> Any:
+    def attend(self, _: object, queries: Tensor, keys: Tensor, values: Tensor, *args: Any, **options: Any) -> object:
         self.was_used, name = True, self.module.config._attn_implementation
         mask = args[0] if args else options.pop("attention_mask")
         if name == "eager":
@@ -108,7 +108,7 @@ class _Backend(str):
         return method(stock, queries, keys, values, mask), None
 
 
-def attend_by_row(call: Call) -> Any:
+def attend_by_row(call: Call) -> object:
     if (fold := call.kwargs.pop(_FOR_ATTENTION, None)) is None:
         return call.run()
     backend = _Backend("sdpa")
@@ -119,7 +119,7 @@ def attend_by_row(call: Call) -> Any:
     return output
 
 
-def look_up(call: Call) -> Any:
+def look_up(call: Call) -> object:
     return call.args[1].attend if isinstance(call.args[1], _Backend) else DECLINED
 
 

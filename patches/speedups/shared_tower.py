@@ -1,11 +1,10 @@
-"""The vision tower encodes a picture once for every completion, in the rollout and again in the loss.
+"""The vision tower encodes an image once for every completion, in the rollout and again in the loss.
 
-It now runs the distinct pictures, or tiles. The leading axis of each of its outputs is proportional to its input's, so
+It now runs the distinct images, or tiles. The leading axis of each of its outputs is proportional to its input's, so
 the results can be dealt out without knowing what they are.
 """
 
 import dataclasses
-from typing import Any
 
 from vlfix._engine.call import Call
 from vlfix._engine.disabled import disable
@@ -18,7 +17,7 @@ from vlfix._seams.trainers.parts import sees_images
 from vlfix.patches.speedups._repeats import Repeats, hazard, repeats_among
 
 ID = "shared-tower"
-# The census takes a step of every VLM that is built on one of these. None mixes one picture with another.
+# The census takes a step of every VLM that is built on one of these. None mixes one image with another.
 _PROVED = """CLIPVisionModel Glm4vVisionModel Idefics2VisionTransformer Idefics3VisionTransformer InternVLVisionModel
 Qwen2_5_VisionTransformerPretrainedModel Qwen2VisionTransformerPretrainedModel Qwen3_5MoeVisionModel Qwen3_5VisionModel
 Qwen3VLMoeVisionModel Qwen3VLVisionModel SiglipVisionModel SmolVLMVisionTransformer""".split()  # noqa: SIM905
@@ -28,15 +27,15 @@ def _is_tower(cls: type) -> bool:
     return is_built_in(cls) and cls.__name__ in _PROVED
 
 
-def say_if_unproved(call: Call) -> Any:
+def say_if_unproved(call: Call) -> object:
     scope = sharing.current()
-    has_pictures = scope and scope.model and sees_images(scope.trainer)
-    if scope and has_pictures and not any(map(_is_tower, set(map(class_of, submodules(scope.model))))):
+    has_images = scope and scope.trainer and sees_images(scope.trainer)
+    if scope and scope.model and has_images and not any(map(_is_tower, set(map(class_of, submodules(scope.model))))):
         disable(ID, "this model's vision tower is not proved")
     return call.run()
 
 
-def _spread(output: Any, repeats: Repeats, sizes: list[int]) -> Any:
+def _spread(output: object, repeats: Repeats, sizes: list[int]) -> object:
     import torch
 
     if torch.is_tensor(output):
@@ -45,10 +44,12 @@ def _spread(output: Any, repeats: Repeats, sizes: list[int]) -> Any:
         for name, value in list(output.items()):  # type: ignore[union-attr]
             output[name] = _spread(value, repeats, sizes)  # type: ignore[index]
         return output
-    return type(output)(_spread(own, repeats, sizes) for own in output) if isinstance(output, tuple | list) else output
+    return (
+        type(output)(_spread(item, repeats, sizes) for item in output) if isinstance(output, tuple | list) else output
+    )
 
 
-def encode_distinct_pictures(call: Call) -> Any:
+def encode_distinct_images(call: Call) -> object:
     import torch
 
     if (scope := sharing.current()) is None or scope.model is None:
@@ -62,14 +63,14 @@ def encode_distinct_pictures(call: Call) -> Any:
     sizes = [1] * len(pixels) if grids is None else grids.prod(-1).tolist()
     if len(sizes) < 2 or sum(sizes) != len(pixels):
         return call.run()
-    pictures = pixels.split(sizes)
-    if not (repeats := repeats_among(list(zip(pictures, *tensors.values(), strict=True)))):
+    images = pixels.split(sizes)
+    if not (repeats := repeats_among(list(zip(images, *tensors.values(), strict=True)))):
         return call.run()
     if reason := hazard(call.instance, scope.model):
         disable(ID, reason)
         return call.run()
     scope.shared.add(ID)
-    call.set(name, torch.cat([pictures[place] for place in repeats.distinct]))
+    call.set(name, torch.cat([images[place] for place in repeats.distinct]))
     for name, value in tensors.items():
         call.set(name, value[repeats.distinct])
     return _spread(call.run(), repeats, [sizes[place] for place in repeats.distinct])
@@ -78,9 +79,9 @@ def encode_distinct_pictures(call: Call) -> Any:
 FAULT = Fault(
     id=ID,
     kind="speed-up",
-    trigger="Sampling or scoring several completions of a prompt with a picture.",
-    effect="The vision tower encodes a picture once for each completion.",
-    remedy="Each distinct picture of a batch is encoded once.",
+    trigger="Sampling or scoring several completions of a prompt with an image.",
+    effect="The vision tower encodes an image once for each completion.",
+    remedy="Each distinct image of a batch is encoded once.",
     affects=sharing.RELEASES,
     requires=sharing.REQUIRES,
     trainers=sharing.TRAINERS,
@@ -91,7 +92,7 @@ FAULT = Fault(
         EachClass(
             "forward",
             where=_is_tower,
-            around=encode_distinct_pictures,
+            around=encode_distinct_images,
             place=places.Forward.SHARED_TOWER,
             expects={"siglip.SiglipVisionModel": ">=4.53"},
         ),

@@ -1,6 +1,6 @@
-"""Turns a prompt's expanded pictures back into placeholders, wherever in it they stand.
+"""Turns a prompt's expanded images back into placeholders, wherever in it they stand.
 
-The real processor shows what each picture becomes, so no family's layout is known here. All other ids stay as they
+The real processor shows what each image becomes, so no family's layout is known here. All other ids stay as they
 are: a later turn holds sampled tokens, which no tokenizer would give back from their text.
 """
 
@@ -11,6 +11,7 @@ from typing import Any
 
 from vlfix._seams.trainers.rollout import outside_the_rollout
 from vlfix._seams.trainers.samples import blank, showing
+from vlfix._seams.upstream import Processor
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Expansion:
 
 
 class Placeholders:
-    def __init__(self, processor: Any) -> None:
+    def __init__(self, processor: Processor) -> None:
         self.processor, self._tokenizer = processor, processor.tokenizer
         self._added = {id_ for id_, token in self._tokenizer.added_tokens_decoder.items() if token.content.strip()}
         self._known: dict[tuple[Any, ...], list[Expansion]] = {}
@@ -43,18 +44,18 @@ class Placeholders:
         first, *_, last = [place for place, token in enumerate(ids) if token in self._added] * 2
         return Expansion(self._decode(ids[:first]), ids[first : last + 1], self._decode(ids[last + 1 :]))
 
-    def _expansions(self, pictures: Sequence[Any], options: dict[str, Any]) -> list[Expansion]:
-        """Of a row's pictures together, since some processors tile a picture only when it is alone."""
-        key = tuple(getattr(picture, "shape", None) or getattr(picture, "size", picture) for picture in pictures)
+    def _expansions(self, images: Sequence[object], options: dict[str, object]) -> list[Expansion]:
+        """Expands a row's images together, since some processors tile an image only when it is alone."""
+        key = tuple(getattr(image, "shape", None) or getattr(image, "size", image) for image in images)
         if key not in self._known:
             fence = self._tokenizer.eos_token
-            text = fence + "".join(f"{self._placeholder}{fence}" for _ in pictures)
+            text = fence + "".join(f"{self._placeholder}{fence}" for _ in images)
             with outside_the_rollout():
-                output = self.processor(text=[text], images=[list(pictures)], **options, return_tensors="pt")
+                output = self.processor(text=[text], images=[list(images)], **options, return_tensors="pt")
             ids = output["input_ids"][0][output["attention_mask"][0].bool()].tolist()
             edges = [place for place, token in enumerate(ids) if token == self._tokenizer.eos_token_id]
             self._known[key] = [
-                self._expansion(ids[start + 1 : end]) for start, end in itertools.pairwise(edges[: len(pictures) + 1])
+                self._expansion(ids[start + 1 : end]) for start, end in itertools.pairwise(edges[: len(images) + 1])
             ]
         return self._known[key]
 
@@ -69,21 +70,25 @@ class Placeholders:
         return ids
 
     def frame_length(self, marker: int | None) -> int:
-        """How many other tokens a small picture's placeholder becomes. vLLM may count them as the picture's."""
+        """Returns how many other tokens a small image's placeholder becomes. vLLM may count them as the image's."""
         if self._placeholder is None:
             return 0
-        (own,) = self._expansions([blank("image")["image"]], {})
-        return len(self._encode(own.before) + own.core + self._encode(own.after)) - own.core.count(marker or -1)
+        (expansion,) = self._expansions([blank("image")["image"]], {})
+        return len(
+            self._encode(expansion.before) + expansion.core + self._encode(expansion.after)
+        ) - expansion.core.count(marker or -1)
 
-    def collapse(self, ids: list[int], pictures: Sequence[Any], options: dict[str, Any]) -> list[int] | None:
-        """None unless each picture's expansion is found, in order."""
+    def collapse(self, ids: list[int], images: Sequence[object], options: dict[str, object]) -> list[int] | None:
+        """Returns the ids with a placeholder for each image, or None unless each expansion is found, in order."""
         if self._placeholder is None:
             return None
         done, rest = [], list(ids)
-        for own in self._expansions(pictures, options):
-            starts = (place for place, token in enumerate(rest) if token == own.core[0])
-            if (start := next((s for s in starts if rest[s : s + len(own.core)] == own.core), None)) is None:
+        for expansion in self._expansions(images, options):
+            starts = (place for place, token in enumerate(rest) if token == expansion.core[0])
+            if (
+                start := next((s for s in starts if rest[s : s + len(expansion.core)] == expansion.core), None)
+            ) is None:
                 return None
-            done += self._without(own.before, rest[:start], at_end=True) + self._encode(self._placeholder)
-            rest = self._without(own.after, rest[start + len(own.core) :], at_end=False)
+            done += self._without(expansion.before, rest[:start], at_end=True) + self._encode(self._placeholder)
+            rest = self._without(expansion.after, rest[start + len(expansion.core) :], at_end=False)
         return done + rest

@@ -1,6 +1,6 @@
-"""Ranks that have pictures gather them for the log, while a rank with none goes on to gather vLLM's statistics.
+"""Ranks that have images gather them for the log, while a rank with none goes on to gather vLLM's statistics.
 
-Here the pictures wait until the rollout's end, where every rank can take part.
+Here the images wait until the rollout's end, where every rank can take part.
 """
 
 from vlfix._engine.call import Call
@@ -28,10 +28,10 @@ FAULT = Fault(
     kind="crash",
     trigger="Sampling with vLLM on several GPUs, with some rows that have no image.",
     effect="A rank whose batch has no image falls out of step with the others, and the job hangs.",
-    remedy="All ranks gather the pictures for the log together, at the rollout's end.",
+    remedy="All ranks gather the images for the log together, at the rollout's end.",
     affects={"trl": ">=0.24", "vllm": ">=0.10"},
     feature=VLLM,
-    harms=Subject.sees_pictures,
+    harms=Subject.sees_images,
     requires=["vllm-prompts", "imageless-rank", "text-only-rows"],
     trainers=BATCHED,
     errors=[

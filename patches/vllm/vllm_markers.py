@@ -1,4 +1,4 @@
-"""vLLM samples a vision marker, and the loss then looks for a picture that is not there.
+"""vLLM samples a vision marker, and the loss then looks for an image that is not there.
 
 Where TRL has a guard of its own, a user's `logit_bias` replaces it. This one is merged with the user's.
 """
@@ -24,15 +24,15 @@ def _with_markers(rollout: Rollout, bias: Mapping[Any, float] | None) -> Any:
     trainer, state = rollout.trainer, state_of(rollout.trainer)
     if not (state.kinds or state.has_image_column or getattr(trainer, "tools", None)):
         return bias
-    own = {int(token): value for token, value in (bias or {}).items()}  # a config file has them as text
-    if not (added := [marker for marker in markers_of(trainer) if marker not in own]):
+    given = {int(token): value for token, value in (bias or {}).items()}  # a config file has them as text
+    if not (added := [marker for marker in markers_of(trainer) if marker not in given]):
         return bias
     announce_once(trainer, f"vLLM will not sample the vision markers {added}; skip vllm-markers to allow them")
-    return own | dict.fromkeys(added, _LOWEST_BIAS)
+    return given | dict.fromkeys(added, _LOWEST_BIAS)
 
 
-def in_the_engine(rollout: Rollout, call: Call) -> Any:
-    def biased(settings: Any) -> Any:
+def in_the_engine(rollout: Rollout, call: Call) -> object:
+    def biased(settings: Any) -> object:
         settings = copy.copy(settings)
         settings.logit_bias = _with_markers(rollout, settings.logit_bias)
         return settings
@@ -42,7 +42,7 @@ def in_the_engine(rollout: Rollout, call: Call) -> Any:
     return call.run()
 
 
-def in_the_request(rollout: Rollout, call: Call) -> Any:
+def in_the_request(rollout: Rollout, call: Call) -> object:
     options = call.get("generation_kwargs") or {}
     if not (bias := _with_markers(rollout, options.get("logit_bias"))):
         return call.run()
@@ -68,7 +68,7 @@ FAULT = Fault(
     remedy="Those tokens are suppressed, beside the user's own bias.",
     affects={"trl": ">=0.20", "vllm": ">=0.10"},
     feature=VLLM,
-    harms=Subject.sees_pictures,
+    harms=Subject.sees_images,
     requires=["vllm-prompts"],
     errors=[
         errors.IMAGE_TOKENS,

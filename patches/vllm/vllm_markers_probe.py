@@ -10,7 +10,7 @@ from vlfix._lab.vllm_runs import vllm_cases, vllm_trainer, worst_gap
 
 
 def _favoured_marker(family: str) -> float:
-    """The user's bias leaves the policy only two tokens, of which one is the marker."""
+    """Measures a rollout in which the user's bias leaves the policy two tokens, of which one is the marker."""
     marker = tiny(family)[0].config.image_token_id
     bias = {token: -100.0 for token in range(VOCABULARY) if token not in (5, marker)}
     plan = Plan(family, ["s", "w"], settings={"generation_kwargs": {"logit_bias": bias}, "max_completion_length": 16})

@@ -1,4 +1,4 @@
-"""TRL hands vLLM a prompt whose pictures the processor has already expanded, and vLLM expands them again.
+"""TRL hands vLLM a prompt whose images the processor has already expanded, and vLLM expands them again.
 
 The policy then samples from one prompt, and is scored on another. Here vLLM gets the placeholders back, and the prompt
 that it makes of them must equal the trainer's.
@@ -6,7 +6,6 @@ that it makes of them must equal the trainer's.
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 from vlfix._engine.call import Call
 from vlfix._engine.records import Fault
@@ -33,13 +32,13 @@ def _placeholders(_: Trainer, processor: Processor) -> Placeholders:
     return Placeholders(processor)
 
 
-def _for_vllm(rollout: Rollout, ids: Sequence[int], pictures: Any) -> list[int] | None:
-    """None for a prompt that has no picture, or that a `rollout_func` has left unexpanded."""
+def _for_vllm(rollout: Rollout, ids: Sequence[int], images: object) -> list[int] | None:
+    """Returns the ids with placeholders, or None if there is no image or a `rollout_func` has left them unexpanded."""
     trainer = rollout.trainer
-    pictures = pictures if isinstance(pictures, list | tuple | None) else [pictures]
-    if not pictures:
+    images = images if isinstance(images, list | tuple | None) else [images]
+    if not images:
         return None
-    found = _placeholders(trainer, trainer.processing_class).collapse(list(ids), pictures, image_options(trainer))
+    found = _placeholders(trainer, trainer.processing_class).collapse(list(ids), images, image_options(trainer))
     return list(ids) if found is None and not getattr(trainer, "rollout_func", None) else found
 
 
@@ -59,7 +58,7 @@ def _refuse_videos(rollout: Rollout) -> None:
         raise ValueError("vlfix: TRL hands vLLM no videos, so it would sample without them. Set use_vllm=False.")
 
 
-def colocated(rollout: Rollout, call: Call) -> Any:
+def colocated(rollout: Rollout, call: Call) -> object:
     _refuse_videos(rollout)
     if not isinstance(rows := call.get("prompts"), list):
         return call.run()
@@ -76,13 +75,13 @@ def colocated(rollout: Rollout, call: Call) -> Any:
     return outputs
 
 
-def through_the_server(rollout: Rollout, call: Call) -> Any:
-    """Newer servers get features instead of pictures, and expand nothing."""
+def through_the_server(rollout: Rollout, call: Call) -> object:
+    """Sends a server unexpanded prompts, and checks its expansion. Newer ones get features, and expand nothing."""
     _refuse_videos(rollout)
-    rows, pictures = call.get("prompts"), call.get("images")
-    if not pictures or isinstance(rows[0], str):
+    rows, images = call.get("prompts"), call.get("images")
+    if not images or isinstance(rows[0], str):
         return call.run()
-    sent = [_for_vllm(rollout, ids, own) for ids, own in zip(rows, pictures, strict=True)]
+    sent = [_for_vllm(rollout, ids, row_images) for ids, row_images in zip(rows, images, strict=True)]
     call.set("prompts", [collapsed or ids for collapsed, ids in zip(sent, rows, strict=True)])
     output = call.run()
     for collapsed, ours, theirs in zip(sent, rows, output["prompt_ids"], strict=True):
@@ -91,8 +90,9 @@ def through_the_server(rollout: Rollout, call: Call) -> Any:
     return output
 
 
-def place_the_features(rollout: Rollout, call: Call) -> Any:
-    """The server puts each picture's features on one unbroken range, and does not say when it is of another size."""
+def place_the_features(rollout: Rollout, call: Call) -> object:
+    """Checks that each image's features fit its placeholders."""
+    # The server puts each image's features on one unbroken range, and does not say when it is of another size.
     features, ids = call.get("features"), call.get("prompt_ids")
     if features is None:
         return call.run()
@@ -100,11 +100,11 @@ def place_the_features(rollout: Rollout, call: Call) -> Any:
     runs = [len(list(run)) for token, run in itertools.groupby(ids) if token == marker]
     if len(runs) > len(ranges):
         raise ValueError(
-            "vlfix: this TRL cannot send a vLLM server a picture whose tiles have other tokens between them. "
+            "vlfix: this TRL cannot send a vLLM server an image whose tiles have other tokens between them. "
             'Set vllm_mode="colocate".'
         )
     frame = _placeholders(rollout.trainer, rollout.trainer.processing_class).frame_length(marker)
-    gaps = [own["length"] - run for run, own in zip(runs, ranges, strict=False)]
+    gaps = [span["length"] - run for run, span in zip(runs, ranges, strict=False)]
     if len(runs) == len(ranges) and not all(0 <= gap <= frame for gap in gaps):
         _check_lengths(len(ids), len(ids) + (sum(gaps) or max(gaps)))
     return call.run()
@@ -113,12 +113,12 @@ def place_the_features(rollout: Rollout, call: Call) -> Any:
 FAULT = Fault(
     id="vllm-prompts",
     kind="wrong",
-    trigger="Sampling with vLLM, from prompts that have pictures.",
-    effect="vLLM expands each picture's tokens a second time, so it samples from another prompt than the loss scores.",
+    trigger="Sampling with vLLM, from prompts that have images.",
+    effect="vLLM expands each image's tokens a second time, so it samples from another prompt than the loss scores.",
     remedy="vLLM gets the placeholders unexpanded, and the run stops if its prompt still differs.",
     affects={"trl": ">=0.29.1", "vllm": ">=0.10"},
     feature=VLLM,
-    harms=Subject.sees_pictures,
+    harms=Subject.sees_images,
     upstream=["https://github.com/huggingface/trl/issues/6294", "https://github.com/huggingface/trl/issues/6401"],
     fixes=[
         *at_the_engine(colocated, places.Vllm.PROMPTS),

@@ -15,28 +15,29 @@ from vlfix._seams.trainers.ranks import stop_together
 from vlfix._seams.trainers.rollout import Rollout, rollout_through_vllm
 from vlfix._seams.trainers.specs import VLLM
 from vlfix._seams.trainers.state import announce_once, state_of
+from vlfix._seams.upstream import Trainer
 from vlfix._seams.vllm import at_the_engine
-from vlfix.patches.vllm._settings import own_settings, settings_unlike
+from vlfix.patches.vllm._settings import settings_for_vllm, settings_unlike
 
 _CHANGING_EVERY_PIXEL = {"image_mean", "image_std", "do_normalize", "do_rescale", "rescale_factor", "resample"}
 
 
-def _has_pictures(row: Any) -> bool:
+def _has_images(row: object) -> bool:
     return isinstance(row, dict) and "image" in (row.get("multi_modal_data") or ())
 
 
-def pass_them_on(rollout: Rollout, call: Call) -> Any:
+def send_the_image_settings(rollout: Rollout, call: Call) -> object:
     rows = call.get("prompts")
-    if not isinstance(rows, list) or not any(map(_has_pictures, rows)) or call.get("mm_processor_kwargs"):
+    if not isinstance(rows, list) or not any(map(_has_images, rows)) or call.get("mm_processor_kwargs"):
         return call.run()
-    if settings := own_settings(rollout.trainer):
+    if settings := settings_for_vllm(rollout.trainer):
         announce_once(rollout.trainer, f"vLLM's processor takes {', '.join(settings)} from the trainer's")
-        call.set("prompts", [{"mm_processor_kwargs": settings} | row if _has_pictures(row) else row for row in rows])
+        call.set("prompts", [{"mm_processor_kwargs": settings} | row if _has_images(row) else row for row in rows])
     return call.run()
 
 
-def _settings_of_the_served_folder(trainer: Any) -> dict[str, Any]:
-    """How the trainer's processor differs from that of the folder which the server names, or else of the model's."""
+def _settings_of_the_served_folder(trainer: Trainer) -> dict[str, Any]:
+    """Returns how the trainer's processor differs from that of the folder which the server names, or else of the model's."""
     client = getattr(getattr(trainer, "vllm_generation", trainer), "vllm_client", None)
     served = str(getattr(client, "model", ""))  # only vLLM's own server says it
     try:
@@ -45,8 +46,9 @@ def _settings_of_the_served_folder(trainer: Any) -> dict[str, Any]:
         return image_options(trainer)
 
 
-def refuse_what_a_server_cannot_get(call: Call) -> Any:
-    """A request has no room for them. Another size shows in an image's tokens, which vllm-prompts checks."""
+def refuse_what_a_server_cannot_get(call: Call) -> object:
+    """Stops a run whose image settings a vLLM server lacks, if they change every pixel."""
+    # A request has no room for them. Another size shows in an image's tokens, which vllm-prompts checks.
     trainer, state = call.instance, state_of(call.instance)
     has_a_server = rollout_through_vllm() and trainer.args.vllm_mode == "server"
     if has_a_server and "image" in state.kinds and state.is_first(refuse_what_a_server_cannot_get):
@@ -63,14 +65,14 @@ FAULT = Fault(
     id="vllm-settings",
     kind="wrong",
     trigger="Sampling with vLLM, after setting max_pixels or the like on the processor.",
-    effect="vLLM resizes or normalises the pictures in another way than the loss does.",
+    effect="vLLM resizes or normalises the images in another way than the loss does.",
     remedy="A colocated engine gets the trainer's settings. With a server, the run stops where they matter.",
     affects={"trl": ">=0.20", "vllm": ">=0.10"},
     feature=VLLM,
-    harms=Subject.sees_pictures,
+    harms=Subject.sees_images,
     requires=["vllm-prompts"],
     fixes=[
-        *at_the_engine(pass_them_on, places.Vllm.SETTINGS),
+        *at_the_engine(send_the_image_settings, places.Vllm.SETTINGS),
         AtTrainer("planning", around=refuse_what_a_server_cannot_get, place=places.Rollout.VLLM_SETTINGS),
     ],
 )

@@ -1,14 +1,14 @@
 """The probe of vllm-settings."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from vlfix._lab.case import Case
 from vlfix._lab.steps.plan import Plan
 from vlfix._lab.vllm_runs import vllm_cases, vllm_trainer, worst_gap
+from vlfix._seams.upstream import Processor
 
 
-def _normalise_otherwise(_: Any, processor: Any) -> None:
+def _normalise_otherwise(_: object, processor: Processor) -> None:
     processor.image_processor.image_mean = [0.1, 0.2, 0.9]
 
 

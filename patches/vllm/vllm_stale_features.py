@@ -1,6 +1,6 @@
 """After new weights TRL clears vLLM's prefix cache, and leaves the cache of its vision tower's outputs.
 
-A picture that vLLM has seen before keeps the features that the old tower gave it.
+An image that vLLM has seen before keeps the features that the old tower gave it.
 """
 
 from typing import Any
@@ -19,26 +19,27 @@ from vlfix._seams.trainers.ranks import stop_together
 from vlfix._seams.trainers.rollout import rollout_through_vllm
 from vlfix._seams.trainers.specs import VLLM
 from vlfix._seams.trainers.state import state_of
+from vlfix._seams.upstream import Trainer
 from vlfix._seams.vllm import CLIENT, ENGINE
 
 ID = "vllm-stale-features"
 
 
-def clear_in_the_engine(call: Call, result: Any) -> Any:
-    """It also serves TRL's own server, where that process has vlfix."""
+def clear_in_the_engine(call: Call, result: object) -> object:
+    """Clears the engine's image features. It also serves TRL's own server, where that process has vlfix."""
     if clear := getattr(call.instance.llm_engine, "reset_encoder_cache", None):
         clear()
     return result
 
 
-def _trains_its_tower(trainer: Any) -> bool:
-    """Whether any weight outside the text model and its head is trained."""
+def _trains_its_tower(trainer: Trainer) -> bool:
+    """Says whether any weight outside the text model and its head is trained."""
     model = beneath_peft(bare_model(trainer))
     text = {id(weight) for part in (model.get_decoder(), model.get_output_embeddings()) for weight in part.parameters()}
     return any(weight.requires_grad and id(weight) not in text for weight in model.parameters())
 
 
-def clear_in_the_server(call: Call, result: Any) -> Any:
+def clear_in_the_server(call: Call, result: Any) -> object:
     client = call.instance
     response = client.session.post(f"{client.base_url}/reset_encoder_cache")
     if not response.ok and (rollout := rollout_through_vllm()):  # on the first rank, which must not stop alone
@@ -46,7 +47,7 @@ def clear_in_the_server(call: Call, result: Any) -> Any:
     return result
 
 
-def check_the_server(call: Call) -> Any:
+def check_the_server(call: Call) -> object:
     result, trainer, state = call.run(), call.instance, state_of(call.instance)
     if not rollout_through_vllm() or trainer.args.vllm_mode != "server" or "image" not in state.kinds:
         return result
@@ -67,12 +68,12 @@ def check_the_server(call: Call) -> Any:
 FAULT = Fault(
     id=ID,
     kind="wrong",
-    trigger="Sampling with vLLM while the vision tower or its projector trains, from a picture that comes up again.",
-    effect="vLLM samples with the features that older weights gave the picture.",
+    trigger="Sampling with vLLM while the vision tower or its projector trains, from an image that comes up again.",
+    effect="vLLM samples with the features that older weights gave the image.",
     remedy="vLLM's cache of features is cleared with its prefix cache.",
     affects={"trl": ">=0.20", "vllm": ">=0.10"},
     feature=VLLM,
-    harms=Subject.sees_pictures,
+    harms=Subject.sees_images,
     requires=["vllm-prompts"],
     fixes=[
         Wrap(f"{ENGINE}.reset_prefix_cache", after=clear_in_the_engine),

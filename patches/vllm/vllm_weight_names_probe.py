@@ -1,16 +1,16 @@
 """The probe of vllm-weight-names."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from vlfix._lab.case import Case
 from vlfix._lab.families.parts import RELEASE
 from vlfix._lab.shrinking import randomise
 from vlfix._lab.steps.plan import Plan
 from vlfix._lab.vllm_runs import vllm_cases, vllm_trainer, worst_gap
+from vlfix._seams.upstream import Module
 
 
-def _move_the_tower(model: Any, _: Any) -> None:
+def _move_the_tower(model: Module, _: object) -> None:
     randomise(model.model.vision_tower)
 
 

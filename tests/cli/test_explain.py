@@ -71,7 +71,7 @@ def test_the_best_match_is_the_probed_fault_unless_two_print_the_same_traceback(
             versions = Stack.parse(crash["stack"]).versions
             installed = [fault.id for fault in registry.faults() if matches(fault.affects, versions)]
             firsts.add((crash["fault"], *named(traceback(crash["error"], crash["frames"]), installed)[:1]))
-    # A speed-up mends no crash, so its probe meets those of the faults that it requires.
+    # A speed-up fixes no crash, so its probe meets those of the faults that it requires.
     twins |= {(own.id, cause) for own in registry.faults() if own.kind == "speed-up" for cause in own.requires}
     assert {pair for pair in firsts if pair != (pair[0], pair[0])} <= twins
 

@@ -55,7 +55,7 @@ def test_the_census_fails_on_a_harmful_fix(name, monkeypatch):
     if name == "issues tickets" and STACK.trl == "0.20.0":
         pytest.skip("no step of this stack is right on stock")
     with doctor.test_bench():
-        entry = examine("llava", ["one picture"], with_speedups=False)
+        entry = examine("llava", ["one image"], with_speedups=False)
     (problem,) = census.problems(STACK, {"llava": entry})
     assert any(words in problem for words in complaint.split("|"))
 

@@ -13,7 +13,7 @@ pytest.importorskip("trl")
 from vlfix._advice import own_step
 from vlfix._cli import main
 from vlfix._lab.shrinking import tiny
-from vlfix._lab.steps.plan import picture
+from vlfix._lab.steps.plan import noise_image
 
 pytestmark = needs(transformers=">=4.53", trl=">=0.20")
 REMOTE_CODE = """
@@ -118,7 +118,7 @@ def test_doctor_takes_few_tiles_and_leaves_other_processors_alone():
     tiling.size["longest_edge"] = 4 * tiling.max_image_size["longest_edge"]
 
     def tiles():
-        return tiling([[picture(0, (64, 64))]], return_tensors="pt")["pixel_values"].shape[1]
+        return tiling([[noise_image(0, (64, 64))]], return_tensors="pt")["pixel_values"].shape[1]
 
     before, settings = tiles(), [other.to_json_string() for other in others]
     for images in (tiling, *others):

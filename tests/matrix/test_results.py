@@ -37,8 +37,8 @@ def test_the_headline_counts_only_what_a_stock_run_can_meet():
     apart = {"packed-samples", "prompt-truncation", "frozen-tower", "shared-prompt"}
     assert all(RECORDS[STACK]["faults"][name]["stock"]["verdict"] in BAD for name in apart)
     assert apart.isdisjoint(met)
-    before_pictures = Stack.parse("4.49.0+0.15.2")
-    assert headline.reachable(before_pictures, RECORDS[before_pictures]) == {}
+    before_images = Stack.parse("4.49.0+0.15.2")
+    assert headline.reachable(before_images, RECORDS[before_images]) == {}
 
 
 def test_any_edit_of_the_library_changes_its_fingerprint(tmp_path):

@@ -14,7 +14,7 @@ from side_by_side import Seen, assert_unharmed, in_a_fork, see, stock_and_patche
 from stacks import needs
 
 from vlfix._lab import shrinking
-from vlfix._lab.steps.plan import picture
+from vlfix._lab.steps.plan import noise_image
 
 SAMPLE = ("llama", "gpt2", "mixtral", "gemma2", "t5", "bert", "esm", "vit", "whisper", "wav2vec2-conformer")
 
@@ -140,7 +140,7 @@ def _life_of_a_vlm(family):
     model, processor = shrinking.tiny(family)
     turn = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Hi"}]}
     text = processor.apply_chat_template([turn], add_generation_prompt=True, tokenize=False)
-    images = [[picture(seed, (64, 64))] for seed in (0, 1)]
+    images = [[noise_image(seed, (64, 64))] for seed in (0, 1)]
     batch = processor(text=[text, text], images=images, add_special_tokens=False, return_tensors="pt")
     tokens = model.generate(**batch, max_new_tokens=3, do_sample=False)
     logits = _reloaded(model)(**batch).logits

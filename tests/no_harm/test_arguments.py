@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import vlfix
 from vlfix._lab.models import build, enable_checkpointing, in_tower, logits, noise
-from vlfix._lab.samples import Picture, padded, sample, samples, two_prompts
+from vlfix._lab.samples import ImageGrid, padded, sample, samples, two_prompts
 
 IDS = torch.arange(20, 32)[None]
 COUNT = torch.arange(12)
@@ -26,7 +26,7 @@ POSITIONS |= {"jumping": COUNT + 16 * (COUNT > 3), "reversed": COUNT.flip(0)}
 def test_own_positions(name, rows):
     def program():
         positions = POSITIONS[name][None] if rows == 1 else POSITIONS[name].expand(3, 1, 12)
-        batch = sample("qwen2_vl", [2, Picture(), 4]).inputs
+        batch = sample("qwen2_vl", [2, ImageGrid(), 4]).inputs
         return build("qwen2_vl")(**batch, position_ids=positions, use_cache=False).logits
 
     assert_unharmed(program)
@@ -50,7 +50,7 @@ def test_own_positions_beside_left_padding():
 
 def test_own_decode_loop():
     def program():
-        model, batch = build("qwen2_vl").eval(), sample("qwen2_vl", [2, Picture(), 4]).inputs
+        model, batch = build("qwen2_vl").eval(), sample("qwen2_vl", [2, ImageGrid(), 4]).inputs
         cache = model(**batch, position_ids=COUNT[None], use_cache=True).past_key_values
         step = {"attention_mask": torch.ones(1, 13).long(), "position_ids": torch.tensor([[12]])}
         return model(input_ids=IDS[:, :1], past_key_values=cache, **step).logits
@@ -167,7 +167,7 @@ def test_a_weight_passed_by_keyword_to_checkpointed_layers():
 @needs(transformers=">=4.46,<4.55 or >=5")
 def test_images_listed_flat():
     def program():
-        batch = padded(samples("idefics3", [Picture(), Picture(), 2], [5]))
+        batch = padded(samples("idefics3", [ImageGrid(), ImageGrid(), 2], [5]))
         return build("idefics3")(**batch | {"pixel_values": batch["pixel_values"].transpose(0, 1)}).logits
 
     assert_unharmed(program)
@@ -189,10 +189,10 @@ def test_a_merger_that_gives_one_placeholder_many_features():
 
 @needs(transformers="==4.57.6")  # others crash on a spare image
 @pytest.mark.parametrize("family", ["idefics3", "smolvlm"])
-@pytest.mark.parametrize("first_row", [[7], [1, Picture(), 2]], ids=["no real image", "after a real image"])
+@pytest.mark.parametrize("first_row", [[7], [1, ImageGrid(), 2]], ids=["no real image", "after a real image"])
 def test_a_dummy_image_that_keeps_the_tower_in_the_graph(family, first_row):
     def program():
-        pixels = padded(samples(family, [Picture()], [Picture()]))["pixel_values"]
+        pixels = padded(samples(family, [ImageGrid()], [ImageGrid()]))["pixel_values"]
         return logits(build(family), padded(samples(family, first_row, [6])) | {"pixel_values": pixels})
 
     stock = program()

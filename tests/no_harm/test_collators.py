@@ -21,7 +21,7 @@ import vlfix
 from vlfix._lab.case import TOLERANCE, relative_gap
 from vlfix._lab.families import present, processor
 from vlfix._lab.models import build, gradients
-from vlfix._lab.training import picture
+from vlfix._lab.training import noise_image
 
 TEXTS = ["Why?", "Tell me more.", "And this?", "Name one thing."]
 LAYOUTS = {
@@ -41,7 +41,7 @@ def rows_for(kind, layout):
         media = [{"type": "image", "text": None}] * (role == "user")
         return [[{"role": role, "content": [*media, {"type": "text", "text": text}]}] for text in texts]
 
-    rows = {"images": [[picture(row)] for row in range(4)], "prompt": turns("user", TEXTS)}
+    rows = {"images": [[noise_image(row)] for row in range(4)], "prompt": turns("user", TEXTS)}
     if kind == "SFT":
         return rows | {"completion": turns("assistant", TEXTS[::-1])}
     return rows | {"chosen": turns("assistant", TEXTS[::-1]), "rejected": turns("assistant", ["No."] * 4)}

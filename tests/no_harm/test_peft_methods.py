@@ -17,7 +17,7 @@ from sampling import sampled
 import vlfix
 from vlfix._lab.case import TOLERANCE, gap
 from vlfix._lab.models import build, in_tower
-from vlfix._lab.samples import Picture, sample
+from vlfix._lab.samples import ImageGrid, sample
 
 CONFIGS = {kind.value.lower(): config for kind, config in peft.PEFT_TYPE_TO_CONFIG_MAPPING.items()}
 # Sizes that a tiny model can take, for whichever config has the field.
@@ -45,7 +45,7 @@ def adapted(method, family):
 
 def inputs_for(method, family):
     inputs = (
-        {"input_ids": torch.arange(20, 28)[None]} if family == "llama" else sample(family, [2, Picture(), 3]).inputs
+        {"input_ids": torch.arange(20, 28)[None]} if family == "llama" else sample(family, [2, ImageGrid(), 3]).inputs
     )
     inputs |= {"task_ids": torch.tensor([0])} if method in ("multitask_prompt_tuning", "poly") else {}
     return inputs | {"labels": inputs["input_ids"], "attention_mask": torch.ones_like(inputs["input_ids"])}

@@ -23,7 +23,7 @@ def one_sample(family, row):
 
 @needs(transformers=">=4.57")
 @pytest.mark.parametrize("family", present("hunyuan_vl", "minimax_m3_vl", "lfm2_vl", "mistral_large4", "paligemma"))
-def test_one_sample_with_one_picture(family):
+def test_one_sample_with_one_image(family):
     assert_unharmed(one_sample, family, "w")
 
 

@@ -29,7 +29,7 @@ from vlfix._lab.case import TOLERANCE, gap, relative_gap
 from vlfix._lab.families.parts import FIRST_WORD, IMAGE
 from vlfix._lab.models import build, logits
 from vlfix._lab.ranks import on_two_ranks
-from vlfix._lab.samples import Clip, Picture, packed, padded, samples, two_prompts
+from vlfix._lab.samples import Clip, ImageGrid, packed, padded, samples, two_prompts
 from vlfix.patches.positions.packed_samples_probe import alone
 from vlfix.patches.runs.tied_head_probe import save_the_old_way
 
@@ -43,7 +43,7 @@ if importlib.util.find_spec("trl"):
     from vlfix._lab.shrinking import tiny
     from vlfix._lab.steps.alone import Reference
     from vlfix._lab.steps.judge import judge
-    from vlfix._lab.steps.plan import Plan, picture
+    from vlfix._lab.steps.plan import Plan, noise_image
     from vlfix._lab.steps.recorded import take_step, trainer_for
     from vlfix._lab.training import RecordingTrainer, dataset
     from vlfix._seams.trainers.rows import in_parts
@@ -83,7 +83,7 @@ def without_one_placeholder(rows, is_wrong):
 @refusal("merger_mismatch:_compare_totals", "placeholders", transformers=">=4.46")
 def a_dummy_image_before_a_real_one(is_wrong):
     """After it, the dummy's features are simply left over. Most releases crash on both orders themselves."""
-    rows = samples("idefics3", [1, Picture(), 2], [6])
+    rows = samples("idefics3", [1, ImageGrid(), 2], [6])
     pixels = rows[0].inputs["pixel_values"]
     batch = padded(rows)
     batch["pixel_values"] = torch.cat([pixels, -pixels * has(transformers="==4.57.6")])
@@ -95,7 +95,7 @@ def a_dummy_image_before_a_real_one(is_wrong):
 
 @refusal("merger_mismatch:check_rows", "image tiles", transformers=">=4.46")
 def rows_that_trade_images(is_wrong):
-    rows = samples("idefics3", [Picture(), 1, Picture(), 2], [3, Picture(), 2])
+    rows = samples("idefics3", [ImageGrid(), 1, ImageGrid(), 2], [3, ImageGrid(), 2])
     batch = padded(rows)
     batch["pixel_values"] = batch["pixel_values"].flip(0) if is_wrong else batch["pixel_values"]
     return last_logits_error("idefics3", rows, batch)
@@ -113,14 +113,14 @@ def a_lost_placeholder_in_a_compiled_copy(is_wrong):
 
 @refusal("_mergers:scatter_checked", "features for", transformers="==4.46.1")
 def a_lost_placeholder_in_llava(is_wrong):
-    rows = samples("llava", [1, Picture(), Picture(), 2], [3, Picture(), 2])
+    rows = samples("llava", [1, ImageGrid(), ImageGrid(), 2], [3, ImageGrid(), 2])
     right = logits(build("llava"), padded(rows[::-1]))[:, -1].flip(0)
     return gap(logits(build("llava"), without_one_placeholder(rows, is_wrong))[:, -1], right)
 
 
 @refusal("mask_length:check_lengths", "one mask entry for each id")
 def a_longer_mask(is_wrong):
-    (row,) = samples("qwen2_vl", [2, Picture(), 3])
+    (row,) = samples("qwen2_vl", [2, ImageGrid(), 3])
     mask = torch.ones(1, len(row.ids) + is_wrong).long()
     return gap(logits(build("qwen2_vl"), row.inputs | {"attention_mask": mask}), alone(build("qwen2_vl"), [row]))
 
@@ -221,12 +221,12 @@ def a_limit_below_the_prompts_length(is_wrong):
     return RecordingTrainer("qwen2_5_vl", max_prompt_length=4 if is_wrong else 200).run().loss_error()
 
 
-@refusal("dropped_inputs:_check_room_for_two", "room for one picture", trl=">=0.24")
+@refusal("dropped_inputs:_check_room_for_two", "room for one image", trl=">=0.24")
 def two_images_for_blip(is_wrong):
     return judge(Plan("blip-2", ["sw" if is_wrong else "w", "t"])).worst
 
 
-@refusal("continuation:along_the_batch", "Give every row a picture", trl=">=0.24")
+@refusal("continuation:along_the_batch", "Give every row an image", trl=">=0.24")
 def a_text_only_row_for_mllama(is_wrong):
     return judge(Plan("mllama", ["s", "-" if is_wrong else "w"])).worst
 
@@ -272,7 +272,7 @@ def a_prompt_that_lost_its_markers(is_wrong):
     return edited_step_error("mllama", blanked if is_wrong else dict)
 
 
-@refusal("media_route:_check_arrival", "takes no pictures", trl=">=0.20")
+@refusal("media_route:_check_arrival", "takes no images", trl=">=0.20")
 def a_forward_that_drops_the_images(is_wrong):
     def subclass(cls):
         class Dropping(cls):
@@ -318,7 +318,7 @@ def ddp_gradient_error(finds_unused, _rank):
     return relative_gap(gradient(True), gradient(False))
 
 
-@refusal("checkpointing_mode:let_ddp_find_them", "DDP cannot find unused weights", trl=">=0.20")
+@refusal("checkpointing_mode:suit_ddps_search_for_unused_weights", "DDP cannot find unused weights", trl=">=0.20")
 def unused_weights_under_reentrant_checkpointing(is_wrong):
     return max(on_two_ranks(functools.partial(ddp_gradient_error, is_wrong)))
 
@@ -382,13 +382,13 @@ def sixteen_bits_in_an_observation(is_wrong):
 
         return Grey
 
-    with mock.patch("vlfix._lab.steps.plan.picture", lambda *own: picture(*own).convert("L").convert("RGB")):
+    with mock.patch("vlfix._lab.steps.plan.noise_image", lambda *own: noise_image(*own).convert("L").convert("RGB")):
         return judge(Plan("llava", ["s", "w"], source="environment", subclass=subclass)).worst
 
 
 @refusal("image_loading:load_the_tools_images", "clip to 8 bits", trl=">=1.20")
 def sixteen_bits_from_a_tool(is_wrong):
-    grey = picture(7, (64, 128)).convert("L").convert("RGB")
+    grey = noise_image(7, (64, 128)).convert("L").convert("RGB")
     return tool_step_error("qwen2_5_vl", "s s", returned=in_16_bits(grey) if is_wrong else grey, shown=grey)
 
 
@@ -408,13 +408,13 @@ def a_tokenizer_for_a_processor(is_wrong):
     return judge(Plan("qwen2_5_vl", ["s", "w"])).worst
 
 
-@refusal("inline_pictures:move_them_to_the_column", "exactly one in every row", trl=">=0.20,<0.24 or >=0.26")
+@refusal("inline_pictures:move_images_to_the_column", "exactly one in every row", trl=">=0.20,<0.24 or >=0.26")
 def two_images_inside_a_prompt(is_wrong):
     trainer = "GRPO" if has(trl="<0.24") else "OnlineDPO"
     return judge(Plan("qwen2_5_vl", ["sw" if is_wrong else "w", "t"], trainer, "messages", is_lora=True)).worst
 
 
-@refusal("dropped_video:has_more_than_pictures", "holds video", trl=">=0.23")
+@refusal("dropped_video:has_more_than_images", "holds video", trl=">=0.23")
 def a_video_in_online_dpo(is_wrong):
     rows = ["v", "v"] if is_wrong else ["s", "w"]
     return judge(Plan("qwen2_5_vl", rows, "OnlineDPO", "messages", is_lora=True)).worst

@@ -18,7 +18,7 @@ import vlfix
 from vlfix._lab import outside
 from vlfix._lab.case import gap
 from vlfix._lab.models import build, enable_checkpointing, logits, rollout
-from vlfix._lab.samples import Picture, packed, padded, samples, two_prompts
+from vlfix._lab.samples import ImageGrid, packed, padded, samples, two_prompts
 from vlfix.patches.positions.packed_samples_probe import alone
 
 ROWS = samples("qwen2_vl", [6], [5])
@@ -31,13 +31,13 @@ def accelerator():
     accelerate.state.AcceleratorState._reset_state(True)
 
 
-def is_mended(model, tolerance=1e-3):
+def is_fixed(model, tolerance=1e-3):
     return gap(logits(model, packed(ROWS)), alone(build("qwen2_vl"), ROWS)) < tolerance
 
 
 def refuses_traded_images(model):
     """This fix sits on the outside model's top-level forward."""
-    batch = padded(samples("idefics3", [Picture(), 1, Picture(), 2], [3, Picture(), 2]))
+    batch = padded(samples("idefics3", [ImageGrid(), 1, ImageGrid(), 2], [3, ImageGrid(), 2]))
     batch["pixel_values"] = batch["pixel_values"].flip(0)
     with pytest.raises(ValueError, match="image tiles"):
         logits(model, batch)
@@ -45,7 +45,7 @@ def refuses_traded_images(model):
 
 
 def test_after_prepare_in_bf16(patched, accelerator):
-    assert is_mended(accelerator.prepare(build("qwen2_vl")), tolerance=0.3)
+    assert is_fixed(accelerator.prepare(build("qwen2_vl")), tolerance=0.3)
     assert refuses_traded_images(accelerator.prepare(build(outside.FAMILY)))
 
 
@@ -64,25 +64,25 @@ def test_apply_after_prepare(accelerator):
 @slow_before_5
 def test_under_compile(patched):
     torch._dynamo.reset()
-    assert is_mended(torch.compile(build("qwen2_vl"), backend="eager"))
+    assert is_fixed(torch.compile(build("qwen2_vl"), backend="eager"))
 
 
 def test_after_deepcopy(patched):
-    assert is_mended(copy.deepcopy(build("qwen2_vl")))
+    assert is_fixed(copy.deepcopy(build("qwen2_vl")))
 
 
 def test_under_peft(patched):
     def adapted(family, target):
         return peft.get_peft_model(build(family), peft.LoraConfig(target_modules=[target]))
 
-    assert is_mended(adapted("qwen2_vl", "q_proj"))
+    assert is_fixed(adapted("qwen2_vl", "q_proj"))
     model, batch = adapted(outside.FAMILY, "attention"), padded(two_prompts(outside.FAMILY))
     right = rollout(model, batch)[1]
     enable_checkpointing(model)
     assert gap(rollout(model, batch)[1], right) == 0
 
 
-def test_a_model_built_before_apply_is_mended_until_undo():
+def test_a_model_built_before_apply_is_fixed_until_undo():
     model, batch = build(outside.FAMILY), padded(two_prompts(outside.FAMILY))
     right = rollout(model, batch)[1]
     enable_checkpointing(model)

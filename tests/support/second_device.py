@@ -28,24 +28,29 @@ class SecondDevice(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(self, function, _, args=(), kwargs=None):
         kwargs, name, caller = kwargs or {}, getattr(function, "__name__", ""), _caller()
-        is_ours = caller.startswith(self.watched) and not caller.endswith("_probe")
-        if not is_ours and not self.on_host:
+        should_issue_tickets = caller.startswith(self.watched) and not caller.endswith("_probe")
+        if not should_issue_tickets and not self.on_host:
             return function(*args, **kwargs)
-        self.calls += is_ours
+        self.calls += should_issue_tickets
         tensors = [value for value in tree_leaves((args, kwargs)) if torch.is_tensor(value)]
         is_host = [value in self.on_host for value in tensors]
-        if name == "__get__" and function.__self__ is torch.Tensor.device and is_ours and not args[0].is_meta:
+        if (
+            name == "__get__"
+            and function.__self__ is torch.Tensor.device
+            and should_issue_tickets
+            and not args[0].is_meta
+        ):
             return HOST if is_host[0] else DEVICE
         places = [v for v in (*args, kwargs.get("device")) if isinstance(v, torch.device | str) and "cpu" in str(v)]
         if name == "cpu" or places:
-            ends_on_host = is_ours and (name == "cpu" or torch.device(places[0]) == HOST)
+            ends_on_host = should_issue_tickets and (name == "cpu" or torch.device(places[0]) == HOST)
         elif name in ("to", "type_as") or name in _CROSSING:
             ends_on_host = is_host[-1 if name in ("to", "type_as") else 0]
         else:
             sides = {host for value, host in zip(tensors, is_host, strict=True) if value.ndim}
-            if len(sides) > 1 or (name == "numpy" and is_ours and not is_host[0]):
+            if len(sides) > 1 or (name == "numpy" and should_issue_tickets and not is_host[0]):
                 raise RuntimeError(f"{caller} runs {name} across two devices")
-            ends_on_host = all(sides or is_host) if tensors else is_ours
+            ends_on_host = all(sides or is_host) if tensors else should_issue_tickets
         result = function(*args, **kwargs)
         if tensors and result is tensors[0] and ends_on_host != is_host[0]:
             result = result.view_as(result)

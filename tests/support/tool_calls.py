@@ -8,15 +8,15 @@ import transformers
 from vlfix._lab.case import gap
 from vlfix._lab.shrinking import tiny
 from vlfix._lab.shrinking.processors import with_tool_calls
-from vlfix._lab.steps.plan import Plan, picture
+from vlfix._lab.steps.plan import Plan, noise_image
 from vlfix._lab.steps.recorded import trainer_for
 
-CALL, ANSWER, RETURNED = '({"name": "look", "arguments": {}})<eos>', "ok<eos>", picture(7, (64, 128))
+CALL, ANSWER, RETURNED = '({"name": "look", "arguments": {}})<eos>', "ok<eos>", noise_image(7, (64, 128))
 
 
 def returning(image):
     def look() -> list:
-        """Returns a picture."""
+        """Returns an image."""
         return [{"type": "image", "image": image}]
 
     return look

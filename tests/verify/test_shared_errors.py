@@ -45,16 +45,16 @@ def test_finds_pads_that_both_sides_attend_to():
 
 def test_finds_pixels_that_are_wrong_on_both_sides(patched):
     def spoil_every_batch(trainer):
-        images = trainer.processing_class.image_processor
-        stock = images.preprocess
+        image_processor = trainer.processing_class.image_processor
+        stock = image_processor.preprocess
 
-        def preprocess(pictures, *args, **kwargs):
-            output = stock(pictures, *args, **kwargs)
-            for pixels in output["pixel_values"] if len(pictures) > 1 else ():
+        def preprocess(images, *args, **kwargs):
+            output = stock(images, *args, **kwargs)
+            for pixels in output["pixel_values"] if len(images) > 1 else ():
                 pixels *= -1
             return output
 
-        images.preprocess = preprocess
+        image_processor.preprocess = preprocess
 
     trainer = RecordingTrainer("llava", scripted=False, generation_kwargs={"suppress_tokens": list(range(3, 16))})
     spoil_every_batch(trainer)
@@ -66,7 +66,7 @@ def test_an_encoder_that_only_feeds_a_codebook_is_no_fault(patched):
     assert verified(Plan("apertus1p5", ["s", "s"]))["gradients"].verdict == "passed"
 
 
-def test_a_subclass_may_change_the_pictures(patched):
+def test_a_subclass_may_change_the_images(patched):
     class Mirroring(RecordingTrainer):
         def _generate_and_score_completions(self, inputs):
             return super()._generate_and_score_completions(
@@ -89,11 +89,11 @@ def test_half_precision_does_not_hide_shifted_token_types():
         generation_kwargs={"suppress_tokens": list(range(3, 16))},
     )
     found, message = stopped(trainer)
-    assert "rollout" in found and "beside the picture's tokens" in message and "token-type-shift" in message
+    assert "rollout" in found and "beside the image's tokens" in message and "token-type-shift" in message
 
 
 @needs(transformers=">=4.55,<5")
-def test_finds_a_distorted_picture():
+def test_finds_a_distorted_image():
     vlfix.apply(skip=["patch-positions"])
     verification = verified(Plan("idefics3", ["s", "w"]))
     assert failed(verification) == {"image"} and verification.unpatched == ["patch-positions"]

@@ -14,7 +14,7 @@ _ORDER = ("wrong", "guard", "crash", "waste")
 
 
 def on_the_stack(report: Report) -> list[Fault]:
-    """The silent ones first. A speed-up is no fault."""
+    """Returns the faults that this stack has, the silent ones first. A speed-up is no fault."""
     faults = [fault for fault in registry.faults() if fault.kind in _ORDER]
     present = [fault for fault in faults if report[fault.id].state not in ("not needed", "failed")]
     return sorted(present, key=lambda fault: _ORDER.index(fault.kind))
@@ -25,7 +25,7 @@ def meets_a_stock_run(fault: Fault, versions: Versions) -> bool:
 
 
 def family_of(subject: Subject) -> str | None:
-    """None for code that is not transformers' own, whatever it calls itself."""
+    """Returns the model type, or None for code that is not transformers' own, whatever it calls itself."""
     return subject.model.config.model_type if is_built_in(class_of(subject.model)) else None
 
 
@@ -34,7 +34,7 @@ def _is_picked(fix: EachClass, subject: Subject) -> bool:
 
 
 def can_harm(fault: Fault, subject: Subject, versions: Versions) -> bool:
-    """In doubt, it can."""
+    """Says whether the fault can harm this model. In doubt, it can."""
     if is_spared(fault, family_of(subject) or "", versions):
         return False
     fixes = [fix for fix in fault.fixes if matches(fix.only_on, versions)]
@@ -44,6 +44,6 @@ def can_harm(fault: Fault, subject: Subject, versions: Versions) -> bool:
             return bool(fault.harms(subject))
         if len(pickers) == len(fixes):
             return any(_is_picked(fix, subject) for fix in pickers)
-    except Exception:  # they try the user's processor on blank pictures, which may fail in any way
+    except Exception:  # they try the user's processor on blank images, which may fail in any way
         return True
     return not is_spared(fault, ANY_FAMILY, versions)

@@ -11,6 +11,7 @@ import transformers
 
 from vlfix._lab import shrinking
 from vlfix._seams.subject import Subject
+from vlfix._seams.upstream import Config
 
 _AUTO_CLASSES = ("AutoModelForImageTextToText", "AutoModelForVision2Seq", "AutoModelForCausalLM")
 
@@ -30,10 +31,10 @@ class Saved:
     source: str
     trusts_code: bool
     settings: dict[str, Any]
-    config: Any
+    config: Config
 
-    def build(self, config: Any) -> Any:
-        """A model with new weights."""
+    def build(self, config: Config) -> Any:
+        """Returns a model with new weights."""
         errors = []
         for auto in filter(None, (getattr(transformers, name, None) for name in _AUTO_CLASSES)):
             try:
@@ -92,16 +93,16 @@ def read(given: str, trusts_code: bool) -> Saved:
 
 
 def subject_of(saved: Saved) -> tuple[Subject, str | None]:
-    """With a remark, where its own processor could not be had."""
+    """Returns the subject, with a remark where its own processor could not be had."""
     with torch.device("meta"):
         model = saved.build(saved.config)
-    own, remark = None, "the folder has no image processor"
+    processor, remark = None, "the folder has no image processor"
     try:
-        own = saved.processor()
+        processor = saved.processor()
     except NoModel as problem:
         remark = str(problem)
-    subject = Subject(model, own, getattr(own, "tokenizer", own), saved.settings)
-    if not subject.sees_pictures() or hasattr(own, "image_processor"):
+    subject = Subject(model, processor, getattr(processor, "tokenizer", processor), saved.settings)
+    if not subject.sees_images() or hasattr(processor, "image_processor"):
         return subject, None
     try:
         usual = shrinking.tiny(saved.config.model_type)[1]

@@ -24,7 +24,7 @@ GAP = rf"(?:\s|{_RANK.pattern}:?)+"
 
 
 def passages(log: TextIO) -> Iterator[tuple[str, int]]:
-    """Overlapping pieces without control codes, each with the place from which its messages are still unread."""
+    """Yields overlapping pieces without control codes, each with the place from which its messages are still unread."""
     kept = ""
     while block := log.read(_BLOCK):
         text = kept + _CONTROLS.sub("", (block + log.readline(_LONGEST_MESSAGE)).replace("\0", ""))
@@ -37,12 +37,13 @@ def line_start(text: str, place: int) -> int:
 
 
 def is_an_error(text: str, place: int) -> bool:
-    """As against a warning."""
+    """Says whether the message is an error, and not a warning."""
     return bool(_ERROR.search(text, max(line_start(text, place), place - _LONGEST_MESSAGE), place + 40))
 
 
 def frames_before(text: str, place: int, message: re.Pattern[str]) -> list[str]:
-    """`file.py:function` for each frame of the traceback that ends here. Other ranks may end in the same message."""
+    """Returns `file.py:function` for each frame of the traceback that ends here."""
+    # Other ranks may end in the same message.
     start = line_start(text, place)
     rank = _RANK.search(text, start, place)
     frames: list[str] = []

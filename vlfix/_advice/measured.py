@@ -24,17 +24,18 @@ def stack_name(versions: Versions, with_trl: bool = True) -> str:
 
 
 def is_spared(fault: Fault, family: str, versions: Versions) -> bool:
-    """Whether its probe ran on these very releases, and found that family right on stock."""
+    """Says whether its probe ran on these very releases, and found that family right on stock."""
     stacks = _measured()["spared"].get(fault.id, {}).get(family, "")
     return stack_name(versions, with_trl="trl" in fault.affects) in stacks.split()
 
 
 def standing(family: str | None, versions: Versions) -> tuple[str, list[str]]:
-    """The census's worst verdict with vlfix, and the stacks that gave it. The installed one outranks the others."""
+    """Returns the census's worst verdict with vlfix, and the stacks that gave it."""
+    # The installed one outranks the others.
     verdicts = _measured()["families"].get(family, {})
     if not verdicts:
         return "untested", []
-    own = stack_name(versions)
-    verdicts = {own: verdicts[own]} if own in verdicts else verdicts
+    installed = stack_name(versions)
+    verdicts = {installed: verdicts[installed]} if installed in verdicts else verdicts
     worst = max(verdicts.values(), key=list(_STANDINGS).index)
     return _STANDINGS[worst], [stack for stack, verdict in verdicts.items() if verdict == worst]

@@ -18,18 +18,19 @@ from vlfix._lab.steps.cases import CASES, FAULTS_OF_ONE_SAMPLE, Judged, attempte
 from vlfix._lab.steps.plan import Plan, Spelling, letters
 from vlfix._lab.steps.recorded import Recorded
 from vlfix._lab.verdicts import NOT_RUN
+from vlfix._seams.upstream import Config, Processor
 
 _SMALL_ALREADY, _MOST_WEIGHTS = 5e6, 200e6
 _DRAWS = range(4)
 
 
-def _weights(saved: Saved, config: Any) -> tuple[int, type]:
+def _weights(saved: Saved, config: Config) -> tuple[int, type]:
     with torch.device("meta"):
         model = saved.build(config)
     return sum(weight.numel() for weight in model.parameters()), type(model)
 
 
-def _small_config(saved: Saved) -> Any:
+def _small_config(saved: Saved) -> object:
     config = copy.deepcopy(saved.config)
     vars(config).pop("quantization_config", None)
     count, cls = _weights(saved, config)
@@ -53,7 +54,7 @@ def _cannot_shrink(saved: Saved, cause: str) -> str:
     )
 
 
-def _spelling(processor: Any) -> Spelling:
+def _spelling(processor: Processor) -> Spelling:
     turn = {"role": "user", "content": [{"type": "text", "text": "Hi"}]}
     try:
         prompt = processor.apply_chat_template([turn], add_generation_prompt=True, tokenize=False)
@@ -70,12 +71,13 @@ def _spelling(processor: Any) -> Spelling:
 
 
 def _limit_tiles(images: Any) -> None:
-    """The Idefics line enlarges even a small picture to 17 tiles. Five take the same path, in far less time."""
+    """Limits the processor to five tiles an image."""
+    # The Idefics line enlarges even a small image to 17 tiles. Five take the same path, in far less time.
     with contextlib.suppress(AttributeError, KeyError, TypeError):  # other processors lack these sizes
         images.size["longest_edge"] = min(images.size["longest_edge"], 2 * images.max_image_size["longest_edge"])
 
 
-def _maker(saved: Saved, processor: Any) -> Callable[[], tuple[Any, Any]]:
+def _maker(saved: Saved, processor: Processor) -> Callable[[], tuple[Any, Any]]:
     with torch.random.fork_rng([]):
         config = _small_config(saved)
     for part in (config, *(value for value in vars(config).values() if hasattr(value, "to_dict"))):
@@ -91,7 +93,7 @@ def _maker(saved: Saved, processor: Any) -> Callable[[], tuple[Any, Any]]:
 
 
 def take_steps(saved: Saved, progress: Callable[[str], None]) -> dict[str, dict[str, Any]]:
-    """Call inside `test_bench`. Each case's verdicts, stock and patched."""
+    """Returns each case's verdicts, stock and patched. Call it inside `test_bench`."""
     processor = saved.processor()
     if not hasattr(processor, "image_processor"):
         raise NoModel(f"{saved.source} has no image processor. Save the model's processor beside its config.")
@@ -99,7 +101,7 @@ def take_steps(saved: Saved, progress: Callable[[str], None]) -> dict[str, dict[
     plan = functools.partial(
         Plan, saved.config.model_type, maker=_maker(saved, processor), spelling=_spelling(processor)
     )
-    names = ["unequal pictures", *["several pictures"] * bool(version_of("peft"))]
+    names = ["unequal images", *["several images"] * bool(version_of("peft"))]
     plans = {name: plan(**CASES[name]) for name in names}
     steps: dict[str, list[Recorded | Judged]] = {name: [] for name in names}
     for side, switch in (("stock", selection.undo), ("patched", selection.apply)):

@@ -72,7 +72,7 @@ class _Finder:
 
 
 def faults_in(log: TextIO, installed: Container[str] = ()) -> list[Match]:
-    """Best first: errors before warnings, then the log's first, since later ones tend to follow from it.
+    """Returns the matches: errors before warnings, then the log's first, since later ones tend to follow from it.
 
     Among the faults that fit one line, the evidence decides, and then whether the installed releases have the fault.
     """

@@ -8,6 +8,7 @@ from vlfix import _settings
 from vlfix._cli.doctor import run_doctor
 from vlfix._cli.explain import run_explain
 from vlfix._cli.status import show_status
+from vlfix._cli.steps import show_steps
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -23,6 +24,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     explain = commands.add_parser("explain", help="name the fault behind a traceback or a log")
     explain.add_argument("file", nargs="?", default="-", metavar="FILE", help="standard input by default")
     explain.set_defaults(run=run_explain)
+    steps = commands.add_parser("steps", help="print the fixes at one seam, in the order in which they run")
+    steps.add_argument("seam", nargs="?", metavar="SEAM", help="such as scoring or forward; without it, all are listed")
+    steps.set_defaults(run=show_steps, json=False)
     for command in (status, doctor):
         command.add_argument("--model", metavar="PATH_OR_ID", help="answer for this model; no weight is read")
         command.add_argument("--trust-remote-code", action="store_true", help="run the code that comes with it")

@@ -16,7 +16,7 @@ def _advice(match: signatures.Match) -> str:
     return "Put `import vlfix; vlfix.apply()` at the top of the script, or set VLFIX=1."
 
 
-def _entry(match: signatures.Match, installed: list[str]) -> dict[str, Any]:
+def _entry(match: signatures.Match, installed: list[str]) -> dict[str, object]:
     fault = match.fault
     entry = {"id": fault.id, "kind": fault.kind, "matched": match.line, "lacks_a_traceback": match.lacks_a_traceback}
     entry |= {"trigger": fault.trigger, "effect": fault.effect, "remedy": fault.remedy, "advice": _advice(match)}

@@ -32,7 +32,7 @@ def run_on_a_model(options: argparse.Namespace) -> int:
     if problem := lacks_libraries("--model takes a GRPO step", "torch", "transformers", "trl"):
         return cannot_run(options, problem)
     if not matches({"trl": ">=0.20"}, detect()):
-        return cannot_run(options, "--model takes a GRPO step on pictures, which needs TRL 0.20 or later.")
+        return cannot_run(options, "--model takes a GRPO step on images, which needs TRL 0.20 or later.")
     print("Importing torch and transformers", file=sys.stderr, flush=True)
     with test_bench():
         from vlfix._advice import loading
@@ -50,7 +50,8 @@ def run_on_a_model(options: argparse.Namespace) -> int:
     is_healthy = RIGHT in verdicts and verdicts.isdisjoint(BAD)
     if options.json:
         record = {"versions": report.versions, "untested": report.untested, "hardware": hardware(), "ok": is_healthy}
-        steps = [{"name": name} | case for name, case in cases.items()]
+        # A step's name is part of the JSON format, which says "pictures".
+        steps = [{"name": name.replace("image", "picture")} | case for name, case in cases.items()]
         print(json.dumps(record | {"model": {"family": saved.config.model_type}, "steps": steps}, indent=2))
     else:
         print(f"vlfix {vlfix.__version__} on {describe_stack(report)}; {hardware()}")

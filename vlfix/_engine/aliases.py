@@ -2,14 +2,13 @@
 
 import sys
 from types import ModuleType
-from typing import Any
 
 # These lie beneath transformers and TRL, so they hold no alias of theirs. They are most of what a sweep would read.
 _FOUNDATIONS = {"torch", "torchvision", "triton", "numpy", "scipy", "sympy", "mpmath", "pandas", "pyarrow", "networkx"}
 
 
-def replace_aliases(old: Any, new: Any) -> None:
-    """`from x import f` and module-level tables keep the function that they saw, so find them by identity."""
+def replace_aliases(old: object, new: object) -> None:
+    """Replaces a function, by identity, in each `from x import f` and each module-level table that has kept it."""
     home = str(getattr(old, "__module__", "")).partition(".")[0]
     for name, module in sys.modules.copy().items():  # a list of pairs would set off a full garbage collection
         package = name.partition(".")[0]

@@ -44,7 +44,7 @@ class Call:
         return name in self.parameters.names
 
     def get(self, name: str) -> Any:
-        """The argument, or None when the caller left it out."""
+        """Returns the argument, or None when the caller left it out."""
         if name in self.kwargs:
             return self.kwargs[name]
         position = self.parameters.index.get(name, -1)

@@ -24,7 +24,7 @@ class ClassWatcher:
         self._previous = vars(base).get("__init_subclass__")
         self._active = True
 
-        def __init_subclass__(cls: Any, /, **options: Any) -> None:
+        def __init_subclass__(cls: Any, /, **options: object) -> None:
             if self._previous is None:
                 super(base, cls).__init_subclass__(**options)  # type: ignore[arg-type]
             else:
@@ -36,7 +36,7 @@ class ClassWatcher:
         base.__init_subclass__ = self._hook  # type: ignore[method-assign, assignment]
 
     def replay(self) -> None:
-        """Show the listener every class that exists."""
+        """Shows the listener every class that exists."""
         self._seen.clear()
         for model_class in list(descendants(self._base)):
             self._visit(model_class)

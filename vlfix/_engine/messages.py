@@ -32,7 +32,7 @@ def is_first_rank() -> bool:
 
 
 def announce(text: str) -> None:
-    """Log on rank 0. A script that never set up logging still gets the line, on stderr."""
+    """Logs on rank 0. A script that never set up logging still gets the line, on stderr."""
     if not is_first_rank():
         return
     if logger.hasHandlers():

@@ -96,7 +96,7 @@ class Patch:
         self.remove(failure.trainer, failure.feature)
 
     def bind(self, fix: Wrap | EachClass) -> None:
-        """Bind it to its target as that is now. Classes come afterwards, through `bind_class`."""
+        """Binds a fix to its target as that is now. Classes come afterwards, through `bind_class`."""
         if isinstance(fix, EachClass):
             self.bases[fix] = base_of(fix)
         else:
@@ -114,24 +114,25 @@ class Patch:
                 raise TargetMoved(f"{owner.__name__} no longer has {name}")
 
     def bind_class(self, base: type, cls: type) -> None:
-        for fix, own_base in self.bases.items():
-            if own_base is base and (fix.inherited or inspect.isfunction(vars(cls).get(fix.method))) and fix.where(cls):
+        for fix, fix_base in self.bases.items():
+            if fix_base is base and (fix.inherited or inspect.isfunction(vars(cls).get(fix.method))) and fix.where(cls):
                 self._bind_once(cls, fix.method, fix)
 
-    def _bind_once(self, owner: Any, name: str, fix: Wrap | EachClass) -> None:
+    def _bind_once(self, owner: object, name: str, fix: Wrap | EachClass) -> None:
         if not _is_in_force(owner, name, fix):
             self.bound.append((fix, bind(owner, name, fix)))
 
     def check_expected(self, module: ModuleType) -> None:
-        """A miss leaves the other classes patched: their users would gain nothing from losing the fix."""
+        """Records a failure for each expected class of this module that no selector picked."""
+        # A miss leaves the other classes patched: their users would gain nothing from losing the fix.
         for _, name, fix in [
             entry for entry in self.expected if entry[0] == module.__name__ and entry[2] in self.bases
         ]:
-            if not any(own is fix and seam.owner is vars(module).get(name) for own, seam in self.bound):
+            if not any(bound is fix and seam.owner is vars(module).get(name) for bound, seam in self.bound):
                 self.failures.append(Failure(f"{name}.{fix.method} is gone, or no longer looks as the fix expects"))
 
     def displaced(self) -> dict[Wrap | EachClass, list[str]]:
-        """The fixes that calls no longer reach, after another library's patch or a reload, with their targets."""
+        """Returns the fixes that calls no longer reach, after another library's patch or a reload, with their targets."""
         found: dict[Wrap | EachClass, list[str]] = {}
         for fix in [fix for fix in self.fixes if fix not in self.waiting and fix.module in sys.modules]:
             try:
@@ -141,7 +142,7 @@ class Patch:
                 elif getattr(owner, name) is not self.bases[fix]:
                     labels = [name]
                 else:
-                    seams = [seam for own, seam in self.bound if own is fix]
+                    seams = [seam for bound, seam in self.bound if bound is fix]
                     labels = [seam.label for seam in seams if not _is_in_force(seam.owner, seam.name, fix)]
             except TargetMoved:
                 labels = [fix.target]
@@ -150,7 +151,7 @@ class Patch:
 
     def rebind_displaced(self) -> None:
         for fix in self.displaced():
-            for seam in [seam for own, seam in self.bound if own is fix]:
+            for seam in [seam for bound, seam in self.bound if bound is fix]:
                 if not _is_in_force(seam.owner, seam.name, fix):
                     seam.discard(fix)
                     self.bound.remove((fix, seam))
@@ -191,6 +192,6 @@ class Patch:
         return "applied", " ".join([self.fault.remedy, *lost])
 
 
-def _is_in_force(owner: Any, name: str, fix: Fix) -> bool:
+def _is_in_force(owner: object, name: str, fix: Fix) -> bool:
     seam = seam_at(owner, name)
     return seam is not None and fix in seam.fixes

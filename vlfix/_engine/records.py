@@ -2,9 +2,13 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from vlfix._engine.call import Call
+
+if TYPE_CHECKING:
+    from vlfix._seams.subject import Subject
+    from vlfix._seams.upstream import Module, Trainer
 
 Kind = Literal["wrong", "crash", "waste", "guard", "speed-up"]
 PHASES = ("check", "prepare", "split", "around", "replace", "after")
@@ -36,7 +40,7 @@ class Fix:
     """The releases that have this target, where they are fewer than the fault's."""
 
     def targets(self) -> "Sequence[Wrap | EachClass]":
-        """What to bind. A seam's own kind of fix may stand for several."""
+        """Returns what to bind. A seam's own kind of fix may stand for several."""
         raise NotImplementedError
 
 
@@ -128,10 +132,10 @@ class Fault:
     """What a run must use to meet it, such as "vLLM"."""
     reorders_rows: bool = False
     """Only a release that has been read can be known to allow that, so it stays off on newer ones."""
-    harms: Callable[[Any], object] | None = None
+    harms: "Callable[[Subject], object] | None" = None
     """Whether it can harm a `Subject`. By default any, or, where all its fixes are `EachClass`, those they pick."""
-    catch_up: Callable[[Any, Any], None] | None = None
-    """Mends a module that was built before `apply()`, and leaves others alone. It also gets the trainer, or None."""
+    catch_up: "Callable[[Module, Trainer | None], None] | None" = None
+    """Fixes a module that was built before `apply()`, and leaves others alone. It also gets the trainer, or None."""
     stock_runs: Sequence[Mapping[str, str]] = ({},)
     """Ranges in which a stock GRPO run with ordinary settings can meet it. By default, all of `affects`."""
     errors: Sequence[str | ErrorPattern] = ()

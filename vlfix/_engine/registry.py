@@ -11,11 +11,11 @@ from vlfix._engine.records import Fault
 
 @functools.cache
 def modules() -> dict[str, str]:
-    """Each fault's id, and the name of its module. Its probe's has `_probe` added."""
+    """Returns each fault's id, and the name of its module. Its probe's has `_probe` added."""
     found = pkgutil.walk_packages(importlib.import_module("vlfix.patches").__path__, "vlfix.patches.")
     names = {each.name.rpartition(".")[2]: each.name for each in found if not each.ispkg}
-    own = sorted(name for name in names if not name.startswith("_") and not name.endswith("_probe"))
-    return {name.replace("_", "-"): names[name] for name in own}
+    public = sorted(name for name in names if not name.startswith("_") and not name.endswith("_probe"))
+    return {name.replace("_", "-"): names[name] for name in public}
 
 
 @functools.cache
@@ -24,7 +24,7 @@ def faults() -> tuple[Fault, ...]:
 
 
 def checked_ids(ids: Iterable[str], argument: str) -> set[str]:
-    """The ids as a set. A bare string counts as one id."""
+    """Returns the ids as a set. A bare string counts as one id."""
     if not isinstance(ids, Iterable):
         raise TypeError(f"`{argument}` takes a list of fault ids, not {ids!r}")
     chosen = {ids} if isinstance(ids, str) else set(ids)

@@ -15,7 +15,7 @@ def release_of(version: str) -> Release:
 
 
 def _sources(version: str) -> list[Release]:
-    """The releases whose code this build may hold.
+    """Returns the releases whose code this build may hold.
 
     A development build lies between the release that its branch left and the one it is named after.
     """
@@ -29,13 +29,13 @@ def _sources(version: str) -> list[Release]:
 
 @functools.cache
 def is_within(version: str, releases: str) -> bool:
-    """`releases` is written as `">=4.47,<4.49 or >=5.3"`."""
+    """Says whether the version may lie in `releases`, which is written as `">=4.47,<4.49 or >=5.3"`."""
     spans = [SpecifierSet(span) for span in releases.split(" or ")]
     return any(".".join(map(str, source)) in span for source in _sources(version) for span in spans)
 
 
 def is_surely_within(version: str, releases: str) -> bool:
-    """Like `is_within`, but false for a development build that may hold the code of a release outside them."""
+    """Says whether all code that this version may hold lies in `releases`. A development build may straddle an edge."""
     return all(is_within(".".join(map(str, source)), releases) for source in _sources(version))
 
 

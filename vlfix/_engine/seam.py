@@ -19,8 +19,8 @@ class TargetMoved(Exception):
     """The target is gone, or no longer has the shape that the fix was written for."""
 
 
-def _in_python(attribute: Any) -> Any:
-    """A class method written in C has no signature to read. In newer torch, `Function.apply` is one."""
+def _in_python(attribute: object) -> Any:
+    """Wraps a class method that is written in C, and so has no signature. In newer torch, `Function.apply` is one."""
     if not isinstance(attribute, ClassMethodDescriptorType):
         return attribute
 
@@ -30,14 +30,15 @@ def _in_python(attribute: Any) -> Any:
     return classmethod(method)
 
 
-def _own_seam(function: Any) -> "Seam | None":
-    """`functools.wraps` copies the attribute to another library's wrapper, which is no seam of ours."""
+def _own_seam(function: object) -> "Seam | None":
+    """Returns the seam whose wrapper this function is."""
+    # `functools.wraps` copies the attribute to another library's wrapper, which is no seam of ours.
     seam = vars(function).get("__vlfix__") if isinstance(function, FunctionType) else None
     return seam if seam is not None and seam.wrapper is function else None
 
 
-def seam_at(owner: Any, name: str) -> "Seam | None":
-    """The seam that this attribute leads to now, through whatever has wrapped it since."""
+def seam_at(owner: object, name: str) -> "Seam | None":
+    """Returns the seam that this attribute leads to now, through whatever has wrapped it since."""
     seams = filter(None, map(_own_seam, reachable(vars(owner).get(name), owner)))
     return next((seam for seam in seams if seam.owner is owner and seam.name == name), None)
 
@@ -52,7 +53,7 @@ class _Steps:
         )
         self.inward = self.around + ((self._answer,) if self.replace or self.after else ())
 
-    def _answer(self, call: Call) -> Any:
+    def _answer(self, call: Call) -> object:
         result = DECLINED
         for replace in self.replace:
             if result is DECLINED:
@@ -85,7 +86,8 @@ class _UnwrapStop:
 
 
 def _share_torch(fix: Fix) -> None:
-    """When torch 2.6 compiles a frame that passes a model's output on, it expects a global named `torch` there."""
+    """Adds `torch` to the globals of the functions that a call passes through."""
+    # When torch 2.6 compiles a frame that passes a model's output on, it expects a global named `torch` there.
     if torch := sys.modules.get("torch"):
         for function in filter(None, (_share_torch, Call.run, fix.around, fix.after)):
             getattr(function, "__globals__", {}).setdefault("torch", torch)
@@ -111,7 +113,7 @@ class Seam:
             replace_aliases(self.original, self.wrapper)
 
     def _wrap(self, signature: inspect.Signature) -> Any:
-        """A plain function: torch.compile and accelerate's `prepare` both step past wrapt's proxies."""
+        """Builds the wrapper, as a plain function: torch.compile and accelerate's `prepare` step past wrapt's proxies."""
         original, parameters = self.original, self.parameters
 
         def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -139,7 +141,7 @@ class Seam:
         wrapped.__vlfix__ = self
         return wrapped
 
-    def __deepcopy__(self, _: Any) -> "Seam":
+    def __deepcopy__(self, _: object) -> "Seam":
         return self
 
     def add(self, fix: Fix) -> None:
@@ -148,7 +150,7 @@ class Seam:
         self.steps = _Steps(self.fixes)
 
     def discard(self, fix: Fix) -> None:
-        """With its last fix the wrapper goes too. One beneath another library's stays, inert."""
+        """Removes a fix, and with the last one the wrapper. One beneath another library's stays, inert."""
         self.fixes.remove(fix)
         self.steps = _Steps(self.fixes)
         if self.fixes or plain_function(vars(self.owner).get(self.name)) is not self.wrapper:
@@ -161,7 +163,7 @@ class Seam:
             replace_aliases(self.wrapper, self.original)
 
 
-def bind(owner: Any, name: str, fix: Wrap | EachClass) -> Seam:
+def bind(owner: object, name: str, fix: Wrap | EachClass) -> Seam:
     seam = seam_at(owner, name) or Seam(owner, name, fix.signature_of)
     seam.add(fix)
     if missing := [needed for needed in fix.needs if needed not in seam.parameters.names]:

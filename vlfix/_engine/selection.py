@@ -77,7 +77,7 @@ def apply(
 
 
 def status() -> Report:
-    """The versions found, and each fault's state as it is at this moment."""
+    """Returns the versions found, and each fault's state as it is at this moment."""
     # Looking for transformers sets off an armed `vlfix.auto`, so the report shows what that will patch.
     versions = stack.detect()
     with _lock:

@@ -32,7 +32,7 @@ def _share_of_files_intact(installed: importlib.metadata.Distribution, folder: P
 
 
 def version_of(package: str) -> str | None:
-    """The version of the code that an import would run; None when the package is missing.
+    """Returns the version of the code that an import would run; None when the package is missing.
 
     The source comes before the metadata, which goes stale in an editable checkout and is absent on PYTHONPATH.
     TRL's own `__version__` is read from the metadata, so it is no better than that.
@@ -59,7 +59,7 @@ def detect() -> dict[str, str | None]:
 
 @functools.cache
 def is_loaded_within(package: str, releases: str) -> bool:
-    """For a package that has been imported. Fixes ask on each step, and `version_of` reads the disk."""
+    """Says whether an imported package lies in these releases. It is cached, since `version_of` reads the disk."""
     return matches({package: releases}, {package: version_of(package)})
 
 
@@ -72,7 +72,7 @@ def is_parsable(version: str) -> bool:
 
 
 def untested(versions: Mapping[str, str | None]) -> tuple[str, ...]:
-    """The packages whose release lies outside the matrix."""
+    """Returns the packages whose release lies outside the matrix."""
     return tuple(
         package
         for package, (oldest, newest) in TESTED.items()
@@ -98,7 +98,7 @@ def _holds(folder: Path, parts: tuple[str, ...]) -> bool:
 
 
 def lacks_module(name: str) -> bool:
-    """Whether the package's folder shows that this module can never be imported."""
+    """Says whether the package's folder shows that this module can never be imported."""
     package, *parts = name.split(".")
     if name in sys.modules or not (folder := _folder(package)) or not folder.is_dir():
         return False

@@ -11,18 +11,18 @@ _UPSTREAM = ("transformers", "trl", "torch", "peft", "vlfix")
 _LARGEST_CONTAINER = 64
 
 
-def plain_function(attribute: Any) -> Any:
+def plain_function(attribute: object) -> Any:
     return attribute.__func__ if isinstance(attribute, (classmethod, staticmethod)) else attribute
 
 
-def _is_opaque(function: Any) -> bool:
-    """Whether it takes `*args`, and belongs to no library that vlfix patches."""
+def _is_opaque(function: object) -> bool:
+    """Says whether it takes `*args`, and belongs to no library that vlfix patches."""
     if not isinstance(function, FunctionType) or not function.__code__.co_flags & inspect.CO_VARARGS:
         return False
     return str(function.__globals__.get("__name__")).partition(".")[0] not in _UPSTREAM
 
 
-def _held_by(function: Any, owner: Any) -> list[Any]:
+def _held_by(function: Any, owner: Any) -> list[object]:
     held: list[Any] = [getattr(function, name, None) for name in ("__wrapped__", "__func__", "func")]
     for cell in getattr(function, "__closure__", None) or ():
         with contextlib.suppress(ValueError):  # an empty cell
@@ -41,7 +41,7 @@ def _held_by(function: Any, owner: Any) -> list[Any]:
     return held
 
 
-def reachable(attribute: Any, owner: Any) -> Iterator[Any]:
+def reachable(attribute: object, owner: object) -> Iterator[Any]:
     """Yields the attribute's function and the callables that it may pass a call on to, nearest first."""
     found, seen = [attribute], set()
     for function in map(plain_function, found):
@@ -51,7 +51,7 @@ def reachable(attribute: Any, owner: Any) -> Iterator[Any]:
             found += _held_by(function, owner)
 
 
-def beneath_opaque_wrappers(attribute: Any, owner: Any, name: str) -> Any:
+def beneath_opaque_wrappers(attribute: Any, owner: object, name: str) -> Any:
     """Returns the method of this name that a `(*args, **kwargs)` wrapper passes its call on to, or else the wrapper."""
     wrapper = inspect.unwrap(plain_function(attribute))
     if not _is_opaque(wrapper):
@@ -70,7 +70,7 @@ def beneath_opaque_wrappers(attribute: Any, owner: Any, name: str) -> Any:
 
 
 def stock_function(function: Any) -> Any:
-    """The function at the bottom of all wrappers, ours and others'."""
+    """Returns the function at the bottom of all wrappers, ours and others'."""
     function = inspect.unwrap(plain_function(function))
     if getattr(function, "__qualname__", "").endswith("<locals>.wrapped"):  # a decorator that leaves no `__wrapped__`
         inner = [value for value in inspect.getclosurevars(function).nonlocals.values() if inspect.isfunction(value)]

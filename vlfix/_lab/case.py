@@ -27,7 +27,7 @@ class Case:
     """Its first argument, which is the family wherever a case has one."""
 
 
-def case(measure: Callable[..., Any], *arguments: Any, name: str = "", tolerance: float = TOLERANCE) -> Case:
+def case(measure: Callable[..., object], *arguments: object, name: str = "", tolerance: float = TOLERANCE) -> Case:
     name = " ".join([name or measure.__name__.strip("_").replace("_", "-"), *map(str, arguments)])
     return Case(name, functools.partial(measure, *arguments), tolerance, str(arguments[0]))
 
@@ -47,8 +47,9 @@ def relative_gap(found: Tensor, right: Tensor) -> float:
     return as_distance((found - right).norm() / right.norm())
 
 
-def refusal(action: Callable[[], Any], *words: str) -> float:
-    """0 when the action raises an error that holds these words, and 1 when it goes through. Other errors escape."""
+def refusal(action: Callable[[], object], *words: str) -> float:
+    """Returns 0 when the action raises an error that holds these words, and 1 when it goes through."""
+    # Other errors escape.
     try:
         action()
     except (ValueError, RuntimeError) as error:

@@ -11,7 +11,6 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
 from vlfix._engine import registry, selection, stack
 from vlfix._engine.records import Fault
@@ -36,8 +35,11 @@ class Outcome:
 
 
 def worst(outcomes: Sequence[Outcome]) -> Outcome:
-    """Of two wrong results, one that was not a number is the worse."""
-    return max(outcomes, key=lambda own: (BEST_TO_WORST.index(own.verdict), own.distance is None, own.distance or 0))
+    """Returns the worst outcome. Of two wrong results, one that was not a number is the worse."""
+    return max(
+        outcomes,
+        key=lambda outcome: (BEST_TO_WORST.index(outcome.verdict), outcome.distance is None, outcome.distance or 0),
+    )
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ class Finding:
     spared: Sequence[str] = ()
     """Those whose every case is right on stock."""
 
-    def as_dict(self) -> dict[str, Any]:
+    def as_dict(self) -> dict[str, object]:
         sides = {"stock": self.stock, "patched": self.patched}
         cases = [{"name": name} | {side: asdict(sides[side][name]) for side in sides} for name in self.stock]
         summary = {side: asdict(worst(list(outcomes.values()))) for side, outcomes in sides.items()}
@@ -104,7 +106,7 @@ def hardware() -> str:
 
 @contextlib.contextmanager
 def test_bench() -> Iterator[None]:
-    """Quiet libraries, exact arithmetic, and one thread, which is fastest for tiny models and safe to fork."""
+    """Sets up quiet libraries, exact arithmetic, and one thread, which is fastest for tiny models and safe to fork."""
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     os.environ.setdefault("USE_HUB_KERNELS", "NO")  # on a GPU, the newest `from_pretrained` would download them
     with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
@@ -130,7 +132,7 @@ def examine(
     progress: Callable[[int, int, str], None],
     on_stock_crash: Callable[[str, Exception], None] = lambda *_: None,
 ) -> list[Finding]:
-    """Call inside `test_bench`. Leaves the fixes applied."""
+    """Runs each fault's probe, stock and patched, and leaves the fixes applied. Call it inside `test_bench`."""
     selection.undo()
     cases = {fault.id: cases_of(fault) for fault in faults}
     total, done = 2 * sum(map(len, cases.values())), 0
@@ -149,9 +151,11 @@ def examine(
     progress(total, total, "done")
     report = selection.status()
     findings = []
-    for name, own in cases.items():
+    for name, fault_cases in cases.items():
         stock = outcomes[name, "stock"]
-        harmed = sorted({case.subject for case in own if stock[case.name].is_bad})
-        spared = sorted({case.subject for case in own} - {c.subject for c in own if stock[c.name].verdict != OK})
+        harmed = sorted({case.subject for case in fault_cases if stock[case.name].is_bad})
+        spared = sorted(
+            {case.subject for case in fault_cases} - {c.subject for c in fault_cases if stock[c.name].verdict != OK}
+        )
         findings.append(Finding(name, report[name].state, stock, outcomes[name, "patched"], harmed, spared))
     return findings

@@ -24,7 +24,8 @@ def _advantage(tokens: Tokens, batch: list[Tokens], args: Any) -> float:
 
 
 def _token_losses(trainer: RecordingTrainer, policy: Module, base: Module, tokens: Tokens) -> Tensor:
-    """The policy has not moved since its rollout, so every ratio is 1 and nothing is clipped."""
+    """Returns each token's loss."""
+    # The policy has not moved since its rollout, so every ratio is 1 and nothing is clipped.
     args = trainer.args
     logps = logps_alone(trainer, policy, tokens, args.temperature)
     losses = -_advantage(tokens, list(trainer.rollout_logps), args) * (logps - logps.detach()).exp()
@@ -39,7 +40,7 @@ def _counts(tokens: Tokens, args: Any) -> bool:
 
 
 def first_step(trainer: RecordingTrainer, policy: Module, base: Module) -> Tensor:
-    """The loss of one process's first optimizer step."""
+    """Returns the loss of one process's first optimizer step."""
     args, batches = trainer.args, trainer.micro_batches[: trainer.args.gradient_accumulation_steps]
     whole = {tokens[0]: tokens for tokens in trainer.rollout_logps}  # newer TRL cuts off masked columns
     losses = [[_token_losses(trainer, policy, base, whole[tokens[0]]) for tokens in batch] for batch in batches]

@@ -24,7 +24,7 @@ def noise(*shape: int, seed: int | str) -> Tensor:
 
 
 def randomise_weights(model: Module) -> Module:
-    """Default weights hide faults: attention is nearly uniform, and gates start shut."""
+    """Draws new weights. Default ones hide faults: attention is nearly uniform, and gates start shut."""
     for name, weight in model.named_parameters():
         draw = noise(*weight.shape, seed=name)
         if weight.ndim > 1:
@@ -38,7 +38,7 @@ def randomise_weights(model: Module) -> Module:
 
 
 def build(family: str, attention: str | None = None) -> Module:
-    """A tiny model in training mode, with the same weights every time."""
+    """Returns a tiny model in training mode, with the same weights every time."""
     if family == outside.FAMILY:
         model = outside.SketchModel(outside.SketchConfig())
     else:
@@ -48,17 +48,17 @@ def build(family: str, attention: str | None = None) -> Module:
 
 
 def placed(batch: Batch, model: Module) -> Batch:
-    """A copy on the model's device: some releases write to their inputs."""
+    """Returns a copy on the model's device: some releases write to their inputs."""
     device = next(model.parameters()).device
     return {name: value.to(device, copy=True) if torch.is_tensor(value) else value for name, value in batch.items()}
 
 
-def logits(model: Module, batch: Batch, **options: Any) -> Tensor:
+def logits(model: Module, batch: Batch, **options: object) -> Tensor:
     return model(**placed({"use_cache": False} | batch | options, model)).logits
 
 
 def rollout(model: Module, batch: Batch, tokens: int = 4, **options: Any) -> tuple[Tensor, Tensor]:
-    """The greedy tokens, and the logits behind them."""
+    """Returns the greedy tokens, and the logits behind them."""
     settings = {"do_sample": False, "pad_token_id": PAD, "suppress_tokens": list(range(FIRST_WORD))}
     output = model.generate(
         **placed(batch, model),
@@ -76,7 +76,7 @@ def gradients(model: Module) -> Tensor:
 
 
 def backward(model: Module, scores: Tensor) -> Tensor:
-    """The gradient of a fixed mix of the scores."""
+    """Returns the gradient of a fixed mix of the scores."""
     model.zero_grad()
     (scores.float().log_softmax(-1) * noise(*scores.shape, seed="mix").to(scores.device)).sum().backward()
     return gradients(model)
@@ -92,14 +92,14 @@ def in_tower(name: str) -> bool:
 
 
 def train_only(model: Module, towers: bool) -> Module:
-    """Like LoRA: weights inside the repeated layers train, and the embeddings before them do not."""
+    """Freezes weights as LoRA does: those inside the repeated layers train, and the embeddings before them do not."""
     for name, weight in model.named_parameters():
         weight.requires_grad_(any(part.isdigit() for part in name.split(".")) and (towers or not in_tower(name)))
     return model
 
 
 def as_if_with_adapters(model: Module) -> Module:
-    """transformers then hooks the embeddings by itself when checkpointing is switched on."""
+    """Marks the model as having adapters, so that transformers hooks its embeddings when checkpointing goes on."""
     model._hf_peft_config_loaded = True
     return model
 

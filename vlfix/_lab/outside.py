@@ -48,8 +48,12 @@ class SketchModel(PreTrainedModel, GenerationMixin):
         return merged
 
     def prepare_inputs_for_generation(
-        self, input_ids: Tensor, attention_mask: Tensor = None, pixel_values: Tensor = None, **options: Any
-    ) -> dict[str, Any]:
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        pixel_values: Tensor | None = None,
+        **options: object,
+    ) -> dict[str, object]:
         cache = options.get(_CACHE)
         if cache is None and options.get("use_cache"):  # 5.0's generate() leaves this to the model
             cache = transformers.DynamicCache()

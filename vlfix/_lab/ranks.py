@@ -21,8 +21,9 @@ from vlfix._lab.case import Unavailable
 from vlfix._lab.models import Hardware
 
 
-def _sharing_one_gpu(rank: int) -> dict[str, Any]:
-    """NCCL takes one rank to a GPU on each host, so the ranks pass for two hosts, and talk over loopback."""
+def _sharing_one_gpu(rank: int) -> dict[str, object]:
+    """Returns the variables that let two ranks share one GPU."""
+    # NCCL takes one rank to a GPU on each host, so the ranks pass for two hosts, and talk over loopback.
     place = {"LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1, "NCCL_HOSTID": f"rank{rank}"}
     return place | {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": 1}
 
@@ -55,7 +56,7 @@ def _rank_main(
 
 
 def _last_words(log: Path) -> str:
-    """NCCL's abort ends with a C++ stack, which says nothing of its cause."""
+    """Returns the telling end of a rank's log. NCCL's abort ends with a C++ stack, which says nothing of its cause."""
     lines = [line.strip() for line in log.read_text(errors="replace").splitlines()]
     return next((line for line in reversed(lines) if line and not line.startswith(("frame #", "Exception raised"))), "")
 
@@ -65,7 +66,7 @@ def _start_method() -> str:
     return "fork" if can_fork else "spawn"
 
 
-def _alone(function: Callable[[], Any], patched: list[str], device: str) -> Any:
+def _alone(function: Callable[[], object], patched: list[str], device: str) -> object:
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     sys.stdout = sys.__stdout__
     Hardware.device = device
@@ -75,7 +76,7 @@ def _alone(function: Callable[[], Any], patched: list[str], device: str) -> Any:
     return function()
 
 
-def in_a_process(function: Callable[[], Any]) -> Any:
+def in_a_process(function: Callable[[], object]) -> Any:
     context = torch.multiprocessing.get_context(_start_method())
     with concurrent.futures.ProcessPoolExecutor(1, context) as pool:
         return pool.submit(_alone, function, in_force(selection.status()), Hardware.device).result()
@@ -84,15 +85,16 @@ def in_a_process(function: Callable[[], Any]) -> Any:
 def on_two_ranks(
     function: Callable[[int], Any], seconds: float = 180, patience: float = 30, on_gpu: bool = False
 ) -> list[Any]:
-    """Each rank's result. `patience` is how long one rank waits for the other inside a collective."""
+    """Returns each rank's result. `patience` is how long one rank waits for the other inside a collective."""
     if not torch.distributed.is_available() or sys.platform == "win32":
         raise Unavailable("this torch cannot start gloo ranks")
     with tempfile.TemporaryDirectory() as name:
         folder, deadline = Path(name), time.monotonic() + seconds
-        options = {"nprocs": 2, "join": False, "start_method": _start_method()}
         patched = in_force(selection.status())
         arguments = (function, folder, patched, 4 * patience if on_gpu else patience, on_gpu)  # kernels compile
-        ranks = torch.multiprocessing.start_processes(_rank_main, arguments, **options)
+        ranks = torch.multiprocessing.start_processes(
+            _rank_main, arguments, 2, join=False, start_method=_start_method()
+        )
         results = [folder / f"{rank}.result" for rank in (0, 1)]
         try:
             while not all(path.exists() for path in results):

@@ -18,14 +18,14 @@ def rope_index_of(model: Module, batch: Batch) -> Tensor:
 
 
 def index_error(family: str, *layouts: Layout) -> float:
-    """`get_rope_index` on a padded batch, against positions worked out token by token."""
+    """Measures `get_rope_index` on a padded batch, against positions worked out token by token."""
     rows = samples(family, *layouts)
     found = rope_index_of(build(family), padded(rows))
     return max(gap(found[:, index, -len(row.ids) :], row.positions[:, 0]) for index, row in enumerate(rows))
 
 
 def cached_rollout_error(family: str) -> float:
-    """A padded rollout against a plain forward over each finished sample alone."""
+    """Measures a padded rollout against a plain forward over each finished sample alone."""
     prompts = two_prompts(family)
     model = build(family).eval()
     tokens, found = rollout(model, padded(prompts))

@@ -15,16 +15,17 @@ from vlfix._lab.families import processor
 from vlfix._lab.families.parts import FIRST_WORD
 from vlfix._lab.models import Hardware, build
 from vlfix._lab.training import arguments, dataset, lora, needing_a_kernel, reward_of, saved_model
-from vlfix._seams.upstream import Tensor
+from vlfix._seams.upstream import Module, Tensor
 
 
-def weights(model: Any) -> Tensor:
+def weights(model: Module) -> Tensor:
     return torch.cat([weight.detach().flatten() for weight in model.parameters() if weight.requires_grad])
 
 
-def trainer_in(folder: str, family: str, adapter: str = "", **own: Any) -> Any:
-    """`adapter` is "new", for one that the trainer makes, or "given", for one that is already on the model."""
-    model = type(build(family)).from_pretrained(saved_model(family)).to(Hardware.device)
+def trainer_in(folder: str, family: str, adapter: str = "", **changes: object) -> object:
+    """Builds a trainer that saves into this folder."""
+    # `adapter` is "new", for one that the trainer makes, or "given", for one that is already on the model.
+    model = build(family).from_pretrained(saved_model(family)).to(Hardware.device)
     transformers.set_seed(0)
     config = lora(model, towers=False) if adapter else None
     if adapter == "given":
@@ -39,7 +40,7 @@ def trainer_in(folder: str, family: str, adapter: str = "", **own: Any) -> Any:
     }
     settings |= {"generation_kwargs": {"suppress_tokens": list(range(FIRST_WORD))}, "save_strategy": "steps"}
     parts = {"train_dataset": dataset(), "eval_dataset": dataset((1, 1)), "processing_class": processor(family)}
-    return GRPOTrainer(model, reward_of, arguments(**settings | own), peft_config=config, **parts)
+    return GRPOTrainer(model, reward_of, arguments(**settings | changes), peft_config=config, **parts)
 
 
 def _of_its_model(trainer: Any) -> Tensor:
@@ -49,7 +50,7 @@ def _of_its_model(trainer: Any) -> Tensor:
 def resume_error(
     make_trainer: Callable[[str], Any], step: int, weights_of: Callable[[Any], Tensor] = _of_its_model
 ) -> float:
-    """How far the two runs' weights end apart, over how far training moved them."""
+    """Returns how far the two runs' weights end apart, over how far training moved them."""
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()), needing_a_kernel():
         whole = make_trainer(folder)
         start = weights_of(whole)

@@ -30,7 +30,7 @@ from vlfix._seams.upstream import Tensor
 
 
 @dataclass(frozen=True)
-class Picture:
+class ImageGrid:
     """Sizes are in tokens. Families with a fixed tile ignore them."""
 
     height: int = 2
@@ -45,7 +45,7 @@ class Clip:
     seconds: float = 1.0
 
 
-Layout: TypeAlias = Sequence[int | Picture | Clip]
+Layout: TypeAlias = Sequence[int | ImageGrid | Clip]
 """A sample from left to right. A number stands for that many words."""
 PER_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids", "cross_attention_mask")
 
@@ -79,7 +79,7 @@ class Sample:
         for name, value in values.items():
             self.extras.setdefault(name, []).append(value)
 
-    def add_picture(self, picture: Picture, seed: str) -> None:
+    def add_image(self, image: ImageGrid, seed: str) -> None:
         if has_trait(self.family, "cross-attention"):
             self._show(IMAGE, 1, [0], 1, 1)
             tiles = {"aspect_ratio_ids": torch.tensor([[2]]), "aspect_ratio_mask": torch.ones(1, 1, 2).long()}
@@ -87,8 +87,8 @@ class Sample:
             return
         self.say(OPEN)
         if self.family in M_ROPE:
-            self._show(IMAGE, 1, [0], picture.height, picture.width)
-            grid = torch.tensor([[1, 2 * picture.height, 2 * picture.width]])
+            self._show(IMAGE, 1, [0], image.height, image.width)
+            grid = torch.tensor([[1, 2 * image.height, 2 * image.width]])
             self._attach(pixel_values=noise(int(grid.prod()), 6 * PATCH**2, seed=seed), image_grid_thw=grid)
         else:
             self._show(IMAGE, 1, [0], 2, 2)
@@ -145,8 +145,8 @@ def takes_kinds(family: str) -> bool:
 def sample(family: str, layout: Layout, seed: int = 0) -> Sample:
     made = Sample(family)
     for index, piece in enumerate(layout):
-        if isinstance(piece, Picture):
-            made.add_picture(piece, f"{seed}.{index}")
+        if isinstance(piece, ImageGrid):
+            made.add_image(piece, f"{seed}.{index}")
         elif isinstance(piece, Clip):
             made.add_clip(piece, f"{seed}.{index}")
         else:
@@ -172,7 +172,7 @@ def _widened(value: Tensor, width: int, at_front: bool) -> Tensor:
 
 
 def padded(rows: Sequence[Sample]) -> Batch:
-    """One sample to a row, padded on the left."""
+    """Builds a batch with one sample to a row, padded on the left."""
     batch = {}
     for name, values in _gathered(rows).items():
         if name in PER_TOKEN or (name == "pixel_values" and rows[0].family in TILED):
@@ -183,7 +183,7 @@ def padded(rows: Sequence[Sample]) -> Batch:
 
 
 def packed(rows: Sequence[Sample], position_rows: int = 3) -> Batch:
-    """All samples in one row, with no mask. Positions have one row (text), three (t, h, w) or all four."""
+    """Packs all samples into one row, with no mask. Positions have one row (text), three (t, h, w) or all four."""
     batch = {name: torch.cat(values, int(name in PER_TOKEN)) for name, values in _gathered(rows).items()}
     del batch["attention_mask"]
     text = torch.cat([torch.arange(len(row.ids)) for row in rows])[None]
@@ -193,5 +193,5 @@ def packed(rows: Sequence[Sample], position_rows: int = 3) -> Batch:
 
 def two_prompts(family: str) -> list[Sample]:
     # GLM-4V's unequal grids belong to image-positions.
-    second = Picture(2, 3) if has_trait(family, "video-markers") else Picture()
-    return samples(family, [2, Picture(2, 3), 6], [1, second, 3])
+    second = ImageGrid(2, 3) if has_trait(family, "video-markers") else ImageGrid()
+    return samples(family, [2, ImageGrid(2, 3), 6], [1, second, 3])

@@ -34,34 +34,36 @@ def has_trl(releases: str) -> bool:
 TAKES_IMAGE_LISTS = has_trl(">=0.24")
 
 
-def picture(seed: int) -> Any:
+def noise_image(seed: int) -> object:
     width, height = SIZES[seed % len(SIZES)]
     return Image.fromarray(((noise(height, width, 3, seed=seed) + 1) * 127).byte().numpy())
 
 
 def dataset(counts: Sequence[int | None] = (1, 1, 1, 1), column: str | None = None) -> Any:
-    """Rows with these numbers of images. None leaves the cell empty."""
+    """Returns rows with these numbers of images. None leaves the cell empty."""
     column = column or ("image" if set(counts) == {1} else "images")
-    cells: list[Any] = [None if n is None else [picture(row + 5 * i) for i in range(n)] for row, n in enumerate(counts)]
+    cells: list[Any] = [
+        None if n is None else [noise_image(row + 5 * i) for i in range(n)] for row, n in enumerate(counts)
+    ]
     prompts = [[{"role": "user", "content": QUESTIONS[row % len(QUESTIONS)]}] for row in range(len(counts))]
     cells = [cell[0] if cell else None for cell in cells] if column == "image" else cells
     return datasets.Dataset.from_dict({"prompt": prompts, "row": list(range(len(counts))), column: cells})
 
 
 def script(row: int, draw: int) -> list[int]:
-    """A completion whose first token names its row and draw. Later rows get longer ones."""
+    """Returns a completion whose first token names its row and draw. Later rows get longer ones."""
     words = [FIRST_WORD + (7 * row + 13 * draw + 29 * step) % 90 for step in range(1, 1 + row + draw)]
     return [FIRST_WORD + 2 * row + draw, *words, EOS]
 
 
 @functools.cache
 def saved_model(family: str) -> str:
-    """The trainer loads its reference model from the folder that the policy came from."""
+    """Returns the trainer loads its reference model from the folder that the policy came from."""
     build(family).save_pretrained(folder := f"{_SCRATCH.name}/{family}")
     return folder
 
 
-def arguments(**own: Any) -> Any:
+def arguments(**changes: Any) -> Any:
     settings = {"output_dir": f"{_SCRATCH.name}/out", "report_to": "none", "save_strategy": "no", "disable_tqdm": True}
     settings |= {"use_cpu": Hardware.device == "cpu", "bf16": False, "gradient_checkpointing": False, "beta": 0.0}
     settings |= {"max_steps": 1, "learning_rate": 0.0, "max_grad_norm": 0.0, "max_completion_length": 7}
@@ -69,19 +71,19 @@ def arguments(**own: Any) -> Any:
     optional = {"max_prompt_length": None, "shuffle_dataset": False}
     settings |= {name: value for name, value in optional.items() if name in GRPOConfig.__dataclass_fields__}
     os.environ.pop("ACCELERATE_MIXED_PRECISION", None)  # 4.x leaves the last trainer's choice here
-    made = GRPOConfig(**settings | own)
+    made = GRPOConfig(**settings | changes)
     made._n_gpu = min(made.n_gpu, 1)  # with several GPUs in view, Trainer would wrap the model in DataParallel
     return made
 
 
-def lora(model: Module, towers: bool) -> Any:
+def lora(model: Module, towers: bool) -> object:
     import peft
 
     names = [name for name, _ in model.named_modules() if name.endswith(("q_proj", "v_proj", "qkv"))]
     return peft.LoraConfig(r=2, target_modules=[name for name in names if towers or not in_tower(name)])
 
 
-def reward_of(completion_ids: list[list[int]], **_: Any) -> list[float]:
+def reward_of(completion_ids: list[list[int]], **_: object) -> list[float]:
     return [float(sum(ids) % 5 + ids[0] % 2 / 2) for ids in completion_ids]
 
 
@@ -99,7 +101,7 @@ class _RecordGradients(transformers.TrainerCallback):
     def __init__(self) -> None:
         self.steps: list[Tensor] = []
 
-    def on_pre_optimizer_step(self, *_: Any, model: Module, **__: Any) -> None:
+    def on_pre_optimizer_step(self, *_: object, model: Module, **__: object) -> None:
         self.steps.append(gradients(model))
 
 
@@ -113,7 +115,7 @@ class RecordingTrainer(GRPOTrainer):
         *,
         adapters: str | None = None,
         scripted: bool = True,
-        model: Module = None,
+        model: Module | None = None,
         reward: Any = reward_of,
         stops: Sequence[int] = (),
         **settings: Any,
@@ -144,7 +146,7 @@ class RecordingTrainer(GRPOTrainer):
         )
         self.remove_callback(transformers.PrinterCallback)
 
-    def _steer(self, _: Any, __: Any, scores: Tensor) -> Tensor:
+    def _steer(self, _: object, __: object, scores: Tensor) -> Tensor:
         if torch.is_grad_enabled() or self._is_scoring or not self._scripts:
             return scores
         step, steered = len(self._steps), scores.clone()
@@ -156,7 +158,7 @@ class RecordingTrainer(GRPOTrainer):
         return steered
 
     def _completion(self, ids: Tensor) -> tuple[int, ...]:
-        """Up to its end, which a mask of truncated completions would hide."""
+        """Returns a completion up to its end, which a mask of truncated completions would hide."""
         tokens = ids.tolist()[: self.args.max_completion_length]
         return tuple(tokens[: tokens.index(EOS) + 1] if EOS in tokens else tokens)
 
@@ -174,11 +176,11 @@ class RecordingTrainer(GRPOTrainer):
         return batch
 
     def _get_per_token_logps_and_entropies(
-        self, model: Module, ids: Tensor, mask: Tensor, *args: Any, **own: Any
+        self, model: Module, ids: Tensor, mask: Tensor, *args: object, **kwargs: object
     ) -> Any:
         self._is_scoring = True
         try:
-            result = super()._get_per_token_logps_and_entropies(model, ids, mask, *args, **own)
+            result = super()._get_per_token_logps_and_entropies(model, ids, mask, *args, **kwargs)
         finally:
             self._is_scoring = False
         kept = result[0].shape[1]
@@ -194,7 +196,7 @@ class RecordingTrainer(GRPOTrainer):
         return self
 
     def alone(self) -> Iterator[tuple[tuple[int, ...], Tensor]]:
-        """What a fresh model gives each scripted completion, one unpadded sample at a time."""
+        """Yields what a fresh model gives each scripted completion, one unpadded sample at a time."""
         model = build(self.family).eval()
         for tokens in self.rollout_logps:
             with torch.no_grad():
@@ -217,7 +219,12 @@ def logps_alone(trainer: RecordingTrainer, model: Module, tokens: tuple[int, ...
         prepare(text=[text], images=[images] if images else None, add_special_tokens=False, return_tensors="pt")
     )
     tail = torch.tensor([tokens])
-    tails = {"input_ids": tail, "attention_mask": 1, "token_type_ids": 0, "mm_token_type_ids": 0}
+    tails: dict[str, Tensor | int] = {
+        "input_ids": tail,
+        "attention_mask": 1,
+        "token_type_ids": 0,
+        "mm_token_type_ids": 0,
+    }
     batch |= {name: torch.cat([batch[name], 0 * tail + value], 1) for name, value in tails.items() if name in batch}
     model.model.rope_deltas = None
     scores = logits(model, batch)[0, -len(tokens) - 1 : -1] / temperature

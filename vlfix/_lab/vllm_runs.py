@@ -29,7 +29,7 @@ ONLY_BYTES = dict.fromkeys(range(EOS + 1, VOCABULARY), -100.0)
 
 @functools.cache
 def checkpoint(family: str) -> str:
-    """It has what vLLM relies on in the released checkpoints, and a default config lacks."""
+    """Saves a checkpoint with what vLLM relies on in the released ones, and a default config lacks."""
     (model, processor), folder = copy.deepcopy(tiny(family)), f"{_SCRATCH.name}/{family}"
     if family == "gemma3":
         processor.tokenizer.add_tokens(["\n" * count for count in range(1, 5)])
@@ -45,8 +45,8 @@ def checkpoint(family: str) -> str:
 
 
 @functools.cache
-def _engine(**options: Any) -> Any:
-    """Raw log-probs, so that a logit bias does not count as a gap."""
+def _engine(**options: object) -> object:
+    """Builds an engine that returns raw log-probs, so that a logit bias does not count as a gap."""
     from vllm import LLM
 
     exact = {"dtype": "float32", "enforce_eager": True, "logprobs_mode": "raw_logprobs"}
@@ -55,23 +55,23 @@ def _engine(**options: Any) -> Any:
 
 @contextlib.contextmanager
 def exact_engines() -> Iterator[None]:
-    """TRL has no argument for these settings."""
+    """Makes TRL build its engines with the settings of `_engine`, for which it has no argument."""
     with mock.patch("trl.generation.vllm_generation.LLM", _engine):
         yield
 
 
-def _with_causal_pictures(_: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """vLLM's attention for a CPU cannot let a picture's tokens see each other both ways, so neither side does."""
+def _with_causal_images(_: object, args: Any, kwargs: dict[str, Any]) -> object:
+    """Makes images causal on both sides, since vLLM's attention for a CPU cannot make them two-way."""
     return args, kwargs | {"token_type_ids": kwargs["input_ids"] * 0}
 
 
-def vllm_trainer(plan: Plan, edit: Callable[[Any, Any], object] = lambda *_: None) -> Any:
-    """`edit` gets the model and the processor, as they were loaded."""
+def vllm_trainer(plan: Plan, edit: Callable[[Any, Any], object] = lambda *_: None) -> object:
+    """Builds a trainer that samples with vLLM. `edit` gets the model and the processor, as they were loaded."""
     folder = checkpoint(plan.family)
     model = transformers.AutoModelForImageTextToText.from_pretrained(folder)
     processor = transformers.AutoProcessor.from_pretrained(folder)
     if plan.family == "gemma3" and Hardware.device == "cpu":
-        model.register_forward_pre_hook(_with_causal_pictures, with_kwargs=True)
+        model.register_forward_pre_hook(_with_causal_images, with_kwargs=True)
     edit(model, processor)
     settings = {"use_vllm": True, "vllm_mode": "colocate", "vllm_max_model_length": 1024}
     settings |= {"generation_kwargs": {"logit_bias": ONLY_BYTES}, "per_device_train_batch_size": 4}
@@ -109,7 +109,7 @@ def worst_gap(trainer: Any) -> float:
 
 
 def vllm_cases(measure: Callable[..., float], *families: str) -> list[Case]:
-    """There are none without vLLM."""
+    """Returns the cases, or none without vLLM."""
     name = measure.__name__.strip("_").replace("_", "-")
 
     def apart(family: str) -> float:

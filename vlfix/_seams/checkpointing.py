@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Iterator
-from typing import Any
+from typing import cast
 
 from vlfix._seams.upstream import Module
 
@@ -18,7 +18,7 @@ def is_flagged(module: Module) -> bool:
 
 
 def is_hooked(module: Module) -> bool:
-    """Under torch's composable `checkpoint`."""
+    """Says whether the module is under torch's composable `checkpoint`."""
     return any(
         getattr(hook, "__module__", "") == "torch.distributed._composable.checkpoint_activation"
         for hook in module._forward_pre_hooks.values()
@@ -26,20 +26,20 @@ def is_hooked(module: Module) -> bool:
 
 
 def is_wrapped(module: Module) -> bool:
-    """Under torch's `checkpoint_wrapper`, or its composable `checkpoint`."""
+    """Says whether the module is under torch's `checkpoint_wrapper`, or its composable `checkpoint`."""
     return ("checkpoint_fn" in vars(module) and "checkpoint_impl" in vars(module)) or is_hooked(module)
 
 
-def is_tracked(value: Any) -> bool:
+def is_tracked(value: object) -> bool:
     return getattr(value, "requires_grad", False) is True
 
 
-def layers_behind(function: Any, depth: int = 0) -> Iterator[Module]:
-    """The modules that a checkpointed function may run."""
+def layers_behind(function: object, depth: int = 0) -> Iterator[Module]:
+    """Yields the modules that a checkpointed function may run."""
     import torch
 
     if isinstance(function, torch.nn.Module):
-        yield function
+        yield cast(Module, function)
     elif depth < 3:
         parts = [getattr(function, "__self__", None)]
         if isinstance(function, functools.partial):

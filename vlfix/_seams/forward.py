@@ -10,7 +10,7 @@ def is_compiling() -> bool:
 
 
 def _forbids_graph_breaks() -> bool:
-    """torch.compile runs this while it traces, and keeps the answer."""
+    """Says whether the trace may not break. torch.compile runs this while it traces, and keeps the answer."""
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
     tracer = InstructionTranslator.current_tx()
@@ -21,14 +21,14 @@ vars(_forbids_graph_breaks)["_dynamo_marked_constant"] = True  # `assume_constan
 
 
 def is_one_graph() -> bool:
-    """Under `fullgraph=True` or `torch.export`, where nothing may branch on a tensor's values."""
+    """Says whether this is under `fullgraph=True` or `torch.export`, where nothing may branch on a tensor's values."""
     import torch
 
     return _forbids_graph_breaks() if torch.compiler.is_dynamo_compiling() else is_compiling()
 
 
 def holds_no_values(tensor: Tensor) -> bool:
-    """A meta or fake tensor, or one that fx or jit is tracing."""
+    """Says whether this is a meta or fake tensor, or one that fx or jit is tracing."""
     import torch
 
     if is_compiling():
@@ -37,7 +37,7 @@ def holds_no_values(tensor: Tensor) -> bool:
 
 
 def assert_in_graph(condition: Tensor, message: str) -> None:
-    """Reading the value on the host would break the graph."""
+    """Asserts on the device, since reading the value on the host would break the graph."""
     import torch
 
     torch._assert_async(condition, message)

@@ -34,7 +34,7 @@ def _is_called_by_a_library() -> bool:
     return package in _LIBRARIES
 
 
-def _note_who_asked(call: Call) -> Any:
+def _note_who_asked(call: Call) -> object:
     earlier, result = _hooks(call.instance), call.run()
     if _is_called_by_a_library():
         for key, (_, hook) in _hooks(call.instance).items():
@@ -44,7 +44,7 @@ def _note_who_asked(call: Call) -> Any:
 
 
 def implicit_hooks(model: Module) -> dict[Module, dict[int, Any]]:
-    """Each module with the hooks that a library asked for, by their key, oldest first."""
+    """Returns each module with the hooks that a library asked for, by their key, oldest first."""
     found: dict[Module, dict[int, Any]] = {}
     for key, (module, hook) in _hooks(model).items():
         if getattr(hook, "is_implicit", False):
@@ -53,7 +53,7 @@ def implicit_hooks(model: Module) -> dict[Module, dict[int, Any]]:
 
 
 def after_hooking(edit: Callable[[Call], Any], place: places.InputHooks) -> list[Fix]:
-    """`edit` is an `around`, in which `implicit_hooks` knows the new hooks once the call has run."""
+    """Returns the fixes that run `edit` as an `around`, in which `implicit_hooks` knows the hooks that the call added."""
     return [
         EachClass(METHOD, around=edit, place=place),
         EachClass(METHOD, around=_note_who_asked, place=places.InputHooks.WHO_ASKED),

@@ -5,7 +5,7 @@ from typing import Any
 
 from vlfix._engine.call import Call
 from vlfix._engine.wrappers import beneath_opaque_wrappers, stock_function
-from vlfix._seams.upstream import Module
+from vlfix._seams.upstream import Cache, Config, Module
 
 
 def takes(cls: type, method: str, *names: str) -> bool:
@@ -14,7 +14,7 @@ def takes(cls: type, method: str, *names: str) -> bool:
 
 
 def names_used(cls: type, method: str) -> set[str]:
-    """The variables, attributes and strings that the class's own method mentions."""
+    """Returns the variables, attributes and strings that the class's own method mentions."""
     code = getattr(stock_function(beneath_opaque_wrappers(vars(cls).get(method), cls, method)), "__code__", None)
     if code is None:
         return set()
@@ -30,7 +30,7 @@ def is_built_in(cls: type) -> bool:
 
 
 def submodules(root: Module) -> list[Module]:
-    """`root.modules()` without building the names, which costs most of its time."""
+    """Returns `root.modules()` without building the names, which costs most of its time."""
     found, seen = [root], {id(root)}
     for module in found:
         for child in module._modules.values():
@@ -41,7 +41,7 @@ def submodules(root: Module) -> list[Module]:
 
 
 def dropout_rates(module: Module) -> list[str]:
-    """The names of the module's own rates that are above zero."""
+    """Returns the names of the module's own rates that are above zero."""
     import torch
 
     if isinstance(module, torch.nn.modules.dropout._DropoutNd):
@@ -66,7 +66,7 @@ def uses_fsdp(model: Module) -> bool:
 
 
 def class_of(module: Module) -> type:
-    """Beneath the subclass that FSDP2 makes for it."""
+    """Returns the module's class, beneath the subclass that FSDP2 makes for it."""
     cls = type(module)
     return cls.__bases__[-1] if len(cls.__bases__) > 1 and is_fsdp(cls) else cls
 
@@ -81,19 +81,19 @@ class Overlay:
         return self._replaced[name] if name in self._replaced else getattr(self._beneath, name)
 
 
-def cache_of(call: Call) -> Any:
-    """The KV cache argument, which 5.27 calls `cache`."""
+def cache_of(call: Call) -> Cache:
+    """Returns the KV cache argument, which 5.27 calls `cache`."""
     cache = call.get("cache")
     return call.get("past_key_values") if cache is None else cache
 
 
 def is_decode_step(call: Call, length: int) -> bool:
-    """One new token for a cached sequence. Nearly every call is one, so a fix that has no work there asks first."""
+    """Says whether this is one new token for a cached sequence. Nearly every call is, so ask this first."""
     return length == 1 and cache_of(call) is not None
 
 
 def is_decoding(call: Call, length: int) -> bool:
-    """Whether the call continues a cached sequence. One-token steps are told apart without a device sync."""
+    """Says whether the call continues a cached sequence. One-token steps are told apart without a device sync."""
     cache = cache_of(call)
     if cache is None:
         return False
@@ -102,8 +102,8 @@ def is_decoding(call: Call, length: int) -> bool:
     return bool(cache.get_seq_length() > 0 if hasattr(cache, "get_seq_length") else len(cache))
 
 
-def token_id(config: Any, kind: str) -> int | None:
-    """The id of a marker such as `image`, under either of its spellings."""
+def token_id(config: Config, kind: str) -> int | None:
+    """Returns the id of a marker such as `image`, under either of its spellings."""
     value = getattr(config, f"{kind}_token_id", None)
     if value is None:
         value = getattr(config, f"{kind}_token_index", None)

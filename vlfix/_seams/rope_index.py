@@ -1,17 +1,17 @@
 """The M-RoPE rule, written once.
 
-Text advances all three rows (time, height, width) by one. A picture or a video adds each token's place in its grid
+Text advances all three rows (time, height, width) by one. An image or a video adds each token's place in its grid
 to the position at which it starts, and what follows goes on from the largest position used.
 """
 
 import inspect
 from collections.abc import Iterator
-from typing import Any
+from typing import cast
 
 from vlfix._engine.call import Call
 from vlfix._engine.records import DECLINED
 from vlfix._seams.models import is_built_in, takes, token_id
-from vlfix._seams.upstream import Module, Tensor
+from vlfix._seams.upstream import Config, Module, Tensor
 
 TEXT, IMAGE, VIDEO = range(3)
 POSITION_MODELS = {"qwen2_vl.Qwen2VLForConditionalGeneration": "<4.52", "qwen2_vl.Qwen2VLModel": ">=4.52"}
@@ -25,7 +25,7 @@ class OtherRule(Exception):
 
 
 def computes_positions(cls: type) -> bool:
-    """Whether the class's `forward` is the one that turns ids and grids into positions."""
+    """Says whether the class's `forward` is the one that turns ids and grids into positions."""
     return takes(cls, "get_rope_index", "image_grid_thw") and takes(cls, "forward", "position_ids", "image_grid_thw")
 
 
@@ -33,9 +33,9 @@ def has_grids(call: Call) -> bool:
     return call.get("image_grid_thw") is not None or call.get("video_grid_thw") is not None
 
 
-def kinds_of(config: Any, ids: Tensor) -> Tensor:
-    """What `mm_token_type_ids` would hold."""
-    is_image = ids == token_id(config, "image")
+def kinds_of(config: Config, ids: Tensor) -> Tensor:
+    """Returns what `mm_token_type_ids` would hold."""
+    is_image = cast(Tensor, ids == token_id(config, "image"))
     kinds = is_image.int()
     if (video := token_id(config, "video")) is not None:
         kinds = kinds.masked_fill(ids == video, VIDEO)
@@ -51,7 +51,7 @@ def _grids(grids: Tensor, merge: int) -> list[tuple[int, int, int]]:
 
 
 def _blocks(slots: Tensor, grids: list[tuple[int, int, int]], steps: list[float]) -> Iterator[tuple[int, Tensor]]:
-    """Where each unbroken run of placeholders starts, and its tokens' offsets from that start."""
+    """Yields where each unbroken run of placeholders starts, and its tokens' offsets from that start."""
     import torch
 
     if sum(frames * height * width for frames, height, width in grids) != len(slots) or len(steps) < len(grids):
@@ -74,7 +74,7 @@ def _blocks(slots: Tensor, grids: list[tuple[int, int, int]], steps: list[float]
 
 
 def rope_index(model: Module, call: Call) -> tuple[Tensor, Tensor]:
-    """Positions and deltas for the arguments of a `get_rope_index` call."""
+    """Returns positions and deltas for the arguments of a `get_rope_index` call."""
     import torch
 
     ids, mask, kinds = call.get("input_ids"), call.get("attention_mask"), call.get("mm_token_type_ids")
@@ -109,8 +109,8 @@ def has_plain_rope_index(cls: type) -> bool:
     return is_built_in(cls) and "image_grid_thw" in arguments and set(arguments) <= _PLAIN_ARGUMENTS
 
 
-def recompute_positions(call: Call) -> Any:
-    """A `replace` for `get_rope_index`. It declines inputs that the rule does not cover."""
+def recompute_positions(call: Call) -> object:
+    """Answers a `get_rope_index` call by the rule, and declines inputs that the rule does not cover."""
     vision = getattr(call.instance.config, "vision_config", None)
     is_other = hasattr(vision, "temporal_merge_size") or not hasattr(vision, "spatial_merge_size")
     if is_other or call.get("input_ids") is None or not has_grids(call):

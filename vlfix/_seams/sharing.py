@@ -13,7 +13,7 @@ from vlfix._seams.generate import GENERATE
 from vlfix._seams.trainers.binding import AtTrainer
 from vlfix._seams.trainers.rollout import FOLLOW_ROLLOUTS, rollout_by
 from vlfix._seams.trainers.specs import GRPO, RLOO
-from vlfix._seams.upstream import Module, Tensor
+from vlfix._seams.upstream import Module, Tensor, Trainer
 
 RELEASES = {"transformers": ">=4.53", "trl": ">=0.20"}
 TRAINERS = (GRPO.name, RLOO.name)
@@ -24,12 +24,12 @@ GROUP = "vlfix_group"
 
 @dataclasses.dataclass(frozen=True)
 class Scope:
-    trainer: Any = None
-    model: Module = None
+    trainer: Trainer | None = None
+    model: Module | None = None
     """While it samples or scores."""
     completion_length: int | None = None
     """While it scores."""
-    groups: Tensor = None
+    groups: Tensor | None = None
     is_off: bool = False
     shared: set[str] = dataclasses.field(default_factory=set)
     """The speed-ups that have found something to share."""
@@ -44,7 +44,7 @@ def within(**changes: Any) -> contextlib.AbstractContextManager[None]:
     return context.having(sharing=dataclasses.replace(context.sharing or Scope(), **changes))
 
 
-def _roll_out(call: Call) -> Any:
+def _roll_out(call: Call) -> object:
     import torch
 
     trainer = call.instance
@@ -55,19 +55,19 @@ def _roll_out(call: Call) -> Any:
     return batch | {GROUP: numbers // trainer.num_generations} if trainer.model.training else batch
 
 
-def _generate(call: Call) -> Any:
+def _generate(call: Call) -> object:
     if current() is None or rollout_by(call.instance) is None:
         return call.run()
     with within(model=call.instance):
         return call.run()
 
 
-def _compute_loss(call: Call) -> Any:
+def _compute_loss(call: Call) -> object:
     with within(groups=call.get("inputs").get(GROUP)):
         return call.run()
 
 
-def _score(call: Call) -> Any:
+def _score(call: Call) -> object:
     model = call.get("model" if call.accepts("model") else "unwrapped_model")
     with within(trainer=call.instance, model=model, completion_length=call.get("logits_to_keep")):
         return call.run()

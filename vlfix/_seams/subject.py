@@ -12,13 +12,13 @@ from vlfix._seams.trainers.parts import bare_model
 from vlfix._seams.trainers.redeeming import inputs_taken
 from vlfix._seams.trainers.samples import blank
 from vlfix._seams.trainers.specs import GRPO
-from vlfix._seams.upstream import Module, Trainer
+from vlfix._seams.upstream import Module, Processor, Trainer
 
 
 @dataclass(frozen=True)
 class Subject:
     model: Module
-    processor: Any = None
+    processor: Processor = None
     """Its own, or one of its family's class. A `harms` that fails for want of one counts as true."""
     tokenizer: Any = None
     """Only ever its own."""
@@ -40,10 +40,10 @@ class Subject:
         return self.has_class(lambda cls: cls.__module__.rpartition(".modeling_")[2] in families)
 
     def takes(self, *words: str) -> bool:
-        """Whether the name of one of its inputs holds one of these."""
+        """Says whether the name of one of its inputs holds one of these."""
         return any(word in name for name in inputs_taken(self.model) for word in words)
 
-    def sees_pictures(self) -> bool:
+    def sees_images(self) -> bool:
         return self.takes("pixel", "image")
 
     @functools.cached_property
@@ -51,18 +51,18 @@ class Subject:
         return Encoder(self.processor)
 
     def gets_token_types(self) -> bool:
-        if not self.sees_pictures() or not self.takes("token_type_ids"):
+        if not self.sees_images() or not self.takes("token_type_ids"):
             return False
         return any(
-            name.endswith("token_type_ids") for name in self.encoder.with_one_picture.keys() & inputs_taken(self.model)
+            name.endswith("token_type_ids") for name in self.encoder.with_one_image.keys() & inputs_taken(self.model)
         )
 
     def unequal_rows(self) -> list[Any]:
         return [self.encoder.showing(blank("image"), words=words) for words in (".", "One more time .")]
 
     def in_a_trainer(self) -> Any:
-        """A `GRPOTrainer` that holds the two and was never set up, for a fix's own test of whether it is needed."""
-        trainer: Any = object.__new__(getattr(importlib.import_module(GRPO.module), GRPO.name))
+        """Returns a `GRPOTrainer` that holds the two and was never set up, for a fix's own test of whether it is needed."""
+        trainer: Trainer = object.__new__(getattr(importlib.import_module(GRPO.module), GRPO.name))
         trainer.model, trainer.processing_class = self.model, self.processor
         return trainer
 

@@ -1,11 +1,10 @@
 """Places in transformers' own `Trainer`, which every trainer shares."""
 
 import functools
-from typing import Any
 
 from vlfix._seams.checkpointing import FUNCTION, is_flagged
 from vlfix._seams.models import submodules
-from vlfix._seams.upstream import Module
+from vlfix._seams.upstream import Module, Trainer
 
 TRAINER = "transformers.trainer:Trainer"
 BEFORE_DISTRIBUTING = f"{TRAINER}._wrap_model"
@@ -24,8 +23,8 @@ def set_reentrant(layers: list[Module], reentrant: bool) -> None:
         setattr(layer, FUNCTION, functools.partial(getattr(layer, FUNCTION), use_reentrant=reentrant))
 
 
-def chosen_mode(trainer: Any) -> bool | None:
-    """`use_reentrant`, if the trainer's arguments give it."""
+def chosen_mode(trainer: Trainer) -> bool | None:
+    """Returns `use_reentrant`, if the trainer's arguments give it."""
     names = ("activation_checkpointing_kwargs", "gradient_checkpointing_kwargs")
     options: dict[str, bool] = next(filter(None, map(vars(trainer.args).get, names)), {})
     return options.get("use_reentrant")

@@ -6,7 +6,7 @@ __all__ = ["Cache", "Config", "Device", "Dtype", "Image", "Module", "Processor",
 
 if TYPE_CHECKING:
     from collections import deque
-    from collections.abc import Callable
+    from collections.abc import Callable, Iterator
 
     import torch
     from accelerate import Accelerator
@@ -22,6 +22,12 @@ if TYPE_CHECKING:
     class Module(torch.nn.Module):
         """Any layer or model. torch types each attribute as a tensor or a module, and a model has many others."""
 
+        _modules: Any
+        _parameters: Any
+        _buffers: Any
+
+        def modules(self, remove_duplicate: bool = True) -> "Iterator[Module]": ...
+        def get_submodule(self, target: str) -> "Module": ...
         def __getattr__(self, name: str) -> Any: ...
         def __setattr__(self, name: str, value: object) -> None: ...
 

@@ -20,18 +20,18 @@ Edit = Callable[[Rollout, Call], Any]
 
 def in_rollouts(target: str, edit: Edit, **fix: Any) -> Fix:
     @functools.wraps(edit)
-    def around(call: Call) -> Any:
+    def around(call: Call) -> object:
         return edit(rollout, call) if (rollout := rollout_through_vllm()) else call.run()
 
     return Wrap(target, around=around, **fix)
 
 
 def at_the_engine(edit: Edit, place: places.Vllm) -> list[Fix]:
-    """`edit` runs round a colocated engine's `generate`."""
+    """Returns the fixes that run `edit` round a colocated engine's `generate`."""
     return [*PLAN, in_rollouts(f"{ENGINE}.generate", edit, place=place, needs=("prompts", "sampling_params"))]
 
 
 def at_the_client(edit: Edit, place: places.Vllm) -> list[Fix]:
-    """`edit` runs round the request to a server, on the first rank only."""
+    """Returns the fixes that run `edit` round the request to a server, which only the first rank makes."""
     homes = {CLIENT: ">=0.28", _EARLY_CLIENT: "<0.28"}
     return [in_rollouts(f"{home}.generate", edit, place=place, only_on={"trl": trl}) for home, trl in homes.items()]

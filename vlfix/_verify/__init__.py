@@ -15,7 +15,7 @@ __all__ = ["Verification", "VerificationError", "verify"]
 
 
 def verify(trainer: Any, *, on_failure: str = "raise") -> Verification:
-    """Arm a check of the first step of `trainer.train()`, which runs before any weight changes.
+    """Arms a check of the first step of `trainer.train()`, which runs before any weight changes.
 
     A failure raises `VerificationError` on every rank, or warns with `on_failure="warn"`. The object returned holds
     the checks once they have run.

@@ -14,7 +14,7 @@ from vlfix._seams import sharing
 from vlfix._seams.models import has_dropout, token_id
 from vlfix._seams.trainers.parts import bare_model
 from vlfix._seams.trainers.rollout import outside_the_rollout
-from vlfix._seams.upstream import Module, Tensor
+from vlfix._seams.upstream import Module, Tensor, Trainer
 from vlfix._verify import own_sample
 from vlfix._verify.evidence import watching_patch_positions, watching_token_types
 from vlfix._verify.gradients import cut_off, distance, is_checkpointed, named, sampled_gradients, without_checkpointing
@@ -41,14 +41,14 @@ class CannotCheck(Exception):
     pass
 
 
-def pad_id(trainer: Any) -> int:
-    own = getattr(trainer.processing_class, "tokenizer", trainer.processing_class).pad_token_id
-    return -1 if own is None else int(own)
+def pad_id(trainer: Trainer) -> int:
+    token = getattr(trainer.processing_class, "tokenizer", trainer.processing_class).pad_token_id
+    return -1 if token is None else int(token)
 
 
 @dataclass
 class Checks:
-    trainer: Any
+    trainer: Trainer
     policy: Module
     """Without the wrappers of DDP, DeepSpeed and FSDP."""
     call: Call
@@ -60,9 +60,9 @@ class Checks:
     _clashes: list[int] = field(default_factory=list)
     _shared: set[str] = field(default_factory=set)
 
-    def _scored(self, mends_types: bool = False) -> Tensor:
+    def _scored(self, fixes_types: bool = False) -> Tensor:
         image_id = token_id(bare_model(self.trainer).config, "image")
-        with steady(self.policy), watching_token_types(self.policy, image_id, self._misplaced, mends_types):
+        with steady(self.policy), watching_token_types(self.policy, image_id, self._misplaced, fixes_types):
             return self.call.run()[0].float()
 
     @functools.cached_property
@@ -70,8 +70,8 @@ class Checks:
         with watching_patch_positions(self.policy, self._clashes), sharing.within(shared=self._shared):
             return self._scored()
 
-    def _of_each_rank(self, value: Any) -> list[Any]:
-        """Where the ranks must agree on whether to make a pass."""
+    def _of_each_rank(self, value: object) -> list[object]:
+        """Gathers a value from the sharded ranks, which must agree on whether to make a pass."""
         return gather_object([value]) if self.is_sharded else [value]
 
     @functools.cached_property
@@ -96,7 +96,7 @@ class Checks:
 
     @staticmethod
     def _gap(found: Tensor, right: Tensor, mask: Tensor) -> float:
-        """The mean difference in the worst row."""
+        """Returns the mean difference in the worst row."""
         if not mask.any():
             raise CannotCheck("every completion is masked out")
         return float(((found - right).abs().where(mask, 0).sum(1) / mask.sum(1).clamp(min=1)).max())
@@ -113,10 +113,10 @@ class Checks:
             return self._row, (single := self._alone(self._row)), logps_alone(single)
 
     def _types_matter(self) -> bool:
-        """Some models take token types and never read them."""
+        """Says whether misplaced token types change the result. Some models take them and never read them."""
         if not any(self._of_each_rank(bool(self._misplaced))):
             return False
-        noise, effect = ((self._scored(mends) - self._logps).abs().max() for mends in (False, True))
+        noise, effect = ((self._scored(fixes) - self._logps).abs().max() for fixes in (False, True))
         return bool(self._misplaced) and bool(effect > _LEAST_IMAGE_EFFECT + 4 * noise)
 
     def _own_sample(self) -> own_sample.OwnSample | None:
@@ -130,14 +130,12 @@ class Checks:
             with contextlib.suppress(Exception), outside_the_rollout():
                 found = own_sample.encode(self.trainer, samples[number], *parts)
         kinds = self._of_each_rank(found and sorted(samples[number].kinds))
-        return found if all(own == kinds[0] for own in kinds) else None
+        return found if all(of_a_rank == kinds[0] for of_a_rank in kinds) else None
 
     def rollout(self) -> Check:
         logps, noise, mask = self._logps, self._dropout_noise, completion_mask(self.call)
         if self._types_matter():
-            return Check(
-                "rollout", FAILED, detail=f"The loss's `{self._misplaced[0]}` lie beside the picture's tokens."
-            )
+            return Check("rollout", FAILED, detail=f"The loss's `{self._misplaced[0]}` lie beside the image's tokens.")
         if self.record.other_prompts:
             ours, theirs = self.record.other_prompts[0]
             return Check("rollout", FAILED, detail=f"The loss scores {ours} prompt tokens, and vLLM had {theirs}.")
@@ -153,7 +151,8 @@ class Checks:
         return at_most("rollout", self._gap(sampled, logps, mask), self._tolerance(self.policy) + 4 * noise, detail)
 
     def _rollout_by_vllm(self, logps: Tensor, mask: Tensor) -> Check:
-        """vLLM reports log-probs after its filters, so only those that fall short of the loss's are evidence."""
+        """Compares vLLM's log-probs with the loss's."""
+        # vLLM reports log-probs after its filters, so only those that fall short of the loss's are evidence.
         if (sampled := self.batch.get("sampling_per_token_logps")) is None:
             raise CannotCheck("the rollouts came neither from generate() nor from vLLM with their log-probs")
         if may_lower_a_token(self.trainer):
@@ -165,8 +164,8 @@ class Checks:
         tolerance = max(self._tolerance(self.policy), of_the_engine)
         return at_most("rollout", self._gap(sampled.minimum(logps), logps, mask), tolerance)
 
-    def rollout_in_the_step(self, earlier: Check, inputs: dict[str, Any], rows: Tensor, logps: Tensor) -> Check:
-        """The same comparison on the step's own forward, which, unlike the extra passes, takes gradients."""
+    def rollout_in_the_step(self, earlier: Check, inputs: dict[str, Any], rows: Any, logps: Tensor) -> Check:
+        """Makes the same comparison on the step's own forward, which, unlike the extra passes, takes gradients."""
         mask = inputs["completion_mask"].bool()
         sampled = self.record.of_rows(rows, inputs["completion_ids"], mask)
         if sampled is None or sampled.shape != logps.shape or not mask.any():
@@ -176,9 +175,9 @@ class Checks:
 
     def alone(self) -> Check:
         together, tolerance, gaps = self._logps[self._row : self._row + 1], self._tolerance(self.policy), []
-        if own := self._own_sample():
+        if sample := self._own_sample():
             with steady(self.policy):
-                logps = own.logps(self.trainer, self.call.get("model"), self.record.temperature, self.record.head)
+                logps = sample.logps(self.trainer, self.call.get("model"), self.record.temperature, self.record.head)
             gaps.append(float((logps.to(together) - together[:, : logps.shape[1]]).abs().mean()))
         try:
             _, single, logps = self._scored_alone
@@ -188,17 +187,19 @@ class Checks:
         except Exception as error:
             if not gaps or (self.is_sharded and not isinstance(error, CannotCheck)):
                 raise
-        if own and own.attended_pads:
-            return Check("alone", FAILED, detail=f"Its prompt has {own.attended_pads} pad tokens that are not masked.")
+        if sample and sample.attended_pads:
+            return Check(
+                "alone", FAILED, detail=f"Its prompt has {sample.attended_pads} pad tokens that are not masked."
+            )
         figure = max(gaps, key=as_distance)
-        return at_most("alone", figure, tolerance, "" if own else "with the trainer's own inputs")
+        return at_most("alone", figure, tolerance, "" if sample else "with the trainer's own inputs")
 
     def image(self) -> Check:
         _, single, logps = self._scored_alone
         with steady(self.policy):
             effect = float((logps_with_other_pixels(single) - logps).abs().max())
         if any(self._clashes):
-            return Check("image", FAILED, detail="The tower gives different patches of a picture the same position.")
+            return Check("image", FAILED, detail="The tower gives different patches of an image the same position.")
         if has_pixels(single.by_name()):
             return Check("image", PASSED if effect > _LEAST_IMAGE_EFFECT else FAILED, effect, _LEAST_IMAGE_EFFECT)
         if (columns := self.record.unseen_columns) and not self.record.has_images:
@@ -248,7 +249,7 @@ class Checks:
             )
 
     @property
-    def _reference(self) -> Module:
+    def _reference(self) -> Module | None:
         return getattr(self.trainer, "ref_model", None)
 
     def reference(self) -> Check:
@@ -271,7 +272,7 @@ class Checks:
         return at_most("rotary", len(rounded), 0, f"The first is {rounded[0]}." if rounded else "")
 
 
-def run_one(checks: Checks, name: str) -> Check:
+def run_check(checks: Checks, name: str) -> Check:
     try:
         with torch.no_grad():
             return getattr(checks, name)()

@@ -1,7 +1,6 @@
 """Tells what the checks found, and which known faults are left unpatched."""
 
 import sys
-from typing import Any
 
 from vlfix._advice.harms import can_harm, meets_a_stock_run
 from vlfix._engine import registry
@@ -11,19 +10,20 @@ from vlfix._engine.report import Report
 from vlfix._engine.selection import status
 from vlfix._seams.subject import Subject
 from vlfix._seams.trainers.rollout import outside_the_rollout
+from vlfix._seams.upstream import Trainer
 from vlfix._verify.state import same_randomness
 from vlfix._verify.verdicts import FAILED, WARNING, Verification, VerificationError, explain
 
 
-def _suspects(trainer: Any, report: Report) -> list[Fault]:
-    """The unpatched faults that can harm this model."""
+def _suspects(trainer: Trainer, report: Report) -> list[Fault]:
+    """Returns the unpatched faults that can harm this model."""
     subject, faults = Subject.of(trainer), [fault for fault in registry.faults() if fault.kind != "speed-up"]
     unpatched = [fault for fault in faults if report[fault.id].state in ("skipped", "failed", "displaced")]
     with same_randomness(trainer.accelerator.device), outside_the_rollout():
         return [fault for fault in unpatched if can_harm(fault, subject, report.versions)]
 
 
-def conclude(verification: Verification, trainer: Any, on_failure: str) -> None:
+def conclude(verification: Verification, trainer: Trainer, on_failure: str) -> None:
     checks, report = verification.checks, status()
     suspects = _suspects(trainer, report)
     names, silent = [fault.id for fault in suspects], [fault for fault in suspects if fault.kind == "wrong"]

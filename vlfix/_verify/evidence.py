@@ -8,16 +8,16 @@ from vlfix._seams.models import is_model, submodules
 from vlfix._seams.trainers.columns import named_by_the_rewards
 from vlfix._seams.trainers.samples import Sample, sample_of
 from vlfix._seams.trainers.unseen import unseen_in
-from vlfix._seams.upstream import Module, Tensor
+from vlfix._seams.upstream import Module, Tensor, Trainer
 
 
 def on_the_placeholders(types: Tensor, is_image: Tensor) -> Tensor:
-    """Marks of another count than the placeholders mean something else, and stay."""
+    """Moves token types onto the placeholders. Marks of another count mean something else, and stay."""
     return is_image.to(types.dtype) if types.count_nonzero() == is_image.sum() else types
 
 
 @contextlib.contextmanager
-def watching_token_types(model: Module, image_id: int | None, misplaced: list[str], mends: bool) -> Iterator[None]:
+def watching_token_types(model: Module, image_id: int | None, misplaced: list[str], fixes: bool) -> Iterator[None]:
     def look(_: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
         ids: Any = kwargs.get("input_ids", args[0] if args else None)
         for name in ("token_type_ids", "mm_token_type_ids"):
@@ -27,7 +27,7 @@ def watching_token_types(model: Module, image_id: int | None, misplaced: list[st
             right = on_the_placeholders(types, ids == image_id)
             if right is not types and not right.bool().equal(types[:, : ids.shape[1]].bool()):
                 misplaced.append(name)
-                kwargs = kwargs | {name: right} if mends else kwargs
+                kwargs = kwargs | {name: right} if fixes else kwargs
         return args, kwargs
 
     with contextlib.ExitStack() as stack:
@@ -38,10 +38,11 @@ def watching_token_types(model: Module, image_id: int | None, misplaced: list[st
 
 @contextlib.contextmanager
 def watching_patch_positions(model: Module, clashes: list[int]) -> Iterator[None]:
-    """In a picture that fits a tower's table, no two patches share a place. Padding takes the first."""
+    """Counts the patches that share a position."""
+    # In an image that fits a tower's table, no two patches share a place. Padding takes the first.
     fits: list[bool] = []
 
-    def see_pixels(layer: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def see_pixels(layer: Module, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
         pixels: Any = kwargs.get("pixel_values", args[0] if args else None)
         fits[:] = [max(pixels.shape[-2:]) // layer.patch_size <= layer.num_patches_per_side]
 
@@ -58,8 +59,8 @@ def watching_patch_positions(model: Module, clashes: list[int]) -> Iterator[None
         yield
 
 
-def unseen_columns(trainer: Any, rows: Sequence[Mapping[str, Any]]) -> list[str]:
-    """Those that hold pictures or videos, where no prompt has any and no reward function names them."""
+def unseen_columns(trainer: Trainer, rows: Sequence[Mapping[str, object]]) -> list[str]:
+    """Returns the columns that hold media, where no prompt has any and no reward function names them."""
     has_own_way = any(getattr(trainer, name, None) for name in ("rollout_func", "environments", "tools"))
     if has_own_way or not hasattr(trainer.processing_class, "image_processor"):
         return []

@@ -1,7 +1,7 @@
 """Steps into the trainer's first training step, runs the checks, and steps out again."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,9 +13,9 @@ from vlfix._engine.report import in_force
 from vlfix._engine.selection import status
 from vlfix._seams.models import submodules, uses_fsdp
 from vlfix._seams.trainers.parts import uses_liger
-from vlfix._seams.trainers.rows import images_of
-from vlfix._seams.upstream import Module, Tensor
-from vlfix._verify.checks import ROW, Checks, pad_id, run_one
+from vlfix._seams.trainers.rows import Row, images_of
+from vlfix._seams.upstream import Module, Tensor, Trainer
+from vlfix._verify.checks import ROW, Checks, pad_id, run_check
 from vlfix._verify.conclusion import conclude
 from vlfix._verify.evidence import unseen_columns
 from vlfix._verify.gradients import named, noting_severed_layers
@@ -45,8 +45,8 @@ def _unwrapped(model: Module) -> Module:
     return model
 
 
-def _of_all_ranks(own: dict[str, Check]) -> list[Check]:
-    return worst_of_ranks(gather_object([list(own.values())]))
+def _of_all_ranks(results: dict[str, Check]) -> list[Check]:
+    return worst_of_ranks(gather_object([list(results.values())]))
 
 
 class FirstStep:
@@ -54,7 +54,7 @@ class FirstStep:
 
     ATTRIBUTE = "_vlfix_first_step"
 
-    def __init__(self, trainer: Any, base: Any) -> None:
+    def __init__(self, trainer: Trainer, base: Any) -> None:
         self.trainer, self.base, self.on_failure = trainer, base, "raise"
         self.verification = Verification()
         self._record, self._resume = RolloutRecord(1.0), dict[str, Check]()
@@ -65,19 +65,19 @@ class FirstStep:
         self._armed.enter_context(overridden(trainer, **self._hooks, **{self.ATTRIBUTE: self}))
         self._is_done = False
 
-    def _own_hooks(self) -> dict[str, Any]:
+    def _own_hooks(self) -> dict[str, object]:
         return {"training_step": self._step, _ROLLOUT: self._watch_rollout, "compute_loss": self._check_then_compute}
 
     def _new_record(self) -> RolloutRecord:
         return RolloutRecord(getattr(self.trainer, "temperature", None) or 1.0)
 
-    def _load_then_check(self, folder: str, *args: Any, **kwargs: Any) -> Any:
+    def _load_then_check(self, folder: str, *args: object, **kwargs: object) -> object:
         result = self._stock["_load_from_checkpoint"](folder, *args, **kwargs)
         if not self._is_done and not (self.trainer.is_deepspeed_enabled or self.trainer.is_fsdp_enabled):
             self._resume = {"resume": check_loaded(_unwrapped(self.trainer.model), folder)}
         return result
 
-    def _step(self, *args: Any, **kwargs: Any) -> Any:
+    def _step(self, *args: object, **kwargs: object) -> Any:
         try:
             with contextlib.ExitStack() as self._after_backward:
                 return self._stock["training_step"](*args, **kwargs)
@@ -85,14 +85,14 @@ class FirstStep:
             self._after_backward = None
 
     @contextlib.contextmanager
-    def _recording(self, rows: list[dict[str, Any]]) -> Iterator[None]:
+    def _recording(self, rows: Sequence[Row]) -> Iterator[None]:
         self._record = record = self._new_record()
         record.has_images, record.unseen_columns = any(map(images_of, rows)), unseen_columns(self.trainer, rows)
         generator = next(module for module in submodules(self.trainer.model) if hasattr(type(module), "_sample"))
         with record.watching(generator), noting_other_prompts(self.trainer, record.other_prompts):
             yield
 
-    def _watch_rollout(self, inputs: Any) -> Any:
+    def _watch_rollout(self, inputs: Any) -> object:
         if self._is_done or not self.trainer.model.training:
             return self._stock[_ROLLOUT](inputs)
         with self._recording(inputs), noting_samples(self.trainer, self._record.samples):
@@ -101,7 +101,8 @@ class FirstStep:
         return batch | {ROW: torch.arange(len(batch["completion_ids"]), device=batch["completion_ids"].device)}
 
     def _disarm(self) -> None:
-        """A wrapper that the user has put over ours since then stays, and ours beneath it does nothing."""
+        """Removes the hooks."""
+        # A wrapper that the user has put over one since then stays, and ours beneath it does nothing.
         self._is_done = True
         later = {
             name: vars(self.trainer)[name] for name, hook in self._hooks.items() if vars(self.trainer)[name] != hook
@@ -109,7 +110,7 @@ class FirstStep:
         self._armed.close()
         vars(self.trainer).update(later)
 
-    def _check_then_compute(self, model: Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+    def _check_then_compute(self, model: Module, inputs: dict[str, object], *args: object, **kwargs: object) -> object:
         if self._is_done or not self.trainer.model.training:
             return self._stock["compute_loss"](model, inputs, *args, **kwargs)
         self._disarm()
@@ -141,10 +142,10 @@ class FirstStep:
         return loss
 
     def _how_telling(self, batch: dict[str, Any]) -> tuple[bool, int]:
-        """Most faults need a picture, and many need padding."""
+        """Ranks a micro-batch as evidence: most faults need an image, and many need padding."""
         return has_pixels(batch), int((batch["prompt_ids"] == pad_id(self.trainer)).sum(1).max())
 
-    def _run_checks(self, model: Module, batch: dict[str, Any], is_sharded: bool) -> tuple[Checks, dict[str, Check]]:
+    def _run_checks(self, model: Module, batch: dict[str, object], is_sharded: bool) -> tuple[Checks, dict[str, Check]]:
         policy = _unwrapped(self.trainer.model)
         shares = not {fault.id for fault in registry.faults() if fault.kind == "speed-up"}.isdisjoint(
             in_force(status())
@@ -152,7 +153,7 @@ class FirstStep:
         with same_randomness(self.trainer.accelerator.device), same_bookkeeping(policy):
             call, is_the_loss_call = self._scoring_call(model if is_sharded else policy, batch)
             checks = Checks(self.trainer, policy, call, batch, self._record, is_the_loss_call, is_sharded)
-            return checks, {name: run_one(checks, name) for name in (*EVERY_RUN, *["shared"] * shares)} | self._resume
+            return checks, {name: run_check(checks, name) for name in (*EVERY_RUN, *["shared"] * shares)} | self._resume
 
     def _conclude_after_backward(
         self, watched: RecordedPass, checks: Checks, results: dict[str, Check], loss: Tensor
@@ -165,7 +166,7 @@ class FirstStep:
             watched.find_cut_off(loss, lambda: checks.call.run()[0].float().where(mask, 0))
 
         @pending.push
-        def finish(error: Any, *_: Any) -> None:
+        def finish(error: object, *_: object) -> None:
             if error is not None:  # the other ranks may never come to the exchange
                 return
             try:
@@ -178,19 +179,19 @@ class FirstStep:
         pending.enter_context(watched.backward())
         if engine:  # it changes the weights before the training step returns
 
-            def step(*args: Any, **kwargs: Any) -> Any:
+            def step(*args: object, **kwargs: object) -> Any:
                 pending.close()
                 return engine.step(*args, **kwargs)
 
             pending.enter_context(overridden(engine, step=step))
 
     def _scoring_call(self, model: Module, batch: dict[str, Any]) -> tuple[Call, bool]:
-        """With whether the loss takes its log-probs that way."""
+        """Returns a scoring call for this batch, and whether the loss takes its log-probs that way."""
         trainer, call = self.trainer, None
         if not uses_liger(trainer):
             call = call_of_the_loss(trainer, self.base, lambda: self._stock["compute_loss"](model, dict(batch)), model)
         return call or call_from_batch(trainer, self.base, batch, model), bool(call)
 
-    def _conclude(self, own: dict[str, Check]) -> None:
-        self.verification.checks, self._record = _of_all_ranks(own), RolloutRecord(1.0)
+    def _conclude(self, results: dict[str, Check]) -> None:
+        self.verification.checks, self._record = _of_all_ranks(results), RolloutRecord(1.0)
         conclude(self.verification, self.trainer, self.on_failure)

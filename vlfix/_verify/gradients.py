@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from vlfix._seams.checkpointing import FLAG, FUNCTION, is_flagged, layers_behind
 from vlfix._seams.models import submodules
-from vlfix._seams.upstream import Module, Tensor
+from vlfix._seams.upstream import Device, Module, Tensor
 from vlfix._verify.state import overridden
 
 _SAMPLED_VALUES = 4096
@@ -29,7 +29,7 @@ def is_checkpointed(model: Module) -> bool:
 
 
 @contextlib.contextmanager
-def without_checkpointing(model: Module, device: Any) -> Iterator[None]:
+def without_checkpointing(model: Module, device: Device) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for module, name in list(_checkpointers(model)):
             stack.enter_context(overridden(module, **{name: lambda layer, /, *args, **kwargs: layer(*args, **kwargs)}))
@@ -41,7 +41,8 @@ def without_checkpointing(model: Module, device: Any) -> Iterator[None]:
 
 
 def activations_on_the_host(model: Module) -> Any:
-    """A tensor in a weight's shape stays where it is: it is that weight, or its transpose or its cast."""
+    """Keeps the tensors that autograd saves on the CPU."""
+    # A tensor in a weight's shape stays where it is: it is that weight, or its transpose or its cast.
     shapes = {tuple(sorted(weight.shape)) for weight in model.parameters()}
 
     def pack(tensor: Tensor) -> tuple[Any, Tensor]:
@@ -52,7 +53,7 @@ def activations_on_the_host(model: Module) -> Any:
 
 
 def sampled_gradients(model: Module, score: Callable[[], Tensor]) -> dict[str, Tensor]:
-    """Evenly spaced values of each gradient. A whole gradient is freed as soon as it is known."""
+    """Returns evenly spaced values of each gradient. A whole gradient is freed as soon as it is known."""
     samples: dict[str, Tensor] = {}
     weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     earlier = {name: weight.grad for name, weight in weights.items()}
@@ -77,12 +78,13 @@ def sampled_gradients(model: Module, score: Callable[[], Tensor]) -> dict[str, T
 
 
 def distance(found: dict[str, Tensor], right: dict[str, Tensor]) -> float:
-    error = sum(float((found.get(name, 0) - right.get(name, 0)).square().sum()) for name in found.keys() | right.keys())
+    zero = torch.zeros((), device="cpu")
+    error = sum(float((found.get(name, zero) - right.get(name, zero)).square().sum()) for name in {*found, *right})
     return float((error / max(sum(float(values.square().sum()) for values in right.values()), 1e-30)) ** 0.5)
 
 
 def by_owner(model: Module, without: set[str]) -> dict[Module, list[str]]:
-    """The names of the other trainable weights, by the module that holds them."""
+    """Returns the names of the other trainable weights, by the module that holds them."""
     owners: dict[Module, list[str]] = {}
     for name, weight in model.named_parameters():
         if weight.requires_grad and name not in without:
@@ -93,7 +95,7 @@ def by_owner(model: Module, without: set[str]) -> dict[Module, list[str]]:
 def affecting_the_logps(
     model: Module, owners: dict[Module, list[str]], score: Callable[[], Tensor]
 ) -> dict[Module, list[str]]:
-    """Those that run, if the log-probs depend on any of them.
+    """Returns the owners that run, if the log-probs depend on any of them.
 
     A tower's unused last layer is no fault. Nor is a part that only picks indices, or feeds one that does: neither
     has a gradient to lose.
@@ -102,18 +104,18 @@ def affecting_the_logps(
     pickers: set[Module] = set()
     picks: dict[Module, list[Tensor]] = {}
 
-    def note_a_picker(module: Module, _: Any, output: Any) -> None:
+    def note_a_picker(module: Module, _: object, output: object) -> None:
         tensors = list(filter(torch.is_tensor, tree_leaves(output)))
         if tensors and not any(value.is_floating_point() or value.is_complex() for value in tensors):
             pickers.update(submodules(module))
             if torch.is_tensor(output):
                 picks.setdefault(module, []).append(output.clone())
 
-    def pick_as_before(module: Module, _: Any, output: Any) -> Any:
+    def pick_as_before(module: Module, _: object, output: Any) -> object:
         earlier = picks[module].pop(0) if picks[module] and torch.is_tensor(output) else None
         return earlier if earlier is not None and earlier.shape == output.shape else None
 
-    def disturb(module: Module, _: Any, output: Any) -> Any:
+    def disturb(module: Module, _: object, output: object) -> object:
         if (
             module in pickers
             or not torch.is_tensor(output)
@@ -138,7 +140,7 @@ def affecting_the_logps(
 
 
 def cut_off(model: Module, with_gradient: set[str], score: Callable[[], Tensor]) -> list[str]:
-    """Trainable weights with no gradient, if the log-probs depend on them."""
+    """Returns the trainable weights with no gradient, if the log-probs depend on them."""
     owners = by_owner(model, without=with_gradient)
     return [name for names in affecting_the_logps(model, owners, score).values() for name in names] if owners else []
 

@@ -22,9 +22,9 @@ _COUNTS = ("num_images", "num_tiles", "batch_size")
 _Scorer = Callable[[Module, Tensor, Tensor, int, dict[str, Any]], Tensor]
 
 
-def _as_a_call(scorer: _Scorer, model: Module, batch: dict[str, Any], media: dict[str, Any]) -> Call:
-    def score(model: Module, input_ids: Tensor, attention_mask: Tensor, logits_to_keep: int, **own: Any) -> Any:
-        given = {name: value for name, value in own.items() if value is not None and name not in _COUNTS}
+def _as_a_call(scorer: _Scorer, model: Module, batch: dict[str, object], media: dict[str, object]) -> Call:
+    def score(model: Module, input_ids: Tensor, attention_mask: Tensor, logits_to_keep: int, **kwargs: object) -> Any:
+        given = {name: value for name, value in kwargs.items() if value is not None and name not in _COUNTS}
         return (scorer(model, input_ids, attention_mask, logits_to_keep, given),)
 
     return Call(score, Parameters(score), (model, *joined(batch)), media)
@@ -37,15 +37,17 @@ class DistillationStep(FirstStep):
         return RolloutRecord(1.0, head=bare_model(self.trainer).get_output_embeddings())
 
     def _scoring_call(self, model: Module, batch: dict[str, Any]) -> tuple[Call, bool]:
-        trainer, head = self.trainer, self._record.head
+        trainer, head = self.trainer, bare_model(self.trainer).get_output_embeddings()
 
         def logps(student: Module, ids: Tensor, mask: Tensor, kept: int, media: dict[str, Any]) -> Tensor:
             hidden = trainer._get_last_hidden_state(student, ids, mask, kept, **media)
             with trainer.accelerator.autocast():
                 rows = zip(hidden.to(head.weight.dtype), ids[:, -kept:, None], strict=True)
-                return torch.stack([head(own).float().log_softmax(-1).gather(1, tokens)[:, 0] for own, tokens in rows])
+                return torch.stack(
+                    [head(states).float().log_softmax(-1).gather(1, tokens)[:, 0] for states, tokens in rows]
+                )
 
-        def score(model: Module, *inputs: Any) -> Tensor:
+        def score(model: Module, *inputs: object) -> Tensor:
             student = trainer.accelerator.unwrap_model(model)
             return trainer._forward_redirection(model, student, logps, student, *inputs)
 
@@ -56,13 +58,13 @@ class DistillationStep(FirstStep):
 class OnlineDpoStep(FirstStep):
     """It samples, scores and takes gradients in one method. The checks run when that first asks for log-probs."""
 
-    def _own_hooks(self) -> dict[str, Any]:
+    def _own_hooks(self) -> dict[str, object]:
         return {"training_step": self._watch_the_step, "_forward": self._check_then_score}
 
     def _new_record(self) -> RolloutRecord:
         return RolloutRecord(1.0)  # its loss has no temperature
 
-    def _watch_the_step(self, model: Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+    def _watch_the_step(self, model: Module, inputs: dict[str, Any], *args: object, **kwargs: object) -> object:
         with contextlib.ExitStack() as self._sampling:
             if not self._is_done:
                 rows = rows_of(inputs)
@@ -71,7 +73,7 @@ class OnlineDpoStep(FirstStep):
                 self._record.samples = 2 * samples_of(self.trainer, inputs["prompt"], shown)
             return self._stock["training_step"](model, inputs, *args, **kwargs)
 
-    def _check_then_score(self, model: Module, *tensors: Any, **kwargs: Any) -> Any:
+    def _check_then_score(self, model: Module, *tensors: Any, **kwargs: object) -> object:
         if not self._is_done and self.trainer.model.training:
             self._sampling.close()
             self._disarm()

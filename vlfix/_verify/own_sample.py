@@ -14,22 +14,22 @@ from vlfix._seams.trainers.parts import bare_model
 from vlfix._seams.trainers.redeeming import inputs_taken
 from vlfix._seams.trainers.rows import images_of
 from vlfix._seams.trainers.samples import Sample, sample_of
-from vlfix._seams.upstream import Module, Tensor
+from vlfix._seams.upstream import Module, Processor, Tensor, Trainer
 from vlfix._verify.state import overridden
 
 _MOST_TOKENS = 64
 _INPUT_STEPS = ("_generate", "_tokenize_prompts", "_generate_single_turn")
 
 
-def samples_of(trainer: Any, prompts: list[Any], images: list[Any] | None) -> list[Sample]:
+def samples_of(trainer: Trainer, prompts: list[object], images: list[Any] | None) -> list[Sample]:
     options = dict(getattr(trainer, "chat_template_kwargs", None) or {})
     columns = images or [()] * len(prompts)
-    return [sample_of(prompt, own or (), **options) for prompt, own in zip(prompts, columns, strict=False)]
+    return [sample_of(prompt, cell or (), **options) for prompt, cell in zip(prompts, columns, strict=False)]
 
 
 @contextlib.contextmanager
-def noting_samples(trainer: Any, samples: list[Sample]) -> Iterator[None]:
-    """The rows as the stock code gets them, after whatever a subclass has done to them. None if it may do more."""
+def noting_samples(trainer: Trainer, samples: list[Sample]) -> Iterator[None]:
+    """Records the rows as the stock code gets them, after a subclass's edits. It records none if that may do more."""
     owners = [next((cls for cls in type(trainer).__mro__ if name in vars(cls)), None) for name in _INPUT_STEPS]
     has_own_steps = any(owner and not owner.__module__.startswith("trl.") for owner in owners)
     if has_own_steps or any(getattr(trainer, name, None) for name in ("tools", "rollout_func")):
@@ -38,7 +38,7 @@ def noting_samples(trainer: Any, samples: list[Sample]) -> Iterator[None]:
     name = "_generate" if hasattr(trainer, "_generate") else "_calculate_rewards"
     stock = getattr(trainer, name)
 
-    def noted(first: list[Any], *args: Any, **kwargs: Any) -> Any:
+    def noted(first: list[Any], *args: Any, **kwargs: Any) -> object:
         if name == "_generate":
             samples[:] = samples_of(trainer, first, args[0] if args else kwargs.get("images"))
         else:
@@ -50,8 +50,8 @@ def noting_samples(trainer: Any, samples: list[Sample]) -> Iterator[None]:
         yield
 
 
-def _encodings(processor: Any, sample: Sample) -> Iterator[dict[str, Any]]:
-    """Trainers differ on whether the tokenizer adds a BOS."""
+def _encodings(processor: Processor, sample: Sample) -> Iterator[dict[str, Any]]:
+    """Yields the sample's encodings with and without a BOS, since trainers differ on that."""
     text, images = sample.prompt, list(sample.images)
     if not isinstance(sample.prompt, str):
         apply = functools.partial(processor.apply_chat_template, [sample.prompt], **sample.options)
@@ -76,8 +76,8 @@ class OwnSample:
     attended_pads: int
     """How many the trainer's prompt has beyond the processor's."""
 
-    def logps(self, trainer: Any, model: Module, temperature: float, head: Module = None) -> Tensor:
-        """With `head`, from that layer's output, before any scale or cap."""
+    def logps(self, trainer: Trainer, model: Module, temperature: float, head: Module | None = None) -> Tensor:
+        """Returns the tokens' log-probs. With `head`, they come from that layer's output, before any scale or cap."""
         count, seen = len(self.tokens), []
         is_sparing = takes(type(beneath_peft(bare_model(trainer))), "forward", "logits_to_keep")
         with contextlib.ExitStack() as stack, trainer.accelerator.autocast():
@@ -88,8 +88,9 @@ class OwnSample:
         return scores.log_softmax(-1).gather(1, self.tokens[:, None].to(scores.device)).T
 
 
-def _continued(trainer: Any, encoded: dict[str, Any], tokens: Tensor) -> tuple[dict[str, Any], Tensor]:
-    """Where it is not plain how an input goes on over the completion, the first token alone is scored."""
+def _continued(trainer: Trainer, encoded: dict[str, Any], tokens: Tensor) -> tuple[dict[str, Any], Tensor]:
+    """Extends a prompt's inputs over its completion."""
+    # Where it is not plain how an input goes on over the completion, the first token alone is scored.
     ids = encoded["input_ids"]
     along = [name for name, value in encoded.items() if getattr(value, "shape", ())[:2] == ids.shape]
     types = [name for name in along if name.endswith("token_type_ids")]
@@ -100,23 +101,24 @@ def _continued(trainer: Any, encoded: dict[str, Any], tokens: Tensor) -> tuple[d
     tail = tokens[None, :-1]
     tails = {"input_ids": tail, "attention_mask": tail * 0 + 1} | dict.fromkeys(types, tail * 0)
     longer = {
-        name: torch.cat([encoded[name], own.to(encoded[name])], 1) for name, own in tails.items() if name in along
+        name: torch.cat([encoded[name], more.to(encoded[name])], 1) for name, more in tails.items() if name in along
     }
     return encoded | longer, tokens
 
 
-def _placed(trainer: Any, inputs: dict[str, Any]) -> dict[str, Any]:
+def _placed(trainer: Trainer, inputs: dict[str, object]) -> dict[str, Any]:
     model = bare_model(trainer)
     taken = inputs_taken(model) - {"labels"}
-    own = {name: value for name, value in inputs.items() if name in taken or "pixel" in name}
-    for name, value in own.items():
+    kept = {name: value for name, value in inputs.items() if name in taken or "pixel" in name}
+    for name, value in kept.items():
         if torch.is_tensor(value) and value.is_floating_point() and value.ndim > 1:
-            own[name] = value.to(model.dtype if min(value.element_size(), model.dtype.itemsize) < 4 else value.dtype)
-    return dict(trainer._prepare_input(own))
+            kept[name] = value.to(model.dtype if min(value.element_size(), model.dtype.itemsize) < 4 else value.dtype)
+    return dict(trainer._prepare_input(kept))
 
 
-def encode(trainer: Any, sample: Sample, prompt: Tensor, tokens: Tensor) -> OwnSample | None:
-    """None unless the processor makes the trainer's prompt of this sample, pads aside, and the same pixels twice."""
+def encode(trainer: Trainer, sample: Sample, prompt: Tensor, tokens: Tensor) -> OwnSample | None:
+    """Encodes a sample."""
+    # Returns None unless that gives the trainer's prompt, but for pads, and the same pixels twice.
     processor, config = trainer.processing_class, bare_model(trainer).config
     markers = {token_id(config, kind) for kind in ("image", "video")}
     if not hasattr(processor, "image_processor") or not len(tokens) or not markers.isdisjoint(tokens.tolist()):

@@ -12,7 +12,7 @@ GRADIENT_TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.02, torch.bfloat16: 
 
 
 def _allows_tf32() -> bool:
-    """Newer torch raises on the old flags once the new ones have been set."""
+    """Says whether TF32 is on. Newer torch raises on the old flags once the new ones have been set."""
     matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
     if hasattr(cudnn, "conv"):
         return "tf32" in (matmul.fp32_precision, cudnn.conv.fp32_precision)
@@ -20,7 +20,7 @@ def _allows_tf32() -> bool:
 
 
 def precision_of(model: Module, mixed_precision: str) -> Any:
-    """The coarsest type that the model computes in."""
+    """Returns the coarsest type that the model computes in."""
     dtypes = {weight.dtype for weight in model.parameters()}
     if mixed_precision in ("bf16", "fp8") or dtypes - {torch.float64, torch.float32, torch.float16}:
         return torch.bfloat16
@@ -29,6 +29,6 @@ def precision_of(model: Module, mixed_precision: str) -> Any:
 
 
 def is_rounded(values: Tensor) -> bool:
-    """Also after a cast back to fp32. Powers of two prove nothing, since half precision holds them exactly."""
+    """Says whether the values were ever in half precision. Powers of two prove nothing, since it holds them exactly."""
     telling = values[(values != 0) & (values.float().frexp().mantissa != 0.5)].float()
     return len(telling) > 0 and any(telling.to(half).float().equal(telling) for half in (torch.bfloat16, torch.float16))

@@ -15,13 +15,13 @@ _SAMPLED_WEIGHTS = 48
 
 
 def _place(name: str) -> tuple[str, ...]:
-    """What renaming leaves: a weight's layer numbers, and the end of its name."""
+    """Returns what renaming leaves: a weight's layer numbers, and the end of its name."""
     parts = [part for part in name.split(".") if part != "default"]
     return (*filter(str.isdigit, parts), *parts[-2:])
 
 
 def _fingerprint(values: Tensor) -> int:
-    """It is exact, and blind to order, since loading may permute a weight."""
+    """Returns an exact checksum that is blind to order, since loading may permute a weight."""
     return sum(int(part.sum()) for part in values.detach().flatten().view(torch.uint8).split(2**22))
 
 
@@ -34,12 +34,15 @@ def check_loaded(model: Module, folder: str) -> Check:
                 saved[_place(name), tuple(file.get_slice(name).get_shape())].append((file, name))
         trained = [(name, weight) for name, weight in model.named_parameters() if weight.requires_grad]
         found = [
-            (name, weight, own) for name, weight in trained if (own := saved.get((_place(name), tuple(weight.shape))))
+            (name, weight, entries)
+            for name, weight in trained
+            if (entries := saved.get((_place(name), tuple(weight.shape))))
         ]
         lost = [
             name
-            for name, weight, own in found[:: len(found) // _SAMPLED_WEIGHTS + 1]
-            if _fingerprint(weight) not in (_fingerprint(file.get_tensor(key).to(weight.dtype)) for file, key in own)
+            for name, weight, entries in found[:: len(found) // _SAMPLED_WEIGHTS + 1]
+            if _fingerprint(weight)
+            not in (_fingerprint(file.get_tensor(key).to(weight.dtype)) for file, key in entries)
         ]
     if not found:
         return Check("resume", NOT_CHECKED, detail="the checkpoint holds no safetensors of the trained weights")

@@ -15,7 +15,7 @@ def _span(counts: Sequence[int], row: int) -> slice:
 
 
 def _pixel_counts(call: Call, images: list[int]) -> list[int]:
-    """How many leading entries of `pixel_values` each row has."""
+    """Returns how many leading entries of `pixel_values` each row has."""
     if call.get("num_tiles") is not None:
         return list(call.get("num_tiles"))
     if (grids := call.get("image_grid_thw")) is not None:
@@ -25,7 +25,7 @@ def _pixel_counts(call: Call, images: list[int]) -> list[int]:
 
 
 def one_row(call: Call, row: int) -> Call | None:
-    """None when the row's pixels cannot be told from the other rows'."""
+    """Returns the call for one row, or None when its pixels cannot be told from the other rows'."""
     single, rows, pixels = call.copy(), len(call.get("input_ids")), call.get("pixel_values")
     images = list(call.get("num_images") or [1] * rows)
     if pixels is not None and not torch.is_tensor(pixels):
@@ -39,9 +39,11 @@ def one_row(call: Call, row: int) -> Call | None:
         elif (isinstance(value, list) or getattr(value, "ndim", 0) > 0) and len(value) == rows:
             single.set(name, value[row : row + 1] if images[row] or name != "num_tiles" else None)
     # Older trainers slice pixels by the batch size, so it must take in all of this row's.
-    own = single.get("pixel_values")
-    is_sliced_by_row = own is not None and single.get("image_grid_thw") is None and single.get("num_tiles") is None
-    single.set("batch_size", len(own) if is_sliced_by_row else 1)
-    if is_sliced_by_row and len(own) == 1 and single.accepts("num_images"):
+    row_pixels = single.get("pixel_values")
+    is_sliced_by_row = (
+        row_pixels is not None and single.get("image_grid_thw") is None and single.get("num_tiles") is None
+    )
+    single.set("batch_size", len(row_pixels) if is_sliced_by_row else 1)
+    if is_sliced_by_row and len(row_pixels) == 1 and single.accepts("num_images"):
         single.set("num_images", [1])
     return single

@@ -33,7 +33,7 @@ def _graph_of(loss: Tensor) -> set[Any]:
 
 
 def _gap(replay: Tensor, originals: list[Tensor]) -> float:
-    """From the nearest of the module's forward calls, since it may have had several."""
+    """Returns a replay's distance from the nearest of the module's forward calls, since it may have had several."""
     alike = [values for values in originals if values.shape == replay.shape]
     return min(
         (as_distance((replay - values).norm() / values.norm().clamp(min=1e-30)) for values in alike), default=1.0
@@ -51,7 +51,7 @@ class RecordedPass:
 
     @contextlib.contextmanager
     def _noting(self, samples: dict[Module, list[Tensor]], nodes: dict[Module, list[Any]] | None) -> Iterator[None]:
-        def note(module: Module, _: Any, output: Any) -> None:
+        def note(module: Module, _: object, output: object) -> None:
             tensors = [value for value in tree_leaves(output) if torch.is_tensor(value) and value.is_floating_point()]
             if not tensors:
                 return
@@ -75,7 +75,8 @@ class RecordedPass:
         return self._noting(self._replays, None)
 
     def find_cut_off(self, loss: Tensor, score: Callable[[], Tensor]) -> None:
-        """Call this before the backward pass. After it, a forward would leave FSDP2's root weights gathered."""
+        """Finds the weights that the loss's graph does not reach."""
+        # Call this before the backward pass. After it, a forward would leave FSDP2's root weights gathered.
         graph = _graph_of(loss)
         reached = {module for module, nodes in self._nodes.items() if not graph.isdisjoint(nodes)}
         for node in graph:  # a reentrant checkpoint is one node, whatever it holds

@@ -3,17 +3,16 @@
 import contextlib
 import random
 from collections.abc import Iterator
-from typing import Any
 
 import numpy
 import torch
 
 from vlfix._seams.models import dropout_rates, submodules
-from vlfix._seams.upstream import Module
+from vlfix._seams.upstream import Device, Module
 
 
 @contextlib.contextmanager
-def overridden(owner: Any, **values: Any) -> Iterator[None]:
+def overridden(owner: object, **values: object) -> Iterator[None]:
     """Sets instance attributes for a while."""
     before = {name: value for name, value in vars(owner).items() if name in values}
     vars(owner).update(values)
@@ -26,7 +25,7 @@ def overridden(owner: Any, **values: Any) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def same_randomness(device: Any) -> Iterator[None]:
+def same_randomness(device: Device) -> Iterator[None]:
     python_state, numpy_state = random.getstate(), numpy.random.get_state()
     devices = {"devices": []} if device.type in ("cpu", "mps") else {"devices": [device], "device_type": device.type}
     try:
@@ -37,13 +36,13 @@ def same_randomness(device: Any) -> Iterator[None]:
         numpy.random.set_state(numpy_state)
 
 
-def _is_bookkeeping(value: Any) -> bool:
+def _is_bookkeeping(value: object) -> bool:
     return value is None or type(value) is int or (torch.is_tensor(value) and not value.is_floating_point())
 
 
 @contextlib.contextmanager
 def same_bookkeeping(model: Module) -> Iterator[None]:
-    """A forward may leave things behind, such as `rope_deltas` or dynamically scaled frequencies."""
+    """Restores what a forward may leave behind, such as `rope_deltas` or dynamically scaled frequencies."""
     saved = [
         (module, {k: v for k, v in vars(module).items() if k[0] != "_" and _is_bookkeeping(v)}, dict(module._buffers))
         for module in submodules(model)
@@ -59,7 +58,7 @@ def same_bookkeeping(model: Module) -> Iterator[None]:
 
 @contextlib.contextmanager
 def steady(model: Module, with_dropout: bool = False) -> Iterator[None]:
-    """Training mode, so that checkpointing stays on, but with no dropout and no running statistics."""
+    """Turns dropout and running statistics off, and keeps training mode, so that checkpointing stays on."""
     with contextlib.ExitStack() as stack:
         for module in submodules(model):
             if isinstance(module, torch.nn.modules.batchnorm._BatchNorm):

@@ -85,7 +85,7 @@ class VerificationError(Exception):
 
 
 def explain(checks: Sequence[Check], report: Report, suspects: Sequence[str]) -> str:
-    """`suspects` are the unpatched faults that can harm this model."""
+    """Words the failed checks for the user. `suspects` are the unpatched faults that can harm this model."""
     lines = []
     for check in checks:
         complaint, causes = CHECKS[check.name]

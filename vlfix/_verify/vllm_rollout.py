@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 
+from vlfix._seams.upstream import Trainer
 from vlfix._verify.state import overridden
 
 
 @contextlib.contextmanager
-def noting_other_prompts(trainer: Any, lengths: list[tuple[int, int]]) -> Iterator[None]:
+def noting_other_prompts(trainer: Trainer, lengths: list[tuple[int, int]]) -> Iterator[None]:
     """Adds the trainer's length and vLLM's, for each prompt that vLLM changed."""
     backend = getattr(trainer, "vllm_generation", None)
     if backend is None or getattr(trainer, "rollout_func", None):
@@ -28,8 +29,9 @@ def noting_other_prompts(trainer: Any, lengths: list[tuple[int, int]]) -> Iterat
         yield
 
 
-def may_lower_a_token(trainer: Any) -> bool:
-    """Filters such as top-p only take tokens away, and so raise the log-probs of the rest."""
+def may_lower_a_token(trainer: Trainer) -> bool:
+    """Says whether vLLM's settings may lower a token's log-prob."""
+    # Filters such as top-p only take tokens away, and so raise the log-probs of the rest.
     options = getattr(trainer.args, "generation_kwargs", None) or {}
     penalty = options.get("repetition_penalty", trainer.args.repetition_penalty)
     is_biased = any(bias > -100 for bias in (options.get("logit_bias") or {}).values())
@@ -37,7 +39,7 @@ def may_lower_a_token(trainer: Any) -> bool:
     return bool(is_biased or is_penalised or options.get("temperature", trainer.temperature) != trainer.temperature)
 
 
-def engine_dtype(trainer: Any) -> Any:
-    """A server does not say."""
+def engine_dtype(trainer: Trainer) -> Any:
+    """Returns the dtype of a colocated engine, or else bf16, since a server does not say."""
     engine = getattr(getattr(trainer, "vllm_generation", trainer), "llm", None)
     return engine.llm_engine.model_config.dtype if engine else torch.bfloat16

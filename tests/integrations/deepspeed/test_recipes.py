@@ -32,7 +32,7 @@ def arguments(recipe, in_bf16):
 def test_the_step_is_that_of_one_sample_at_a_time(patched, recipe, is_lora, in_bf16):
     options = {"is_lora": is_lora, "has_reference": True, "in_bf16": in_bf16}
     error = mixed_ranks.step_error(
-        "pictures", lambda _: None, mixed_ranks.whole_weights, lambda: arguments(recipe, in_bf16), **options
+        "images", lambda _: None, mixed_ranks.whole_weights, lambda: arguments(recipe, in_bf16), **options
     )
     assert error < (mixed_ranks.MOST_TIMES_THE_ROUNDING if in_bf16 else 1e-3)
 
@@ -42,7 +42,7 @@ def test_zero_3_with_adapters_when_told_not_to_be_reentrant(patched):
     def settings():
         return arguments("ZeRO-3", False) | {"gradient_checkpointing_kwargs": {"use_reentrant": False}}
 
-    assert mixed_ranks.step_error("pictures", lambda _: None, mixed_ranks.whole_weights, settings, is_lora=True) < 1e-3
+    assert mixed_ranks.step_error("images", lambda _: None, mixed_ranks.whole_weights, settings, is_lora=True) < 1e-3
 
 
 @needs(trl=">=0.24")
@@ -52,4 +52,4 @@ def test_zero_3_with_speed_ups():
     def settings():
         return arguments("ZeRO-3", False)
 
-    assert mixed_ranks.step_error("pictures", id, mixed_ranks.whole_weights, settings, has_reference=True) < 1e-5
+    assert mixed_ranks.step_error("images", id, mixed_ranks.whole_weights, settings, has_reference=True) < 1e-5

@@ -11,7 +11,7 @@ from stacks import has
 import vlfix
 from vlfix._lab.models import build
 from vlfix._lab.ranks import on_two_ranks
-from vlfix._lab.samples import Picture, sample
+from vlfix._lab.samples import ImageGrid, sample
 from vlfix.patches.positions.rotary_precision_probe import frequencies
 
 FAMILY = "qwen2_5_vl"
@@ -19,7 +19,7 @@ OPTIONS = {"torch_dtype": torch.bfloat16, "attn_implementation": "flash_attentio
 
 
 def batch():
-    inputs = sample(FAMILY, [400, Picture(), 4]).inputs
+    inputs = sample(FAMILY, [400, ImageGrid(), 4]).inputs
     return inputs | {"labels": inputs["input_ids"], "use_cache": False}
 
 

@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from vlfix._lab.case import gap
 from vlfix._lab.models import build, logits
-from vlfix._lab.samples import Picture, packed, padded, samples, two_prompts
+from vlfix._lab.samples import ImageGrid, packed, padded, samples, two_prompts
 
 FLASH = "flash_attention_2"
 
@@ -29,7 +29,7 @@ def test_stock_lets_samples_read_each_other():
 
 @pytest.mark.parametrize("position_rows", [3, 4])
 def test_the_kernel_gets_lengths_and_no_square_is_built(patched, position_rows):
-    rows, shapes = samples("qwen2_vl", [40, Picture(), 9], [31], [17]), []
+    rows, shapes = samples("qwen2_vl", [40, ImageGrid(), 9], [31], [17]), []
     model, pack = build("qwen2_vl", FLASH), packed(rows, position_rows)
 
     class Shapes(TorchDispatchMode):

@@ -15,7 +15,7 @@ from stacks import needs
 
 import vlfix
 from vlfix._lab.ranks import in_a_process
-from vlfix._lab.steps.plan import Plan, picture
+from vlfix._lab.steps.plan import Plan, noise_image
 from vlfix._lab.steps.recorded import trainer_for
 from vlfix._lab.vllm_runs import ONLY_BYTES, _engine, checkpoint, sampling_gaps, vllm_trainer, worst_gap
 from vlfix.patches.images.image_loading_probe import on_a_transparent_page
@@ -87,7 +87,7 @@ def test_a_video_is_refused():
 
 def on_transparent_files(folder):
     trainer = vllm_trainer(Plan("qwen2_5_vl", ["s", "s"]))
-    on_a_transparent_page(picture(1, (64, 64)).convert("L")).save(path := f"{folder}/a.png")
+    on_a_transparent_page(noise_image(1, (64, 64)).convert("L")).save(path := f"{folder}/a.png")
     trainer.train_dataset = [{"prompt": [{"role": "user", "content": "Hi"}], "image": path} for _ in range(2)]
     return worst_gap(trainer)
 
@@ -134,8 +134,8 @@ def test_online_dpo_is_refused_only_with_images():
 
 
 def later_turn(family):
-    """After a first answer, a second picture arrives. The ids are put together as a tool loop does it."""
-    trainer, pictures = vllm_trainer(Plan(family, ["s", "s"])), [picture(1, (64, 64)), picture(2, (192, 64))]
+    """After a first answer, a second image arrives. The ids are put together as a tool loop does it."""
+    trainer, images = vllm_trainer(Plan(family, ["s", "s"])), [noise_image(1, (64, 64)), noise_image(2, (192, 64))]
 
     def turn(image):
         content = [{"type": "image", "image": image}, {"type": "text", "text": "And?"}]
@@ -143,10 +143,10 @@ def later_turn(family):
         output = trainer.processing_class.apply_chat_template([[{"role": "user", "content": content}]], **options)
         return output["input_ids"][0].tolist()
 
-    ids, stock, seen = [*turn(pictures[0]), 170, 171, 33, *turn(pictures[1])], trainer.vllm_generation.generate, []
+    ids, stock, seen = [*turn(images[0]), 170, 171, 33, *turn(images[1])], trainer.vllm_generation.generate, []
 
     def generate(**options):
-        seen.extend(stock(prompts=[ids], images=[pictures], num_generations=1)[0])
+        seen.extend(stock(prompts=[ids], images=[images], num_generations=1)[0])
         return stock(**options)
 
     trainer.vllm_generation.generate = generate
@@ -172,7 +172,7 @@ def test_the_users_sampling_options_keep_their_effect(patched):
     assert in_a_process(functools.partial(completions, ["s", "w"], generation_kwargs=options)) == [[7, 7, 7]] * 4
 
 
-def test_a_run_with_no_picture_samples_as_on_stock():
+def test_a_run_with_no_image_samples_as_on_stock():
     def program():
         sys.stdout = sys.__stdout__
         return completions(["-", "-"], generation_kwargs={"seed": 0})

@@ -10,12 +10,12 @@ import vlfix
 from vlfix._lab.case import relative_gap
 from vlfix._lab.models import backward, build, logits, noise
 from vlfix._lab.ranks import on_two_ranks
-from vlfix._lab.samples import Picture, padded, sample, samples
+from vlfix._lab.samples import ImageGrid, padded, sample, samples
 from vlfix.patches.checkpointing.checkpoint_replay_probe import wrap_decoder_layers
 
 
 def batch_of(rank):
-    return padded(samples("mllama", [2 + rank, Picture(), 6], [1, Picture(), 3 + rank]))
+    return padded(samples("mllama", [2 + rank, ImageGrid(), 6], [1, ImageGrid(), 3 + rank]))
 
 
 def is_layer(module):
@@ -63,7 +63,7 @@ def test_a_prefix_passed_as_a_cache_is_used_and_learns(patched, reentrant):
         prefix = noise(2, 2, 1, 1, 3, 24, seed="prefix").requires_grad_()
         for layer, (keys, values) in enumerate(prefix * 1):
             cache.update(keys, values, layer)
-        batch = sample("llava", [2, Picture(), 4]).inputs
+        batch = sample("llava", [2, ImageGrid(), 4]).inputs
         batch["attention_mask"] = torch.ones(1, 3 + batch["input_ids"].shape[1]).long()
         weights = backward(model, logits(model, batch, past_key_values=cache, use_cache=True))
         assert cache.get_seq_length() == batch["attention_mask"].shape[1]

@@ -23,11 +23,11 @@ from vlfix._lab.ranks import on_two_ranks
 from vlfix._lab.shrinking import tiny
 from vlfix._lab.steps.plan import Plan
 from vlfix._lab.steps.recorded import trainer_for
-from vlfix._lab.training import RecordingTrainer, dataset, picture, reward_of
+from vlfix._lab.training import RecordingTrainer, dataset, noise_image, reward_of
 from vlfix._seams.trainers.rows import images_of, in_parts
 from vlfix._seams.trainers.samples import sample_of
 
-ONE, OTHER, CLIP = picture(0), picture(4), numpy.zeros((4, 16, 16, 3), "uint8")
+ONE, OTHER, CLIP = noise_image(0), noise_image(4), numpy.zeros((4, 16, 16, 3), "uint8")
 ONE.save(_file := io.BytesIO(), "PNG")
 PNG = _file.getvalue()
 STOP, WARN, SPARE = [True], [False], []

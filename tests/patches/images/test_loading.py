@@ -22,7 +22,7 @@ from tool_calls import tool_step_error
 import vlfix
 from vlfix._lab.case import TOLERANCE
 from vlfix._lab.ranks import on_two_ranks
-from vlfix._lab.steps.plan import picture
+from vlfix._lab.steps.plan import noise_image
 from vlfix._lab.training import RecordingTrainer, dataset, reward_of
 from vlfix.patches.images._loader import Loader
 from vlfix.patches.images.image_loading_probe import on_a_transparent_page
@@ -132,7 +132,7 @@ def test_the_rewards_get_the_cells_as_written(patched, tmp_path):
 
 @needs(trl=">=1.20")
 def test_a_tools_image(patched):
-    grey = picture(7, (64, 128)).convert("L")
+    grey = noise_image(7, (64, 128)).convert("L")
     assert tool_step_error("qwen2_5_vl", "s s", on_a_transparent_page(grey), grey.convert("RGB")) < TOLERANCE
 
 

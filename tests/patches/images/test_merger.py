@@ -12,7 +12,7 @@ from vlfix._lab.case import gap
 from vlfix._lab.families import TILED, present
 from vlfix._lab.families.parts import FIRST_WORD, IMAGE
 from vlfix._lab.models import build, logits, noise
-from vlfix._lab.samples import Picture, padded, samples
+from vlfix._lab.samples import ImageGrid, padded, samples
 
 IDS = torch.tensor([[20, *[IMAGE] * 4], [*[IMAGE] * 4, 21]])
 
@@ -21,7 +21,7 @@ IDS = torch.tensor([[20, *[IMAGE] * 4], [*[IMAGE] * 4, 21]])
 @settings(max_examples=8)
 @given(st.lists(st.integers(0, 3), min_size=2, max_size=3).filter(any), st.data())
 def test_each_row_gets_its_own_images_or_an_error(patched, family, counts, data):
-    rows, model = samples(family, *[[2, *[Picture()] * count, 2] for count in counts]), build(family)
+    rows, model = samples(family, *[[2, *[ImageGrid()] * count, 2] for count in counts]), build(family)
     batch = padded(rows)
     blank = torch.zeros_like(batch["pixel_values"][:1])
     with_images = iter(batch["pixel_values"].split(1))
@@ -41,7 +41,7 @@ def arguments():
 @pytest.mark.parametrize("family", present("idefics3", "smolvlm"))
 @pytest.mark.slow
 def test_no_graph_break_is_added_and_a_mismatch_still_stops(family):
-    batch = padded(samples(family, [1, Picture(), 2], [2, Picture(), 2])) | {"use_cache": False}
+    batch = padded(samples(family, [1, ImageGrid(), 2], [2, ImageGrid(), 2])) | {"use_cache": False}
 
     def graphs():
         torch._dynamo.reset()

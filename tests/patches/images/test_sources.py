@@ -1,4 +1,4 @@
-"""Every source of pictures, in every online trainer, against one sample at a time."""
+"""Every source of images, in every online trainer, against one sample at a time."""
 
 import pytest
 from hypothesis import assume, given, settings
@@ -48,7 +48,7 @@ def test_any_mix_of_rows(family, rows, trainer, source, flags):
 
 @needs(trl=">=0.24")
 @pytest.mark.parametrize("source", SOURCES[1:])
-def test_videos_pictures_and_text_in_one_batch(patched, source):
+def test_videos_images_and_text_in_one_batch(patched, source):
     assert judge(Plan("qwen2_5_vl", ["v", "-", "sw"], source=source)).worst < TOLERANCE
 
 
@@ -90,16 +90,16 @@ def test_a_family_that_trl_carries_keeps_its_pixels_in_the_batch(patched, family
 
 
 @needs(trl=">=1.10")
-def test_a_rollout_func_may_leave_the_pictures_out():
-    def without_pictures(trainer):
+def test_a_rollout_func_may_leave_the_images_out():
+    def without_images(trainer):
         stock = trainer.rollout_func
         words = lambda turns: [turn | {"content": turn["content"][-1:]} for turn in turns]  # noqa: E731
         trainer.rollout_func = lambda prompts, own: stock(list(map(words, prompts)), own)
 
     plan = Plan("qwen2_5_vl", ["s", "w"], source="rollout_func")
-    stock = take_step(plan, without_pictures)
+    stock = take_step(plan, without_images)
     vlfix.apply(strict=True)
-    assert all(value.equal(stock.gradient[name]) for name, value in take_step(plan, without_pictures).gradient.items())
+    assert all(value.equal(stock.gradient[name]) for name, value in take_step(plan, without_images).gradient.items())
 
 
 @pytest.mark.parametrize("family", ["mllama", "paligemma"])

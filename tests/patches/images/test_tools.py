@@ -1,4 +1,4 @@
-"""A tool that returns a picture, in the middle of some rows' completions."""
+"""A tool that returns an image, in the middle of some rows' completions."""
 
 import pytest
 from stacks import needs
@@ -13,5 +13,5 @@ from vlfix._lab.case import TOLERANCE
 @needs(trl=">=1.20")
 @pytest.mark.parametrize("rows", ["s -", "- -", pytest.param("s s", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "gemma3", "idefics3"])
-def test_the_later_turn_and_the_loss_see_the_picture(patched, family, rows):
+def test_the_later_turn_and_the_loss_see_the_image(patched, family, rows):
     assert tool_step_error(family, rows) < TOLERANCE

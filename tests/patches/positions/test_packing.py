@@ -8,7 +8,7 @@ import vlfix
 from vlfix._lab.case import gap
 from vlfix._lab.families import present
 from vlfix._lab.models import build, logits
-from vlfix._lab.samples import Clip, Picture, packed, padded, sample, samples, two_prompts
+from vlfix._lab.samples import Clip, ImageGrid, packed, padded, sample, samples, two_prompts
 from vlfix.patches.positions import _packs
 from vlfix.patches.positions.packed_samples_probe import alone, pack_error
 
@@ -26,7 +26,7 @@ def test_a_pack_scores_as_its_samples_do_alone(patched, family, attention, layou
 
 
 def test_several_packs_in_a_batch(patched):
-    model, packs = build("qwen2_vl"), [samples("qwen2_vl", [3], [Picture(), 2]), samples("qwen2_vl", [7], [2], [2])]
+    model, packs = build("qwen2_vl"), [samples("qwen2_vl", [3], [ImageGrid(), 2]), samples("qwen2_vl", [7], [2], [2])]
     first, second = map(packed, packs)
     batch = first | {name: torch.cat([first[name], second[name]], -2) for name in second}
     assert gap(logits(model, batch), torch.cat([alone(model, rows) for rows in packs])) < 1e-3
@@ -34,13 +34,13 @@ def test_several_packs_in_a_batch(patched):
 
 @pytest.mark.parametrize("family", PACKABLE)
 def test_one_sample_with_no_mask_and_no_positions(patched, family):
-    row, model = sample(family, [2, Picture(3, 3), 2]), build(family)
+    row, model = sample(family, [2, ImageGrid(3, 3), 2]), build(family)
     assert gap(logits(model, row.inputs | {"attention_mask": None}), alone(model, [row])) < 1e-3
 
 
 def test_the_text_model_called_directly(patched):
     """As verl's forward calls it."""
-    model, rows = text_model(build("qwen2_vl")), samples("qwen2_vl", [2, Picture(), 3], [Picture(1, 3), 2])
+    model, rows = text_model(build("qwen2_vl")), samples("qwen2_vl", [2, ImageGrid(), 3], [ImageGrid(1, 3), 2])
 
     def hidden(pack):
         return model(inputs_embeds=model.embed_tokens(pack["input_ids"]), position_ids=pack["position_ids"])[0]
@@ -77,7 +77,7 @@ def test_a_long_pack_makes_one_tensor_of_its_length_squared(patched):
                 made[result.untyped_storage().data_ptr()] = result  # kept, so that no address comes twice
             return result
 
-    pack, made = packed(samples("qwen2_vl", [300, Picture(), 3], [400])), {}
+    pack, made = packed(samples("qwen2_vl", [300, ImageGrid(), 3], [400])), {}
     length = pack["input_ids"].shape[1]
     with Squares():
         logits(build("qwen2_vl", "sdpa"), pack)

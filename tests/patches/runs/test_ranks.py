@@ -103,7 +103,7 @@ def test_ranks_with_speed_ups(wrapping):
         wrap(trainer, wrapping)
 
     rows = []
-    assert mixed_ranks.step_error("pictures", prepare, once_it_has_shared) < 1e-5
+    assert mixed_ranks.step_error("images", prepare, once_it_has_shared) < 1e-5
 
 
 def planted(wrapping, fault, rank):

@@ -18,7 +18,7 @@ from vlfix._lab.case import relative_gap
 from vlfix._lab.families import present
 from vlfix._lab.families.parts import FIRST_WORD
 from vlfix._lab.models import build, logits, rollout
-from vlfix._lab.samples import Picture, padded, samples
+from vlfix._lab.samples import ImageGrid, padded, samples
 from vlfix._lab.steps.plan import Plan
 from vlfix._lab.steps.recorded import take_step
 from vlfix._lab.training import TAKES_IMAGE_LISTS, RecordingTrainer, dataset, has_trl
@@ -96,14 +96,14 @@ def with_its_own_attention(trainer):
 
 
 def with_a_shut_projector(trainer):
-    """Unequal pictures then give equal embeddings, and unequal gradients."""
+    """Unequal images then give equal embeddings, and unequal gradients."""
     trainer.model.model.multi_modal_projector.linear_2.weight.data.zero_()
     first = trainer.train_dataset[0]["prompt"]
     trainer.train_dataset = trainer.train_dataset.map(lambda _: {"prompt": first})
 
 
 @pytest.mark.parametrize(
-    ("options", "aside", "why"),
+    ("options", "speedup", "why"),
     [
         ({"prepare": with_dropout}, "shared-prompt", "dropout"),
         ({"prepare": with_its_own_attention}, "shared-prefill", "another library"),
@@ -113,13 +113,13 @@ def with_a_shut_projector(trainer):
     ],
 )
 @slow_before_5
-def test_it_stands_aside_and_says_why(options, aside, why):
+def test_it_is_disabled_and_says_why(options, speedup, why):
     work_saved("llava", **options)
-    assert why in vlfix.status()[aside].reason
-    assert "aside" not in vlfix.status()["shared-preprocessing"].reason
+    assert why in vlfix.status()[speedup].reason
+    assert "disabled" not in vlfix.status()["shared-preprocessing"].reason
 
 
-def test_equal_embeddings_of_unequal_pictures_are_not_shared():
+def test_equal_embeddings_of_unequal_images_are_not_shared():
     sizes = {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 1}
     assert work_saved("llava", prepare=with_a_shut_projector, **sizes) > 1.1
 
@@ -154,7 +154,7 @@ def test_a_folded_row_that_reaches_plain_attention_is_scored_again_unfolded():
 
 
 def test_a_call_outside_a_trainer_keeps_its_bits_and_its_work():
-    batch, shapes = padded(samples("qwen2_5_vl", [2, Picture(), 3]) * 3), []
+    batch, shapes = padded(samples("qwen2_5_vl", [2, ImageGrid(), 3]) * 3), []
 
     def results(speedups):
         vlfix.apply(speedups=speedups)

@@ -25,7 +25,7 @@ def has_trait(family: str, trait: Trait) -> bool:
 
 
 def present(*families: str) -> list[str]:
-    """Those of the families that this release has."""
+    """Returns those of the families that this release has."""
     return [family for family in families if hasattr(transformers.models, family)]
 
 

@@ -1,11 +1,9 @@
 """Mllama."""
 
-from typing import Any
-
 from vlfix._lab.families.parts import IMAGE, Family, text_settings, tower_settings
 
 
-def _settings() -> dict[str, Any]:
+def _settings() -> dict[str, object]:
     text = text_settings(num_hidden_layers=3, cross_attention_layers=[1], rope_scaling={"rope_type": "default"})
     tiles = {"max_num_tiles": 2, "supported_aspect_ratios": [[1, 1], [1, 2], [2, 1]]}
     tower = tower_settings(

@@ -56,16 +56,16 @@ class Family:
         return found | {"trained"} if self.processor else found
 
     def part(self, suffix: str) -> Any:
-        """One of the family's classes, such as its `Processor`."""
+        """Returns one of the family's classes, such as its `Processor`."""
         return getattr(transformers, self.prefix + suffix)
 
 
-def text_settings(**own: Any) -> dict[str, Any]:
+def text_settings(**changes: Any) -> dict[str, Any]:
     sizes = {"hidden_size": WIDTH, "intermediate_size": 40, "num_attention_heads": 2, "num_key_value_heads": 1}
     ids = {"vocab_size": VOCABULARY, "pad_token_id": PAD, "bos_token_id": BOS, "eos_token_id": EOS}
-    return {**sizes, **ids, "num_hidden_layers": 2, "max_position_embeddings": 2048, **own}
+    return {**sizes, **ids, "num_hidden_layers": 2, "max_position_embeddings": 2048, **changes}
 
 
-def tower_settings(**own: Any) -> dict[str, Any]:
+def tower_settings(**changes: object) -> dict[str, object]:
     sizes = {"hidden_size": 24, "intermediate_size": 20, "num_hidden_layers": 2, "num_attention_heads": 2}
-    return {**sizes, "image_size": TILE, "patch_size": PATCH, **own}
+    return {**sizes, "image_size": TILE, "patch_size": PATCH, **changes}

@@ -10,8 +10,8 @@ from vlfix._lab.families.parts import BOS, FIRST_WORD
 _END = "<end_of_utterance>"
 
 
-def spelling_tokenizer(*markers: str, adds_bos: bool = False, kind: Any = None, **named: str) -> Any:
-    """`markers` take the ids from `IMAGE` on, in the order of `parts`."""
+def spelling_tokenizer(*markers: str, adds_bos: bool = False, kind: Any = None, **named: str) -> object:
+    """Builds a tokenizer whose `markers` take the ids from `IMAGE` on, in the order of `parts`."""
     specials = ["<pad>", "<s>", _END, *markers]
     specials += [f"<spare_{index}>" for index in range(len(specials), FIRST_WORD - 1)] + ["<unk>"]
     vocabulary = {token: index for index, token in enumerate([*specials, "\n", *map(chr, range(32, 127))])}

@@ -19,7 +19,7 @@ _MOST_WEIGHTS = 20e6
 
 
 def architectures() -> dict[str, str]:
-    """Each one's model type and class name."""
+    """Returns each one's model type and class name."""
     return dict(getattr(modeling_auto, "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES", {}))
 
 
@@ -28,7 +28,7 @@ def _normal(name: str, like: Tensor) -> Tensor:
 
 
 def randomise(model: Module, only: str = "") -> Module:
-    """Default weights hide faults: attention is nearly uniform, and gates and adapters start shut."""
+    """Draws new weights. Default ones hide faults: attention is nearly uniform, and gates and adapters start shut."""
     for name, weight in [pair for pair in model.named_parameters() if only in pair[0]]:
         if weight.ndim > 1:
             fan_in = weight.shape[-1] if "experts" in name else weight[0].numel()
@@ -55,7 +55,7 @@ def _recipe(family: str) -> tuple[Any, Any]:
 
 
 def tiny(family: str) -> tuple[Module, Any]:
-    """A model in eval mode, with the same weights every time, and its processor."""
+    """Returns a model in eval mode, with the same weights every time, and its processor."""
     config, processor = _recipe(family)
     with torch.random.fork_rng([]):
         torch.manual_seed(0)

@@ -38,7 +38,7 @@ _LAYER_PICKS = ("deepstack_visual_indexes", "fullatt_block_indexes", "intermedia
 
 
 def setting(settings: Settings, *keys: str) -> Any:
-    """The first of these keys that the config or its vision part sets."""
+    """Returns the first of these keys that the config or its vision part sets."""
     values = (part.get(key) for key in keys for part in (settings.get("vision_config") or {}, settings))
     value = next(filter(None, values), None)
     return value[0] if isinstance(value, list | tuple) else value
@@ -49,7 +49,7 @@ def tile_side(settings: Settings) -> int:
 
 
 def _with_few_layers(settings: Settings) -> Settings:
-    """One of each kind stays, and at least two."""
+    """Returns the settings that keep one layer of each kind, and at least two."""
     if not (depth := next((key for key in ("num_hidden_layers", "depth") if settings.get(key)), None)):
         return {}
     count = settings[depth]
@@ -61,7 +61,7 @@ def _with_few_layers(settings: Settings) -> Settings:
     return {key: [0, 1] if value == kept else value for key, value in picked.items()} | {depth: len(kept)}
 
 
-def _small_value(key: str, value: Any) -> Any:
+def _small_value(key: str, value: object) -> object:
     size = next((size for pattern, size in _SIZES.items() if re.fullmatch(pattern, key)), None)
     if key in _LAYER_PICKS:
         return [0]
@@ -101,7 +101,7 @@ def _shrunk(settings: Settings, is_m_rope: bool) -> Settings:
 
 
 def with_the_inputs_of(real: Settings, small: Settings) -> Settings:
-    """The small settings, with the real vocabulary and the real geometry of pictures."""
+    """Returns the small settings, with the real vocabulary and the real geometry of images."""
     merged = dict(small)
     for key in small.keys() & real.keys():
         if isinstance(small[key], dict) and isinstance(real[key], dict) and key.endswith("config"):

@@ -11,7 +11,7 @@ class Hints:
     like: str | None = None
     """The family whose processor classes it borrows."""
     image: str = ""
-    """What the chat template writes for a picture."""
+    """What the chat template writes for an image."""
     video: str = ""
     adds_bos: bool = False
     """Both the template and the tokenizer write one."""
@@ -69,15 +69,15 @@ _QUANTISER = {"base_channels": 32, "latent_channels": 32, "channel_multiplier": 
 _CODES = tuple(f"IMGIMG{letter}Z" for letter in "ABCDEFGH")
 
 
-def _under(prefix: str, **values: Any) -> dict[str, Any]:
+def _under(prefix: str, **values: object) -> dict[str, object]:
     return {f"{prefix}.{key}": value for key, value in values.items()}
 
 
-def _sam(prefix: str, **own: Any) -> dict[str, Any]:
-    return _under(prefix, global_attn_indexes=[1], mlp_dim=64, window_size=2, **own)
+def _sam(prefix: str, **changes: object) -> dict[str, object]:
+    return _under(prefix, global_attn_indexes=[1], mlp_dim=64, window_size=2, **changes)
 
 
-def _deepseek_ocr(encoder: dict[str, Any]) -> Hints:
+def _deepseek_ocr(encoder: dict[str, object]) -> Hints:
     tower = _sam("vision.sam_config", output_channels=32, downsample_channels=[32, 64], image_size=128)
     text = _under("text", mlp_layer_types=["dense", "sparse"], num_experts_per_tok=2)
     images = {"size": {"height": 128, "width": 128}, "tile_size": 64}

@@ -16,6 +16,7 @@ from transformers.models import auto
 
 from vlfix._lab.shrinking.configs import BOS, EOS, Settings, setting, tile_side
 from vlfix._lab.shrinking.hints import Hints
+from vlfix._seams.upstream import Processor
 
 _MARKER_ID = re.compile(r"(?!forced_|decoder_start|sep_)(\w+_token)_(id|index)")
 
@@ -27,7 +28,7 @@ def _class(names: Mapping[str, Any], *families: str | None) -> Any:
 
 
 def _tokenizer(source: str, settings: Settings, hints: Hints) -> Any:
-    """It holds each marker that the processor spells out or asks its tokenizer for, or that the config numbers."""
+    """Builds a tokenizer with each marker that the processor spells out or asks for, or that the config numbers."""
     names = set(re.findall(r'tokenizer(?:\.|, ")(\w+_token)(?:_id)?\b', source))
     names |= {match[1] for key in settings if (match := _MARKER_ID.fullmatch(key))}
     named = {name: f"<{name}>" for name in sorted(names) if not re.match("(pad|bos|eos|unk)_token|add_", name)}
@@ -49,8 +50,8 @@ def _tokenizer(source: str, settings: Settings, hints: Hints) -> Any:
     )
 
 
-def _small(cls: Any, settings: Settings, own: Mapping[str, Any]) -> Any:
-    """An image or video processor, with each size that it has made small."""
+def _small(cls: Any, settings: Settings, changes: Mapping[str, Any]) -> Any:
+    """Returns an image or video processor, with each size that it has made small."""
     default, side = cls(), tile_side(settings)
     size = {key: value for key, value in dict(getattr(default, "size", None) or {}).items() if value}
     areas = {"shortest_edge": side**2 // 4, "longest_edge": 8 * side**2}
@@ -69,7 +70,7 @@ def _small(cls: Any, settings: Settings, own: Mapping[str, Any]) -> Any:
         "temporal_patch_size": setting(settings, "temporal_patch_size"),
         "patch_size": side // 4 if is_square else {"height": side // 4, "width": side // 4},
     }
-    return cls(**{key: value for key, value in small.items() if value and getattr(default, key, None)} | dict(own))
+    return cls(**{key: value for key, value in small.items() if value and getattr(default, key, None)} | dict(changes))
 
 
 def _template(image: str, video: str, bos: str) -> str:
@@ -111,8 +112,8 @@ def _built(family: str, settings: Settings, hints: Hints) -> Any:
         return cls(**arguments | hints.processor)
 
 
-def processor_for(family: str, settings: Settings, hints: Hints) -> Any:
-    """It also writes the tokenizer's ids into the settings. The commonest marker is the image's."""
+def processor_for(family: str, settings: Settings, hints: Hints) -> object:
+    """Builds the processor, and writes the tokenizer's ids into the settings. The commonest marker is the image's."""
     processor = _built(family, settings, hints)
     vars(processor).update(hints.attributes)
     tokenizer = processor.tokenizer
@@ -134,8 +135,8 @@ def processor_for(family: str, settings: Settings, hints: Hints) -> Any:
     return processor
 
 
-def with_tool_calls(processor: Any) -> Any:
-    """A copy that writes and reads a call as JSON in brackets."""
+def with_tool_calls(processor: Processor) -> Any:
+    """Returns a copy that writes and reads a call as JSON in brackets."""
     processor = copy.deepcopy(processor)
     calls = "{% for call in m.get('tool_calls', []) %}({{ call['function'] | tojson }}){% endfor %}<eos>"
     processor.chat_template = processor.chat_template.replace("<eos>", calls)

@@ -9,10 +9,10 @@ from vlfix._lab.case import Batch, Unavailable, as_distance
 from vlfix._lab.models import Hardware
 from vlfix._lab.shrinking import randomise
 from vlfix._lab.steps.plan import LONGEST, Plan, adapters, letters
-from vlfix._seams.upstream import Module, Tensor
+from vlfix._seams.upstream import Module, Processor, Tensor
 
 
-def _encoded(processor: Any, plan: Plan, row: int, draw: int) -> Batch:
+def _encoded(processor: Processor, plan: Plan, row: int, draw: int) -> Batch:
     media, words = plan.media(row), {"type": "text", "text": plan.question(row)}
     turn = {"role": "user", "content": [words, *media] if plan.source == "environment" else [*media, words]}
     prompt = processor.apply_chat_template([turn], add_generation_prompt=True, tokenize=False)
@@ -54,10 +54,15 @@ class Reference:
         with torch.no_grad(), self.model.disable_adapter() if self.plan.is_lora else contextlib.nullcontext():
             return self.logps(row, draw)
 
-    def gradient(self, logps: dict[int, Tensor], advantages: dict[int, float], added: Tensor = 0) -> dict[str, Tensor]:
-        """Of Dr. GRPO's loss at its first step, which is linear in the log-probs, plus any `added` term."""
+    def gradient(
+        self, logps: dict[int, Tensor], advantages: dict[int, float], added: Tensor | int = 0
+    ) -> dict[str, Tensor]:
+        """Returns the gradient of Dr. GRPO's first loss, which is linear in the log-probs, plus any `added` term."""
         self.model.zero_grad()
-        (added - torch.stack([advantages[draw] * own.sum() for draw, own in logps.items()]).mean() / LONGEST).backward()
+        (
+            added
+            - torch.stack([advantages[draw] * row_logps.sum() for draw, row_logps in logps.items()]).mean() / LONGEST
+        ).backward()
         return {name: weight.grad for name, weight in self.model.named_parameters() if weight.grad is not None}
 
 
@@ -74,7 +79,7 @@ def checked_reference(plan: Plan) -> Reference:
 
 
 def gradient_gap(found: dict[str, Tensor], right: dict[str, Tensor]) -> float:
-    """The worst weight's relative gap. A weight that only one side gives a gradient has zeros on the other."""
+    """Returns the worst weight's relative gap. A weight that only one side gives a gradient has zeros on the other."""
     right = {name: torch.zeros_like(value) for name, value in found.items()} | right
     floor = 1e-2 * max(value.norm() for value in right.values())
     gaps = [(found.get(name, 0) - value).norm() / value.norm().clamp(min=floor) for name, value in right.items()]

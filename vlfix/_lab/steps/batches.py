@@ -23,14 +23,14 @@ def _last_logits(model: Module, batch: Batch) -> Tensor:
 
 
 def batch_error(family: str, rows: str) -> float:
-    """Each row in a batch that is padded on the left, against that row alone."""
+    """Measures each row in a batch that is padded on the left, against that row alone."""
     reference, every = checked_reference(Plan(family, rows.split())), list(range(len(rows.split())))
     alone = [_last_logits(reference.bare, _prompts(reference, [row])) for row in every]
     return gap(_last_logits(reference.bare, _prompts(reference, every)), torch.cat(alone))
 
 
 def reentrant_error(family: str) -> float:
-    """The worst weight's gradient, against the same pass with no checkpointing."""
+    """Returns the worst weight's gradient, against the same pass with no checkpointing."""
     reference = checked_reference(Plan(family, ["s", "w"]))
     model, batch = reference.bare.train(), _prompts(reference, [0, 1])
 

@@ -14,9 +14,9 @@ from vlfix._lab.steps.recorded import Recorded, take_step
 from vlfix._lab.verdicts import CRASH, NOT_RUN, REFUSED, RIGHT, WRONG
 
 CASES: dict[str, dict[str, Any]] = {
-    "one picture": {"rows": ["s", "s"], "has_one_question": True},
-    "unequal pictures": {"rows": ["s", "w"], "is_reentrant": True},
-    "several pictures": {"rows": ["sw", "t"], "is_lora": True, "has_reference": True},
+    "one image": {"rows": ["s", "s"], "has_one_question": True},
+    "unequal images": {"rows": ["s", "w"], "is_reentrant": True},
+    "several images": {"rows": ["sw", "t"], "is_lora": True, "has_reference": True},
     "a text-only row": {"rows": ["w", "-", "s"], "is_lora": True, "is_reentrant": True},
 }
 FAULTS_OF_ONE_SAMPLE = {
@@ -92,7 +92,7 @@ def _are_equal(one: dict[Any, Any], other: dict[Any, Any]) -> bool:
 
 
 def side_by_side(stock: Judged, patched: Judged) -> dict[str, Any]:
-    """Both verdicts and, where both are right, whether vlfix kept stock's bits and the pixels in TRL's batch."""
+    """Returns both verdicts and, where both are right, whether vlfix kept stock's bits and the pixels in TRL's batch."""
     case: dict[str, Any] = {}
     if (before := stock.seen) and (after := patched.seen):
         # The two modes of checkpointing add gradients up in different orders.

@@ -17,13 +17,13 @@ _QUESTIONS = ("Hi", "What is it?", "Count", "Say all that you see")
 _SIZES = {"s": (64, 64), "w": (192, 64), "t": (64, 128)}
 
 
-def picture(seed: int, size: tuple[int, int]) -> Any:
+def noise_image(seed: int, size: tuple[int, int]) -> object:
     pixels = numpy.random.RandomState(seed).randint(0, 255, (4, 4, 3), dtype="uint8")
-    return Image.fromarray(pixels).resize(size, Image.BILINEAR)
+    return Image.fromarray(pixels).resize(size, Image.Resampling.BILINEAR)
 
 
 def letters(draw: int) -> str:
-    """A completion's. The first names the draw, and their number varies. An end-of-sequence token follows them."""
+    """Returns a completion's letters. The first names the draw, their number varies, and an EOS follows them."""
     return chr(ord("A") + draw) + "xyz"[: 1 + draw % 3]
 
 
@@ -48,7 +48,7 @@ class Spelling:
 class Plan:
     family: str
     rows: Sequence[str]
-    """A letter for each of a row's media: a `s`quare, `w`ide or `t`all picture, or a `v`ideo. `-` is none."""
+    """A letter for each of a row's media: a `s`quare, `w`ide or `t`all image, or a `v`ideo. `-` is none."""
     trainer: Literal["GRPO", "RLOO", "Distillation", "OnlineDPO"] = "GRPO"
     source: Literal["column", "messages", "rollout_func", "environment"] = "column"
     is_lora: bool = False
@@ -74,15 +74,15 @@ class Plan:
         for place, letter in enumerate(self.rows[row].strip("-")):
             seed = 100 * row + 10 * place
             if letter == "v":
-                frames = [numpy.array(picture(seed + frame, _SIZES["s"])) for frame in range(4)]
+                frames = [numpy.array(noise_image(seed + frame, _SIZES["s"])) for frame in range(4)]
                 parts.append({"type": "video", "video": numpy.stack(frames)})
             else:
-                parts.append({"type": "image", "image": picture(seed, _SIZES[letter])})
+                parts.append({"type": "image", "image": noise_image(seed, _SIZES[letter])})
         return parts
 
 
 def adapters(model: Module) -> Any:
-    """On linear layers inside the blocks of both the text model and the tower."""
+    """Returns LoRA's config, for the linear layers inside the blocks of both the text model and the tower."""
     import peft
 
     wanted = re.compile(r"\.\d+\..*(q|v|qkv|fc1|q_b|up|query|query_key_value)(_proj)?(\.linear)?$")

@@ -21,7 +21,7 @@ from vlfix._lab.shrinking.configs import EOS
 from vlfix._lab.shrinking.processors import with_tool_calls
 from vlfix._lab.steps.plan import LONGEST, Plan, adapters
 from vlfix._lab.training import needing_a_kernel
-from vlfix._seams.upstream import Module, Tensor
+from vlfix._seams.upstream import Module, Processor, Tensor
 
 
 @dataclass
@@ -41,7 +41,7 @@ class Recorded:
     """Some trainers switch to it after a rollout, whatever they were told."""
 
 
-def _dataset(plan: Plan) -> Any:
+def _dataset(plan: Plan) -> object:
     def made(row: int) -> dict[str, Any]:
         media, cells = plan.media(row), {"prompt": [{"role": "user", "content": plan.question(row)}], "row": row}
         if plan.source == "environment":
@@ -50,7 +50,9 @@ def _dataset(plan: Plan) -> Any:
             content = [*media, {"type": "text", "text": plan.question(row)}]
             return cells | {"prompt": [{"role": "user", "content": content}]}
         images = [part["image"] for part in media]
-        is_single = all(len(own) == 1 and (own != "-" or plan.trainer == "OnlineDPO") for own in plan.rows)
+        is_single = all(
+            len(row_media) == 1 and (row_media != "-" or plan.trainer == "OnlineDPO") for row_media in plan.rows
+        )
         return cells | ({"image": next(iter(images), None)} if is_single else {"images": images})
 
     def columns(batch: dict[str, list[int]]) -> dict[str, list[Any]]:
@@ -60,7 +62,7 @@ def _dataset(plan: Plan) -> Any:
     return datasets.Dataset.from_dict({"row": range(len(plan.rows))}).with_transform(columns)
 
 
-def _own_rollout(prompts: list[Any], trainer: Any) -> dict[str, Any]:
+def _own_rollout(prompts: list[Any], trainer: Any) -> dict[str, object]:
     options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "padding": True}
     batch = trainer.processing_class.apply_chat_template(prompts, return_tensors="pt", **options).to(Hardware.device)
     with torch.no_grad():
@@ -79,7 +81,7 @@ def _classes(name: str) -> tuple[Any, Any]:
     raise Unavailable(f"this TRL has no {name}Trainer")
 
 
-def trainer_for(plan: Plan, model: Module, processor: Any, folder: str, **more: Any) -> Any:
+def trainer_for(plan: Plan, model: Module, processor: Processor, folder: str, **more: object) -> Any:
     cls, config = _classes(plan.trainer)
     fields = {each.name for each in dataclasses.fields(config)}
     draws = len(plan.rows) * (2 if plan.trainer in ("GRPO", "RLOO") else 1) // int(os.environ.get("WORLD_SIZE", 1))
@@ -101,10 +103,10 @@ def trainer_for(plan: Plan, model: Module, processor: Any, folder: str, **more: 
     arguments._n_gpu = min(arguments.n_gpu, 1)
 
     class Scene:
-        def reset(self, row: int, **_: Any) -> Any:
+        def reset(self, row: int, **_: object) -> object:
             return plan.media(row) or None
 
-    def reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
+    def reward(completion_ids: list[list[int]], **_: object) -> list[float]:
         return [float(ids[0] ** 2 % 7 + ids[0] % 2 / 2) for ids in completion_ids]
 
     more |= {"teacher_model": plan.build()[0]} if plan.trainer == "Distillation" else {"reward_funcs": reward}
@@ -134,14 +136,14 @@ class _Recorder(transformers.TrainerCallback):
         trainer.add_callback(self)
 
     @staticmethod
-    def _around(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    def _around(owner: object, name: str, wrapper: Callable[..., object]) -> None:
         stock = getattr(owner, name)
         setattr(owner, name, lambda *args, **kwargs: wrapper(stock, *args, **kwargs))
 
     def _script(self, draw: int) -> list[int]:
         return self._plan.spelling.ids(self._tokenizer, draw)
 
-    def _steering(self, stock: Any, *args: Any, **kwargs: Any) -> Any:
+    def _steering(self, stock: Any, *args: Any, **kwargs: Any) -> object:
         def steer(_: Tensor, scores: Tensor) -> Tensor:
             step, steered = len(self._steps), scores.clone()
             self._steps.append(scores.float().log_softmax(-1))
@@ -154,7 +156,7 @@ class _Recorder(transformers.TrainerCallback):
 
         return transformers.LogitsProcessorList([steer, *stock(*args, **kwargs)])
 
-    def _rollout(self, stock: Any, *args: Any) -> Any:
+    def _rollout(self, stock: Any, *args: Any) -> object:
         is_dpo = self._plan.trainer == "OnlineDPO"
         rows = [int(row) for row in args[1]["row"]] * 2 if is_dpo else [row["row"] for row in args[0]]
         self.seen.rows = dict(enumerate(rows, self._rank * len(rows)))
@@ -170,7 +172,7 @@ class _Recorder(transformers.TrainerCallback):
                 self.seen.reference[draw] = batch["ref_per_token_logps"][place, : len(self._script(draw))]
         return batch
 
-    def _scoring(self, stock: Any, model: Module, *args: Any, **kwargs: Any) -> Any:
+    def _scoring(self, stock: Any, model: Module, *args: Any, **kwargs: Any) -> object:
         result = stock(model, *args, **kwargs)
         if not torch.is_grad_enabled():
             return result
@@ -179,19 +181,19 @@ class _Recorder(transformers.TrainerCallback):
         if logps.ndim == 3:  # hidden states
             scores = self._model.get_output_embeddings()(logps).detach().log_softmax(-1)
             logps = scores.gather(2, completions[..., None])[..., 0]
-        for ids, own in zip(completions.tolist(), logps, strict=True):
+        for ids, row_logps in zip(completions.tolist(), logps, strict=True):
             draw = ord(self._tokenizer.decode(ids[0]).strip()) - ord("A")
-            self.seen.loss[draw] = own[: len(self._script(draw))]
+            self.seen.loss[draw] = row_logps[: len(self._script(draw))]
         return result
 
-    def on_pre_optimizer_step(self, *_: Any, model: Module, **__: Any) -> None:
+    def on_pre_optimizer_step(self, *_: object, model: Module, **__: object) -> None:
         functions = [vars(part).get("_gradient_checkpointing_func") for part in model.modules()]
         self.seen.was_reentrant = any(getattr(each, "keywords", {}).get("use_reentrant") for each in functions)
         self.seen.gradient = {name: w.grad.clone() for name, w in model.named_parameters() if w.grad is not None}
 
 
 def take_step(plan: Plan, prepare: Callable[[Any], object] = lambda _: None) -> Recorded:
-    """`prepare` gets the trainer before it starts."""
+    """Takes the plan's step, and records it. `prepare` gets the trainer before it starts."""
     model, processor = plan.build()
     processor = with_tool_calls(processor) if plan.source == "environment" else processor
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):

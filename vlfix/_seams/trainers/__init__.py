@@ -1,1 +1,1 @@
-"""The seams in a trainer. `adapters` says where each trainer keeps them."""
+"""The seams in a trainer. `specs` says where each trainer keeps them."""

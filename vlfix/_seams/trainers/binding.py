@@ -21,7 +21,7 @@ class AtTrainer(Fix):
 
     def _methods(self) -> Iterator[tuple[TrainerSpec, Method, dict[str, Any]]]:
         """Yields each method of this step, with the fields of a fix for it."""
-        fields = {each.name: getattr(self, each.name) for each in dataclasses.fields(Fix)}
+        fields = {each.name: getattr(self, each.name) for each in dataclasses.fields(Fix) if each.name != "needs"}
         for spec in SPECS:
             for method in [method for method in spec.methods if method.step == self.step]:
                 # The patch has already judged this fix's own `only_on`.
@@ -35,7 +35,8 @@ class AtTrainer(Fix):
                 method.signature_of,
                 feature=method.feature,
                 attributes={name: {"trl": spec.attributes[name]} for name in self.reads if name in spec.attributes},
-                **fields | {"needs": (*method.parameters, *self.needs)},
+                needs=(*method.parameters, *self.needs),
+                **fields,
             )
             for spec, method, fields in self._methods()
         ]
@@ -56,6 +57,7 @@ class InOverrides(AtTrainer):
                 method.name,
                 where=functools.partial(self._is_overridden, spec, method),
                 target=f"{spec.module}:{spec.name}",
+                needs=self.needs,
                 **fields,
             )
             for spec, method, fields in self._methods()

@@ -10,6 +10,7 @@ from types import CodeType
 from typing import Any
 
 from vlfix._engine.wrappers import stock_function
+from vlfix._seams.upstream import Trainer
 
 _SUFFIXES = {
     "image": "png|jpe?g|webp|bmp|gif|tiff?|avif|heic",
@@ -32,8 +33,8 @@ def _kind_of_bytes(data: bytes) -> str | None:
     return "video" if data[4:8] == b"ftyp" or data[:4] == b"\x1a\x45\xdf\xa3" else None  # MP4, and Matroska
 
 
-def _shape_of(cell: Any) -> tuple[int, ...]:
-    """Arrow gives an array back as nested lists."""
+def _shape_of(cell: object) -> tuple[int, ...]:
+    """Returns the shape of an array, or of the nested lists that Arrow gives back for one."""
     if isinstance(cell, list) and cell and isinstance(cell[0], list | int | float):
         return len(cell), *_shape_of(cell[0])
     return tuple(getattr(cell, "shape", ()))
@@ -45,7 +46,7 @@ def _kind_of_array(shape: tuple[int, ...]) -> str | None:
     return {3: "image", 4: "video"}.get(len(shape)) if is_rgb else None
 
 
-def first_medium(cell: Any) -> tuple[str, Any] | None:
+def first_medium(cell: object) -> tuple[str, Any] | None:
     """Returns the kind and the value of the first image, video or sound in a cell, in any form that datasets give."""
     kind: str | None = None
     inner: Iterable[Any] = ()
@@ -66,8 +67,8 @@ def first_medium(cell: Any) -> tuple[str, Any] | None:
     return (kind, cell) if kind else next(filter(None, map(first_medium, inner)), None)
 
 
-def is_a_path(value: Any) -> bool:
-    """Whether a medium is only the name of a file."""
+def is_a_path(value: object) -> bool:
+    """Says whether a medium is only the name of a file."""
     is_embedded = isinstance(value, str) and any(map(value.startswith, _EMBEDDED.values()))
     return isinstance(value, str | os.PathLike) and not is_embedded
 
@@ -80,8 +81,8 @@ def _strings_in(code: CodeType) -> set[str]:
     return found
 
 
-def names_in(function: Any) -> set[str]:
-    """The parameters of a callable, and the strings in its code, since `**kwargs` are read by those."""
+def names_in(function: object) -> set[str]:
+    """Returns the parameters of a callable, and the strings in its code, since `**kwargs` are read by those."""
     function = stock_function(getattr(function, "func", function))
     function = function if inspect.isroutine(function) else stock_function(type(function).__call__)
     if (code := getattr(function, "__code__", None)) is None:
@@ -89,5 +90,5 @@ def names_in(function: Any) -> set[str]:
     return {*code.co_varnames[: code.co_argcount + code.co_kwonlyargcount], *_strings_in(code)}
 
 
-def named_by_the_rewards(trainer: Any) -> set[str]:
+def named_by_the_rewards(trainer: Trainer) -> set[str]:
     return {name for function in getattr(trainer, "reward_funcs", None) or () for name in names_in(function)}

@@ -1,14 +1,13 @@
 """Carries a prompt's per-token inputs on over its completion, and lines them up with a padded batch."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from vlfix._seams.models import takes, token_id
-from vlfix._seams.upstream import Tensor
+from vlfix._seams.upstream import Config, Processor, Tensor
 
 
-def has_two_way_prefix(processor: Any) -> bool:
-    """As in PaliGemma: type 0 is the prompt, which attends both ways, and type 1 the suffix that follows it."""
+def has_two_way_prefix(processor: Processor) -> bool:
+    """Says whether token type 0 is a prompt that attends both ways, and type 1 its suffix, as in PaliGemma."""
     return takes(type(processor), "__call__", "suffix") or any(
         "PaliGemma" in c.__name__ for c in type(processor).__mro__
     )
@@ -20,47 +19,47 @@ def _continued(name: str, value: Tensor, count: int, is_prefix: bool) -> Tensor:
     if name.endswith("position_ids"):
         steps = torch.arange(1, count + 1, device=value.device)
         return torch.cat([value, value[-1] + steps.view(-1, *[1] * (value.ndim - 1))])
-    if value.ndim > 1:  # which pictures a token may read
+    if value.ndim > 1:  # which images a token may read
         return torch.cat([value, value[-1:].expand(count, *value.shape[1:])])
     return torch.cat([value, value.new_full((count,), int(is_prefix and name == "token_type_ids"))])
 
 
 def _by_token(name: str, tokens: Mapping[str, Tensor], ids: list[int]) -> Tensor:
-    """For ids that were put together elsewhere, by a tool loop or the user: each token gets its kind's value."""
+    """Gives each token its kind's value, for ids that a tool loop or the user has put together."""
     pairs = set(zip(tokens["input_ids"].tolist(), tokens[name].tolist(), strict=True)) if tokens[name].ndim == 1 else ()
     table = dict(pairs)
     if not pairs or len(table) != len(pairs):
         raise ValueError(
             f"vlfix: the ids that are scored do not start with the processor's own encoding of the prompt, so their "
-            f"`{name}` cannot be worked out. Use the processor's ids, uncut, and no tool that adds pictures."
+            f"`{name}` cannot be worked out. Use the processor's ids, uncut, and no tool that adds images."
         )
     return tokens[name].new_tensor([table.get(token, 0) for token in ids])
 
 
-def _check_markers(own: list[int], ids: list[int], config: Any) -> None:
+def _check_markers(prompt: list[int], ids: list[int], config: Config) -> None:
     for kind in ("image", "video"):
-        if (marker := token_id(config, kind)) is not None and own.count(marker) != ids.count(marker):
+        if (marker := token_id(config, kind)) is not None and prompt.count(marker) != ids.count(marker):
             raise ValueError(
                 f"vlfix: a scored row has {ids.count(marker)} {kind} tokens, but the trainer's processor makes "
-                f"{own.count(marker)} of its prompt. Encode the rollout's prompts with that processor, uncut, and put "
-                "settings such as max_pixels on the processor itself."
+                f"{prompt.count(marker)} of its prompt. Encode the rollout's prompts with that processor, uncut, and "
+                "put settings such as max_pixels on the processor itself."
             )
 
 
 def along_the_batch(
-    rows: Sequence[Mapping[str, Tensor] | None], ids: Tensor, mask: Tensor, processor: Any, config: Any
+    rows: Sequence[Mapping[str, Tensor] | None], ids: Tensor, mask: Tensor, processor: Processor, config: Config
 ) -> dict[str, Tensor]:
-    """[rows, N, ...] for each per-token input of the prompts. `rows` has None for a row with no media."""
+    """Returns [rows, N, ...] for each per-token input of the prompts. `rows` has None for a row with no media."""
     starts = [0] * len(rows) if mask is None else mask.long().argmax(1).tolist()
     fields: dict[str, Tensor] = {}
     is_prefix = has_two_way_prefix(processor)
     for row, (tokens, start, whole) in enumerate(zip(rows, starts, ids.tolist(), strict=True)):
         if tokens is None:
             continue
-        own, real = tokens["input_ids"].tolist(), whole[start:]
-        is_verbatim = real[: len(own)] == own
+        prompt, real = tokens["input_ids"].tolist(), whole[start:]
+        is_verbatim = real[: len(prompt)] == prompt
         if not is_verbatim:
-            _check_markers(own, real, config)
+            _check_markers(prompt, real, config)
         if is_prefix:
             if not is_verbatim:
                 raise ValueError(
@@ -70,7 +69,7 @@ def along_the_batch(
         for name, value in tokens.items():
             if name != "input_ids":
                 value = (
-                    _continued(name, value, len(real) - len(own), is_prefix)
+                    _continued(name, value, len(real) - len(prompt), is_prefix)
                     if is_verbatim
                     else _by_token(name, tokens, real)
                 )
@@ -79,7 +78,7 @@ def along_the_batch(
                 fields[name][row, start:] = value
     if None in rows and (unmixable := [name for name, value in fields.items() if value.ndim > 2 or is_prefix]):
         raise ValueError(
-            f"vlfix: this model reads its pictures through `{unmixable[0]}`, and gives a row with none another result "
-            "beside rows that have one. Give every row a picture, or train on the two kinds apart."
+            f"vlfix: this model reads its images through `{unmixable[0]}`, and gives a row with none another result "
+            "beside rows that have one. Give every row an image, or train on the two kinds apart."
         )
     return fields

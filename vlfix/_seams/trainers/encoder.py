@@ -1,7 +1,7 @@
 """Model inputs for exactly the rows at hand, from the real processor.
 
 It knows no input by name. Which inputs run along the tokens, and which have an entry for each row, it finds by trying
-the processor on blank pictures.
+the processor on blank images.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ from vlfix._engine.stack import is_loaded_within
 from vlfix._seams.trainers.rollout import outside_the_rollout
 from vlfix._seams.trainers.samples import Sample, blank, showing, source_of
 from vlfix._seams.trainers.state import state_of
-from vlfix._seams.upstream import Tensor
+from vlfix._seams.upstream import Processor, Tensor, Trainer
 
 _NOT_PASSED_ON = ("attention_mask", "labels")
 
@@ -31,11 +31,11 @@ class Encoded:
 
 
 def _groups(samples: Sequence[Sample]) -> list[list[Sample]]:
-    """Processors mishandle a row that lacks what its neighbours have, so unlike rows go apart where they can."""
+    """Groups the rows by their kinds of media, since processors mishandle a row that lacks what its neighbours have."""
     kinds = list(dict.fromkeys(sample.kinds for sample in samples))
     if any(one & other for one, other in itertools.combinations(kinds, 2)):
         return [group for has in (True, False) if (group := [s for s in samples if bool(s.kinds) is has])]
-    return [[sample for sample in samples if sample.kinds == own] for own in kinds]
+    return [[sample for sample in samples if sample.kinds == group_kinds] for group_kinds in kinds]
 
 
 def _has_decoded_videos(samples: Sequence[Sample]) -> bool:
@@ -43,11 +43,11 @@ def _has_decoded_videos(samples: Sequence[Sample]) -> bool:
 
 
 class Encoder:
-    def __init__(self, processor: Any) -> None:
+    def __init__(self, processor: Processor) -> None:
         self.processor = processor
 
     def run(self, samples: Sequence[Sample], is_padded: bool = True) -> dict[str, Any]:
-        """The processor's own output: padded tensors, or else lists, as the trainer's own call would get them."""
+        """Returns the processor's own output: padded tensors, or else lists, as the trainer's own call would get them."""
         options: dict[str, Any] = {**samples[0].options, "return_tensors": "pt" if is_padded else None}
         prompts = [sample.prompt for sample in samples]
         with outside_the_rollout() if is_padded else contextlib.nullcontext():
@@ -63,14 +63,15 @@ class Encoder:
                 options["padding"] = is_padded
             return dict(apply(prompts, **options | {"tokenize": True, "return_dict": True}))
 
-    def _reads_processor_kwargs(self, options: Mapping[str, Any]) -> bool:
-        """transformers drops that dict for any keyword which is neither its own nor a variable of the chat template."""
+    def _reads_processor_kwargs(self, options: Mapping[str, object]) -> bool:
+        """Says whether `processor_kwargs` would take effect."""
+        # transformers drops that dict for any keyword which is neither its own nor a variable of the chat template.
         parameters = inspect.signature(self.processor.apply_chat_template).parameters
         words = re.findall(r"\w+", str(options.get("chat_template") or self.processor.chat_template))
         return "processor_kwargs" in parameters and not options.keys() - parameters.keys() - set(words)
 
-    def _run_on_rendered_prompts(self, samples: Sequence[Sample], options: dict[str, Any], is_padded: bool) -> Any:
-        """These releases' `apply_chat_template` takes a video only as a path or an address."""
+    def _run_on_rendered_prompts(self, samples: Sequence[Sample], options: dict[str, object], is_padded: bool) -> Any:
+        """Renders the prompts first, since before 4.56 `apply_chat_template` takes a video only as a path or an address."""
         texts = [
             self.processor.apply_chat_template(sample.prompt, **sample.options, tokenize=False) for sample in samples
         ]
@@ -79,29 +80,29 @@ class Encoder:
         given = {"padding": is_padded, "return_tensors": options["return_tensors"], "add_special_tokens": False}
         return dict(self.processor(text=texts, images=images if any(images) else None, videos=videos, **given))
 
-    def showing(self, *media: Mapping[str, Any], words: str = ".") -> Sample:
+    def showing(self, *media: Mapping[str, object], words: str = ".") -> Sample:
         if getattr(self.processor, "chat_template", None):
             return showing(media, words)
         return Sample(str(getattr(self.processor, "image_token", "")) * len(media) + words, [m["image"] for m in media])
 
     @functools.cached_property
-    def with_one_picture(self) -> dict[str, Any]:
+    def with_one_image(self) -> dict[str, Any]:
         return self.run([self.showing(blank("image"))])
 
     @functools.cached_property
-    def with_a_wide_picture(self) -> dict[str, Any]:
+    def with_a_wide_image(self) -> dict[str, object]:
         """A processor that tiles does so here."""
         return self.run([self.showing(blank("image", 1536, 512))])
 
     @functools.cached_property
-    def with_two_pictures(self) -> dict[str, Any]:
+    def with_two_images(self) -> dict[str, Any]:
         """In one row."""
         return self.run([self.showing(blank("image"), blank("image"))])
 
     @functools.cached_property
     def per_token(self) -> frozenset[str]:
         """The inputs that grow with the text."""
-        short, long = self.with_one_picture, self.run([self.showing(blank("image"), words="One more time .")])
+        short, long = self.with_one_image, self.run([self.showing(blank("image"), words="One more time .")])
         shapes = {name: (getattr(short[name], "shape", ()), getattr(long[name], "shape", ())) for name in short}
         return frozenset(name for name, (one, other) in shapes.items() if one[1:2] != other[1:2])
 
@@ -110,13 +111,13 @@ class Encoder:
             return False
         return name == "input_ids" or name.endswith("token_type_ids") or name in self.per_token
 
-    def _with_every_row(self, name: str, value: Any, is_shown: Sequence[bool]) -> Any:
-        """An input that has an entry for each row gets a blank one for each row that lacks this kind of media."""
+    def _with_every_row(self, name: str, value: object, is_shown: Sequence[bool]) -> Any:
+        """Adds a blank entry for each row that lacks this kind of media, to an input that has an entry for each row."""
         import torch
 
         if all(is_shown) or not torch.is_tensor(value) or len(value) != sum(is_shown):
             return value
-        if name not in self.with_one_picture or len(self.with_two_pictures[name]) != 1:
+        if name not in self.with_one_image or len(self.with_two_images[name]) != 1:
             return value
         if len(self.run([self.showing(blank("image"))] * 2)[name]) != 2:  # all rows are packed into one entry
             return value
@@ -127,7 +128,8 @@ class Encoder:
     def encode(
         self, samples: Sequence[Sample], with_text_rows: bool = False, whole: Mapping[str, Any] | None = None
     ) -> Encoded:
-        """`whole` is the processor's padded output for these samples, where the trainer has already asked for it."""
+        """Encodes these samples, and parts the per-token inputs from the media."""
+        # `whole` is the processor's padded output for these samples, where the trainer has already asked for it.
         encoded, groups = Encoded({}, {}), _groups([sample for sample in samples if sample.kinds or with_text_rows])
         for group in groups:
             output = dict(whole) if whole is not None and groups == [list(samples)] else self.run(group)
@@ -142,7 +144,7 @@ class Encoder:
         return encoded
 
 
-def encoder_of(trainer: Any) -> Encoder:
+def encoder_of(trainer: Trainer) -> Encoder:
     state = state_of(trainer)
     if state.encoder is None or state.encoder.processor is not trainer.processing_class:
         state.encoder = Encoder(trainer.processing_class)

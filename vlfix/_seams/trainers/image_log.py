@@ -21,7 +21,7 @@ class ImageLog(list[object]):
     """This rank's images, where a fix has put their gather off."""
 
     @property
-    def extend(self) -> Callable[[Iterable[object]], None]:  # type: ignore[override]
+    def extend(self) -> Callable[[Iterable[object]], None]:
         # TRL writes `log.extend(gather_object(images))`, and Python looks `extend` up first.
         self.is_gathering = True
         return self._extend

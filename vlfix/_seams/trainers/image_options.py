@@ -2,13 +2,15 @@
 
 from typing import Any
 
+from vlfix._seams.upstream import Trainer
+
 
 def option_names(image_processor: Any) -> set[str]:
     options = getattr(getattr(image_processor, "valid_kwargs", None), "__annotations__", ())
     return {name for name in (*options, *image_processor.to_dict()) if not name.endswith(("_class", "_type"))}
 
 
-def image_options(trainer: Any) -> dict[str, Any]:
+def image_options(trainer: Trainer) -> dict[str, object]:
     given = dict(getattr(trainer, "chat_template_kwargs", None) or {})
     given |= given.get("processor_kwargs") or {}
     given |= given.get("images_kwargs") or {}

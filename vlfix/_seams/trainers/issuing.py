@@ -1,4 +1,4 @@
-"""Answers the trainer's calls to its processor with ids and tickets, in a rollout that takes vlfix's route."""
+"""Answers the trainer's calls to its processor with ids and tickets, in a rollout that takes the media route."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -37,16 +37,17 @@ def _encode_once(rollout: Rollout, samples: Sequence[Sample], whole: Any = None)
 
 
 def _is_the_trainers_call(rollout: Rollout) -> bool:
-    """What a `rollout_func` asks of the processor is the user's own business."""
+    """Says whether TRL is calling the processor. What a `rollout_func` asks of it is the user's own business."""
     return rollout.is_sampled or getattr(rollout.trainer, "rollout_func", None) is None
 
 
-def is_ours(rollout: Rollout) -> bool:
+def should_issue_tickets(rollout: Rollout) -> bool:
     return rollout.takes_media_route and _is_the_trainers_call(rollout)
 
 
 def _adopt(rollout: Rollout, samples: Sequence[Sample]) -> None:
-    """They come all at once, or, with environments, one by one. What is encoded after that is a tool's."""
+    """Takes the prompts that TRL encodes for the rollout's samples."""
+    # They come all at once or, with environments, one by one. What is encoded after that is a tool's.
     if len(samples) == len(rollout.samples) and not getattr(rollout.trainer, "tools", None):
         rollout.encoded_rows = 0
     if (end := rollout.encoded_rows + len(samples)) <= len(rollout.samples):
@@ -58,12 +59,12 @@ def _options(call: Call) -> dict[str, Any]:
 
 
 def _stock_output(rollout: Rollout, call: Call, rows: int) -> Any:
-    """Makes the trainer's own call, and takes vlfix's route unless TRL's will carry the output. None if it fails."""
+    """Makes the trainer's own call, and takes the media route unless TRL's will carry the output. None if it fails."""
     is_carried, rollout.is_carried = rollout.is_carried, None  # the chat template calls the processor in its turn
     # Rows that are encoded one by one are joined afterwards, so they must all take one route.
     try:
         output = call.run() if rows == len(rollout.samples) else None
-    except Exception:  # stock ends here. If the rows themselves are at fault, vlfix's route raises the same error
+    except Exception:  # stock ends here. If the rows themselves are at fault, the media route raises the same error
         output = None
     rollout.is_carried = is_carried
     rollout.takes_media_route = output is None or not (is_carried and is_carried(output))
@@ -84,23 +85,24 @@ def _ids_and_tickets(rollout: Rollout, call: Call, samples: Sequence[Sample]) ->
 
 
 def _leaves_videos_out(rollout: Rollout, call: Call) -> bool:
-    """Before 0.25, TRL encodes the prompts for `generate` from their text and the column's images alone."""
-    if not is_ours(rollout) or rollout.is_sampled or not is_loaded_within("trl", "<0.25"):
+    """Says whether this call would encode the rollout's prompts without their videos."""
+    # Before 0.25, TRL encodes the prompts for `generate` from their text and the column's images alone.
+    if not should_issue_tickets(rollout) or rollout.is_sampled or not is_loaded_within("trl", "<0.25"):
         return False
     is_for_generate = "padding_side" in call.kwargs and len(call.kwargs.get("text") or ()) == len(rollout.samples)
     return is_for_generate and any(sample.kinds - {"image"} for sample in rollout.samples)
 
 
-def _as_trl_would_end_it(sample: Sample) -> Sample:
-    """These releases continue a prompt that ends with the assistant's words."""
+def _continuing_the_last_turn(sample: Sample) -> Sample:
+    """Sets the options that continue a prompt which ends with the assistant's words, as TRL does before 0.25."""
     if sample.prompt[-1]["role"] != "assistant":
         return sample
     return replace(sample, options={**sample.options, "add_generation_prompt": False, "continue_final_message": True})
 
 
-def _ids_from_the_template(rollout: Rollout, call: Call) -> Any:
+def _ids_from_the_template(rollout: Rollout, call: Call) -> object:
     is_batch = call.get("tokenize") and call.get("return_dict") and isinstance(call.args[1][0], list)
-    if not is_batch or rollout.is_sampled or not (is_ours(rollout) or _is_in_doubt(rollout)):
+    if not is_batch or rollout.is_sampled or not (should_issue_tickets(rollout) or _is_in_doubt(rollout)):
         return call.run()
     samples = [Sample(in_parts(turns), options=_options(call)) for turns in call.args[1]]
     _adopt(rollout, samples)
@@ -113,15 +115,15 @@ def _ids_from_the_template(rollout: Rollout, call: Call) -> Any:
     return _ids_and_tickets(rollout, call, samples)
 
 
-def _ids_from_the_processor(rollout: Rollout, call: Call) -> Any:
+def _ids_from_the_processor(rollout: Rollout, call: Call) -> object:
     if _leaves_videos_out(rollout, call):
-        rollout.samples = list(map(_as_trl_would_end_it, rollout.samples))
+        rollout.samples = list(map(_continuing_the_last_turn, rollout.samples))
         return _ids_and_tickets(rollout, call, rollout.samples)
     images, texts = call.kwargs.get("images"), call.kwargs.get("text")
     if not isinstance(images, list) or len(images) != len(rollout.samples):
         return call.run()
     output = _stock_output(rollout, call, len(images)) if _is_in_doubt(rollout) else None
-    if not is_ours(rollout):
+    if not should_issue_tickets(rollout):
         return call.run() if output is None else output
     from transformers import BatchFeature
 
@@ -130,15 +132,17 @@ def _ids_from_the_processor(rollout: Rollout, call: Call) -> Any:
     if call.kwargs.keys() == _LOSS_SIDE and rollout.is_sampled:
         # These need not be the rollout's images: a subclass may sample from noisy ones, and train on clean ones.
         rollout.has_tickets_for_the_loss = True
-        samples = [sample.with_images(own or ()) for sample, own in zip(rollout.samples, images, strict=True)]
+        samples = [
+            sample.with_images(row_images or ()) for sample, row_images in zip(rollout.samples, images, strict=True)
+        ]
         return BatchFeature({"pixel_values": issue(rollout, samples)})
     if call.kwargs.keys() == _LOSS_SIDE and is_loaded_within("trl", "<0.25"):
         # TRL 0.24 asks before it samples, and drops the ids. The scoring calls will get their tickets.
         return BatchFeature({"input_ids": None})
     if rollout.is_sampled:
         return call.run() if output is None else output
-    shown = [[image for image in own or () if image is not None] for own in images]
-    samples = [Sample(text, own, _options(call)) for text, own in zip(texts or (), shown, strict=True)]
+    shown = [[image for image in row_images or () if image is not None] for row_images in images]
+    samples = [Sample(text, row_images, _options(call)) for text, row_images in zip(texts or (), shown, strict=True)]
     _adopt(rollout, samples)
     call.set("images", shown)
     output = call.run() if output is None else output

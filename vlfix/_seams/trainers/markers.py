@@ -1,12 +1,11 @@
-"""The tokens that a rollout with pictures must never sample."""
-
-from typing import Any
+"""The tokens that a rollout with images must never sample."""
 
 from vlfix._seams.models import submodules, takes, token_id
 from vlfix._seams.trainers.parts import bare_model
+from vlfix._seams.upstream import Trainer
 
 
-def markers_of(trainer: Any) -> list[int]:
+def markers_of(trainer: Trainer) -> list[int]:
     kinds = ["image", "video"]
     # Without token types, get_rope_index reads the token after each opening marker, even past the end.
     classes = {type(module) for module in submodules(trainer.model)}

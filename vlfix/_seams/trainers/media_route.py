@@ -1,4 +1,4 @@
-"""Takes a batch's media past the trainer, where its own route would drop or misplace them.
+"""The media route: takes a batch's media past the trainer, where TRL's route would drop or misplace them.
 
 TRL encodes a batch twice, keeps a fixed list of the tensors, and slices them by guessing their layout. Here it gets
 only ids and `tickets`. A fault says when that is needed; every batch that stock gets right keeps its real pixels.
@@ -26,7 +26,7 @@ from vlfix._seams.trainers.tool_images import FOLLOW_TOOLS
 
 
 def _for_the_loss(rollout: Rollout, given: Any, ids: Any) -> Any:
-    """The rollout's tickets: those that the trainer got from its processor, if it asked for any."""
+    """Returns the rollout's tickets: those that the trainer got from its processor, if it asked for any."""
     trainer, is_given = rollout.trainer, tickets.are_tickets(given)
     markers = {token_id(bare_model(trainer).config, kind) for kind in KINDS} - {None}
     if getattr(trainer, "rollout_func", None) is None or not markers:
@@ -37,17 +37,18 @@ def _for_the_loss(rollout: Rollout, given: Any, ids: Any) -> Any:
     return issue(rollout, [Sample() if markers.isdisjoint(row) else sample for sample, row in rows])
 
 
-def with_tickets(call: Call, own: Any) -> None:
+def with_tickets(call: Call, pixels: Any) -> None:
     """Replaces the media arguments of a scoring call with these tickets."""
     for name in [name for name in MEDIA_KEYS if call.get(name) is not None]:
         call.set(name, None)
-    call.set("pixel_values", own)
+    call.set("pixel_values", pixels)
     if call.accepts("num_images") or "num_images" in call.kwargs:
-        call.set("num_images", [1] * len(own))
+        call.set("num_images", [1] * len(pixels))
 
 
 def _needs_tickets(rollout: Rollout, inputs: Mapping[str, Any]) -> bool:
-    """TRL counts tiles with the image processor's defaults, which the processor may have overridden."""
+    """Says whether the loss needs tickets, which a wrong count of tiles may show only now."""
+    # TRL counts tiles with the image processor's defaults, which the processor may have overridden.
     tiles, pixels = inputs.get("num_tiles"), inputs.get("pixel_values")
     if rollout.samples and tiles is not None and pixels is not None and sum(tiles) != len(pixels):
         rollout.takes_media_route = True
@@ -55,7 +56,8 @@ def _needs_tickets(rollout: Rollout, inputs: Mapping[str, Any]) -> bool:
 
 
 def _is_trls_own_pass(rollout: Rollout, call: Call) -> bool:
-    """A subclass may add a pass with no media or with pixels of its own, and means it to have those."""
+    """Says whether this is one of TRL's own scoring passes."""
+    # A subclass may add a pass with no media or with pixels of its own, and means it to have those.
     if len(call.get("input_ids")) != len(rollout.samples):
         return False
     if (pixels := call.get("pixel_values")) is not None:
@@ -72,21 +74,22 @@ def _prepare_scoring(call: Call) -> None:
         with_tickets(call, pixels)
 
 
-def _check_arrival(call: Call) -> Any:
+def _check_arrival(call: Call) -> object:
     if not tickets.are_tickets(pixels := call.get("pixel_values")):
         return call.run()
     stubs = [stub for stub in tickets.stubs_of(pixels) if stub.sample.kinds]
     before, result = [stub.times_redeemed for stub in stubs], call.run()
     if stubs and before == [stub.times_redeemed for stub in stubs]:
         raise ValueError(
-            "vlfix: the loss calls a part of this model that takes no pictures, or a `forward` that another library "
+            "vlfix: the loss calls a part of this model that takes no images, or a `forward` that another library "
             "has replaced. Call vlfix.apply() again after that library, or train with another TRL release."
         )
     return result
 
 
-def _copy_before_the_rewards(call: Call) -> Any:
-    """Stock has encoded the images by now, so what a reward does to them must not reach the loss."""
+def _copy_before_the_rewards(call: Call) -> object:
+    """Copies each row's media as soon as sampling is done."""
+    # Stock has encoded the images by now, so what a reward does to them must not reach the loss.
     result = call.run()
     if (rollout := current_rollout(call.instance)) and rollout.takes_media_route:
         for sample in rollout.samples:
@@ -94,7 +97,7 @@ def _copy_before_the_rewards(call: Call) -> Any:
     return result
 
 
-def _hand_over(call: Call) -> Any:
+def _hand_over(call: Call) -> object:
     batch, trainer = call.run(), call.instance
     if (rollout := current_rollout(trainer)) and _needs_tickets(rollout, batch):
         pixels = _for_the_loss(rollout, batch.get("pixel_values"), batch["prompt_ids"])
@@ -108,11 +111,12 @@ def _hand_over(call: Call) -> Any:
     return batch
 
 
-def _free_after_the_last_loss(call: Call, loss: Any) -> Any:
-    """An encoding is several times the size of its images, and a batch may be kept for long."""
+def _free_after_the_last_loss(call: Call, loss: Any) -> object:
+    """Frees the encodings of the rows that have had their last loss."""
+    # An encoding is several times the size of its images, and a batch may be kept for long.
     trainer, inputs = call.instance, call.get("inputs")
-    if isinstance(inputs, Mapping) and tickets.are_tickets(pixels := inputs.get("pixel_values")):
-        for stub in filter(None, tickets.intact_stubs(pixels)):
+    if isinstance(inputs, Mapping) and tickets.are_tickets(inputs.get("pixel_values")):
+        for stub in filter(None, tickets.intact_stubs(inputs["pixel_values"])):
             stub.times_in_a_loss += 1
             if not trainer.model.training or stub.times_in_a_loss >= getattr(trainer, "num_iterations", 1):
                 stub.encoding = None
@@ -140,13 +144,14 @@ _FIXES = (
 
 
 def media_route(is_needed: Callable[[Rollout], bool], place: places.Rollout) -> list[Fix]:
-    """`is_needed` is asked before each rollout whose processor takes pictures.
+    """Returns the fixes that take a rollout by the media route when `is_needed` says so.
 
-    Where the answer depends on the images, it may say no, and set `Rollout.is_carried` or `needs_route_for_tools`.
+    That is asked before each rollout whose processor takes images. Where the answer depends on the images, it may say
+    no, and set `Rollout.is_carried` or `needs_route_for_tools`.
     """
 
     @functools.wraps(is_needed)
-    def decide(call: Call) -> Any:
+    def decide(call: Call) -> object:
         if (rollout := current_rollout(call.instance)) and rollout.samples and not rollout.takes_media_route:
             rollout.takes_media_route = is_needed(rollout)
         return call.run()

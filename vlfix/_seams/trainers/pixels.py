@@ -10,12 +10,12 @@ MEDIA_KEYS = (*WITH_PIXELS, *PER_IMAGE, "num_images", "num_tiles", "token_type_i
 
 
 def is_laid_out_by_row(batch: Mapping[str, Any]) -> bool:
-    """[row, image, channel, ...], padded with blank images. With `image_sizes`, those axes are [image, tile, ...]."""
+    """Says whether pixels are [row, image, channel, ...]. With `image_sizes`, those axes are [image, tile, ...]."""
     return batch["pixel_values"].ndim >= 5 and batch.get("image_sizes") is None
 
 
 def entries_by_row(batch: Mapping[str, Any], rows: int) -> dict[str, list[int]] | None:
-    """For each image tensor, how many of its leading entries each row owns. None when the layout is unknown."""
+    """Returns how many leading entries of each image tensor each row owns, or None if the layout is unknown."""
     pixels, grids, images = batch.get("pixel_values"), batch.get("image_grid_thw"), batch.get("num_images")
     if not hasattr(pixels, "ndim"):
         return None

@@ -1,7 +1,6 @@
 """Notes each row's media once the prompts are final, and which kinds of media the other ranks have."""
 
 import itertools
-from typing import Any
 
 from vlfix._engine.call import Call
 from vlfix._seams import places
@@ -22,7 +21,7 @@ def share_kinds(rollout: Rollout) -> None:
     state_of(trainer).kinds_of_rows |= rows
 
 
-def _note_the_samples(call: Call) -> Any:
+def _note_the_samples(call: Call) -> object:
     rollout, trainer = current_rollout(call.instance), call.instance
     if rollout is None or not sees_images(trainer):
         return call.run()
@@ -42,16 +41,17 @@ def _note_the_samples(call: Call) -> Any:
     return result
 
 
-def _ids_of_rows(result: Any) -> list[tuple[tuple[int, ...], tuple[int, ...]]]:
-    """`_generate` returns the prompts' ids and then the completions'."""
+def _ids_of_rows(result: object) -> list[tuple[tuple[int, ...], tuple[int, ...]]]:
+    """Returns each row's prompt and completion, from the first two results of `_generate`."""
     parts = result[:2] if isinstance(result, tuple) else ()
     if len(parts) < 2 or not all(isinstance(rows, list) and rows and isinstance(rows[0], list) for rows in parts):
         return []
     return [(tuple(prompt), tuple(completion)) for prompt, completion in zip(*parts, strict=False)]
 
 
-def _follow_the_rows(call: Call, result: Any) -> Any:
-    """An override may sort the prompts, sample them in parts, or sample some again. Their ids say where each went."""
+def _follow_the_rows(call: Call, result: object) -> object:
+    """Puts the samples in the order of an overriding method's result."""
+    # An override may sort the prompts, sample them in parts, or sample some again. Their ids say where each went.
     if rollout := current_rollout(call.instance):
         rows, known = _ids_of_rows(result), rollout.samples_by_ids
         if rows and all(ids in known for ids in rows):

@@ -1,12 +1,14 @@
 """Shares what only some ranks' rows show, and stops a run on all ranks at once."""
 
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
+
+from vlfix._seams.upstream import Trainer
 
 _Item = TypeVar("_Item")
 
 
-def from_all_ranks(trainer: Any, items: Sequence[_Item]) -> list[_Item]:
+def from_all_ranks(trainer: Trainer, items: Sequence[_Item]) -> list[_Item]:
     """Joins each rank's items. Every rank must call it at the same point."""
     if trainer.accelerator.num_processes == 1:
         return list(items)
@@ -15,7 +17,7 @@ def from_all_ranks(trainer: Any, items: Sequence[_Item]) -> list[_Item]:
     return list(gather_object(list(items)))
 
 
-def stop_together(trainer: Any, fault_id: str, complaints: Sequence[str]) -> None:
+def stop_together(trainer: Trainer, fault_id: str, complaints: Sequence[str]) -> None:
     """Raises the first complaint of any rank. A rank that raised alone would leave the others in a collective."""
     if found := from_all_ranks(trainer, complaints[:1]):
         raise ValueError(f"vlfix: {found[0]} To go on regardless, skip {fault_id}.")

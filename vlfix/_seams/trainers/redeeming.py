@@ -15,9 +15,9 @@ from vlfix._seams.models import is_built_in, is_model, submodules, takes
 from vlfix._seams.trainers.continuation import along_the_batch
 from vlfix._seams.trainers.samples import Sample
 from vlfix._seams.trainers.tickets import are_tickets, encoding_of, stubs_of
-from vlfix._seams.upstream import Module, Tensor
+from vlfix._seams.upstream import Dtype, Module, Tensor
 
-OURS = "_vlfix_from_the_processor"
+FROM_THE_PROCESSOR = "_vlfix_from_the_processor"
 """An attribute of the token types that stand in for the trainer's."""
 
 
@@ -27,11 +27,11 @@ def _parameters(cls: type) -> frozenset[str]:
 
 
 def inputs_taken(model: Module) -> frozenset[str]:
-    """The names that the model, or a model inside it, takes."""
+    """Returns the names that the model, or a model inside it, takes."""
     return frozenset().union(*(_parameters(cls) for cls in set(map(type, submodules(model))) if is_model(cls)))
 
 
-def _placed(value: Any, dtype: Any, ids: Tensor, model: Module, sample: Sample) -> Any:
+def _placed(value: object, dtype: Dtype, ids: Tensor, model: Module, sample: Sample) -> Any:
     """Casts to the tickets' `dtype`, since whatever cast they met on their way was meant for the pixels."""
     import torch
 
@@ -69,7 +69,7 @@ def _redeem(call: Call, tickets: Tensor) -> None:
         if name in taken or takes_any or is_pixels:
             call.set(name, _placed(value, tickets.dtype, ids, model, samples[0]))
     if (types := call.get("token_type_ids")) is not None:
-        setattr(types, OURS, True)
+        setattr(types, FROM_THE_PROCESSOR, True)
     for stub in stubs:
         stub.times_redeemed += 1
 

@@ -20,7 +20,7 @@ from vlfix._seams.trainers.parts import sees_images
 from vlfix._seams.trainers.rows import has_image_column, rows_of
 from vlfix._seams.trainers.samples import Sample
 from vlfix._seams.trainers.state import state_of
-from vlfix._seams.upstream import Module
+from vlfix._seams.upstream import Module, Trainer
 
 if TYPE_CHECKING:
     from vlfix._seams.trainers.image_log import ImageLog
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 @dataclass
 class Rollout:
-    trainer: Any
+    trainer: Trainer
     rows: Sequence[Mapping[str, Any]]
     samples: list[Sample] = field(default_factory=list)
     """It needs `planning.PLAN`, as `is_sampled` does."""
@@ -62,7 +62,7 @@ def outside_the_rollout() -> contextlib.AbstractContextManager[None]:
     return context.having(rollout=None)
 
 
-def _enter(call: Call) -> Any:
+def _enter(call: Call) -> object:
     rows = call.get("inputs")
     if isinstance(rows, Mapping):
         rows = rows_of({name: cells for name, cells in rows.items() if name != "images"})  # online DPO ignores it
@@ -71,7 +71,7 @@ def _enter(call: Call) -> Any:
         return call.run()
 
 
-def _leave(call: Call) -> Any:
+def _leave(call: Call) -> object:
     with context.having(rollout=None, sharing=None):
         return call.run()
 
@@ -84,25 +84,25 @@ FOLLOW_ROLLOUTS = (
 )
 
 
-def current_rollout(trainer: Any) -> Rollout | None:
-    """It needs `FOLLOW_ROLLOUTS`."""
+def current_rollout(trainer: Trainer) -> Rollout | None:
+    """Returns this trainer's rollout, if this thread is in one. It needs `FOLLOW_ROLLOUTS`."""
     return context.rollout if context.rollout and context.rollout.trainer is trainer else None
 
 
 def rollout_through_vllm() -> Rollout | None:
-    """This thread's rollout, if vLLM samples it and its processor takes pictures. It needs `FOLLOW_ROLLOUTS`."""
+    """Returns this thread's rollout, if vLLM samples it and its processor takes images. It needs `FOLLOW_ROLLOUTS`."""
     rollout = context.rollout
     return rollout if rollout and getattr(rollout.trainer, "use_vllm", False) and sees_images(rollout.trainer) else None
 
 
 def rollout_by(model: Module) -> Rollout | None:
-    """The rollout that this model samples for. It needs `FOLLOW_ROLLOUTS`."""
+    """Returns the rollout that this model samples for. It needs `FOLLOW_ROLLOUTS`."""
     rollout = context.rollout
     return rollout if rollout and any(model is part for part in submodules(rollout.trainer.model)) else None
 
 
 def at_sampling(edit: Callable[[Rollout, Call], None], place: places.Generate) -> list[Fix]:
-    """`edit` prepares the policy's `generate()`, when that is given a generation config."""
+    """Returns the fixes that run `edit` before the policy's `generate()`, when that is given a generation config."""
 
     @functools.wraps(edit)
     def prepare(call: Call) -> None:
@@ -114,10 +114,10 @@ def at_sampling(edit: Callable[[Rollout, Call], None], place: places.Generate) -
 
 
 def at_processor(method: str, edit: Callable[[Rollout, Call], Any], place: places.Processor) -> list[Fix]:
-    """`edit` runs round that method of the trainer's own processor, if that takes images."""
+    """Returns the fixes that run `edit` round this method of the trainer's own processor, if that takes images."""
 
     @functools.wraps(edit)
-    def around(call: Call) -> Any:
+    def around(call: Call) -> object:
         rollout = context.rollout
         if not rollout or call.instance is not rollout.trainer.processing_class or not sees_images(rollout.trainer):
             return call.run()

@@ -6,13 +6,14 @@ from typing import Any
 from vlfix._engine.call import Call
 from vlfix._seams.trainers.binding import AtTrainer
 from vlfix._seams.trainers.state import state_of
+from vlfix._seams.upstream import Trainer
 
 Row = Mapping[str, Any]
 _ROWS_READ_AHEAD = 256
 
 
 def rows_of(inputs: Any) -> list[Row]:
-    """Online DPO's batch is a dict of columns, and the other trainers' a list of rows."""
+    """Returns a batch as rows. Online DPO's is a dict of columns, and the other trainers' a list of rows."""
     if not isinstance(inputs, Mapping):
         return list(inputs)
     columns = {name: cells for name, cells in inputs.items() if isinstance(cells, list)}
@@ -23,18 +24,18 @@ def has_image_column(row: Mapping[str, Any]) -> bool:
     return "image" in row or "images" in row
 
 
-def images_of(row: Mapping[str, Any]) -> list[Any]:
+def images_of(row: Mapping[str, object]) -> list[Any]:
     cell = row["images"] if "images" in row else row.get("image")
     return [] if cell is None else list(cell) if isinstance(cell, list | tuple) else [cell]
 
 
-def is_a_conversation(prompt: Any) -> bool:
-    """A subclass may take prompts of any kind, such as lists of ids."""
+def is_a_conversation(prompt: object) -> bool:
+    """Says whether the prompt is a list of messages. A subclass may take any kind, such as lists of ids."""
     return isinstance(prompt, list) and all(isinstance(turn, dict) and "role" in turn for turn in prompt)
 
 
 def in_parts(prompt: Any, images: int = 0) -> Any:
-    """A copy of a conversation whose turns are lists of parts, with the images opening the first user turn."""
+    """Returns a copy of a conversation whose turns are lists of parts, with the images opening the first user turn."""
     if isinstance(prompt, str):
         return prompt
     turns = []
@@ -46,7 +47,7 @@ def in_parts(prompt: Any, images: int = 0) -> Any:
     return turns
 
 
-def _summary(rows: Sequence[Mapping[str, Any]]) -> list[Any]:
+def _summary(rows: Sequence[Mapping[str, object]]) -> list[object]:
     return [(repr(row.get("prompt")), list(row), list(map(id, images_of(row)))) for row in rows]
 
 
@@ -60,8 +61,8 @@ READ_AHEAD = AtTrainer("batches", check=_note_the_loaded_rows, only_on={"trl": "
 """What `opening_rows` needs."""
 
 
-def opening_rows(trainer: Any, first_batch: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
-    """The dataset's first rows, so that a bad one does not stop a long run.
+def opening_rows(trainer: Trainer, first_batch: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """Returns the dataset's first rows, so that a bad one does not stop a long run.
 
     There are none where reading them could run the user's code, or where that code changes them on their way.
     """

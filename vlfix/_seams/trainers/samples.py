@@ -1,4 +1,4 @@
-"""One row's prompt, with its pictures and videos, in the form that its processor takes."""
+"""One row's prompt, with its images and videos, in the form that its processor takes."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,7 +14,7 @@ IMAGE_SOURCES = ("image", "url", "path", "base64", "image_url")
 @dataclass(frozen=True, eq=False)
 class Sample:
     prompt: Any = ""
-    """A conversation that holds its media, or a text whose pictures are `images`."""
+    """A conversation that holds its media, or a text whose images are `images`."""
     images: Sequence[Any] = ()
     options: Mapping[str, Any] = field(default_factory=dict)
     """What else the trainer told the processor."""
@@ -30,7 +30,7 @@ class Sample:
     def kinds(self) -> frozenset[str]:
         return frozenset(filter(self.media, KINDS))
 
-    def with_images(self, images: Sequence[Any]) -> "Sample":
+    def with_images(self, images: Sequence[object]) -> "Sample":
         """Puts these in the places of its own. It stays as it is if their number differs."""
         if not images or len(images) != len(self.media("image")):
             return self
@@ -39,12 +39,13 @@ class Sample:
         return replace(self, prompt=_filled(self.prompt, images, is_an_image))
 
     def snapshot(self) -> "Sample":
-        """A copy that stays as it is when a reward draws on an image, closes it, or adds to the prompt."""
+        """Returns a copy that stays as it is when a reward draws on an image, closes it, or adds to the prompt."""
         return replace(self, prompt=_copied(self.prompt), images=_copied(self.images))
 
 
 def _copied(value: Any) -> Any:
-    """`copy.deepcopy` would fail on an open video, which no one edits in place."""
+    """Copies containers, images and arrays."""
+    # `copy.deepcopy` would fail on an open video, which no one edits in place.
     if isinstance(value, Mapping):
         return {key: _copied(item) for key, item in value.items()}
     if type(value) in (list, tuple):
@@ -59,42 +60,42 @@ def _parts(turns: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
     return [part for parts in lists for part in parts if isinstance(part, dict)]
 
 
-def _is_empty_slot(part: Any) -> bool:
+def _is_empty_slot(part: object) -> bool:
     return isinstance(part, dict) and {key: value for key, value in part.items() if value is not None} == {
         "type": "image"
     }
 
 
-def is_an_image(part: Any) -> bool:
+def is_an_image(part: object) -> bool:
     return isinstance(part, dict) and str(part.get("type")).removesuffix("_url") == "image"
 
 
-def source_of(part: Mapping[str, Any]) -> Any:
+def source_of(part: Mapping[str, object]) -> Any:
     """Returns the image, or its path or address. It is None in an empty slot."""
     source = next((part[key] for key in IMAGE_SOURCES if part.get(key) is not None), None)
     return source["url"] if isinstance(source, Mapping) and "url" in source else source
 
 
-def with_empty_slots(turns: Sequence[dict[str, Any]]) -> list[Any]:
-    """A copy of a conversation that only marks where its images go."""
+def with_empty_slots(turns: Sequence[dict[str, Any]]) -> list[object]:
+    """Returns a copy of a conversation that only marks where its images go."""
 
-    def emptied(parts: list[Any]) -> list[Any]:
+    def emptied(parts: list[object]) -> list[Any]:
         return [{"type": "image"} if is_an_image(part) else part for part in parts]
 
     return [turn | {"content": emptied(turn["content"])} if turn.get("content") else turn for turn in in_parts(turns)]
 
 
-def _filled(turns: Sequence[dict[str, Any]], images: Sequence[Any], is_a_place: Callable[[Any], bool]) -> list[Any]:
+def _filled(turns: Sequence[dict[str, Any]], images: Sequence[object], is_a_place: Callable[[Any], bool]) -> list[Any]:
     left = list(images)
 
-    def filled(part: Any) -> Any:
+    def filled(part: object) -> object:
         return {"type": "image", "image": left.pop(0)} if left and is_a_place(part) else part
 
     return [turn | {"content": list(map(filled, turn["content"]))} if turn.get("content") else turn for turn in turns]
 
 
-def sample_of(prompt: Any, images: Sequence[Any], **options: Any) -> Sample:
-    """`images` are a column's. They fill the prompt's empty slots, or else open its first user turn."""
+def sample_of(prompt: Any, images: Sequence[Any], **options: object) -> Sample:
+    """Builds a row's sample. A column's `images` fill the prompt's empty slots, or else open its first user turn."""
     if not is_a_conversation(prompt):
         return Sample(prompt if isinstance(prompt, str) else "", images)
     is_marked = any(part.get("type") == "image" for part in _parts(prompt))
@@ -102,15 +103,15 @@ def sample_of(prompt: Any, images: Sequence[Any], **options: Any) -> Sample:
     return Sample(turns, options={"add_generation_prompt": True} | options)
 
 
-def showing(media: Sequence[Mapping[str, Any]], words: str = ".") -> Sample:
+def showing(media: Sequence[Mapping[str, object]], words: str = ".") -> Sample:
     return sample_of([{"role": "user", "content": [*media, {"type": "text", "text": words}]}], [])
 
 
 def blank(kind: str, width: int = 64, height: int = 64) -> dict[str, Any]:
-    """A part of a turn. It is white, since the Idefics line takes an all-zero picture for padding."""
+    """Returns a blank part of a turn. It is white, since the Idefics line takes an all-zero image for padding."""
     import numpy
     from PIL import Image
 
-    picture = Image.new("RGB", (width, height), "white")
-    content = {"image": picture, "video": numpy.stack([picture] * 4), "audio": numpy.zeros(4000, "float32")}
+    image = Image.new("RGB", (width, height), "white")
+    content = {"image": image, "video": numpy.stack([image] * 4), "audio": numpy.zeros(4000, "float32")}
     return {"type": kind, kind: content[kind]}

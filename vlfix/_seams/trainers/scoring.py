@@ -31,7 +31,7 @@ def _chunk(call: Call, owned: Mapping[str, list[int]], start: int, end: int) -> 
     return part
 
 
-def score_in_chunks(call: Call) -> Any:
+def score_in_chunks(call: Call) -> object:
     import torch
 
     rows = len(call.get("input_ids"))

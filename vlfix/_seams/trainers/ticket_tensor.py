@@ -17,7 +17,7 @@ class Tickets(torch.Tensor):
     vlfix_stubs: tuple[Stub, ...] = ()
 
     @classmethod
-    def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(cls, function: Any, _: object, args: Any = (), kwargs: Any = None) -> object:
         with torch._C.DisableTorchFunctionSubclass():
             result = function(*args, **kwargs or {})
             if function in (torch.Tensor.__setitem__, torch.Tensor.copy_):
@@ -27,7 +27,7 @@ class Tickets(torch.Tensor):
             is_derived = bool(args) and isinstance(args[0], Tickets)  # unlike `pixels.to(tickets)`
             return tree_map_only(torch.Tensor, functools.partial(_marked, is_derived), result)
 
-    def __deepcopy__(self, _: Any) -> Any:
+    def __deepcopy__(self, _: object) -> object:
         return self.clone()
 
 
@@ -42,7 +42,7 @@ def holding(tensor: torch.Tensor, stubs: Iterable[Stub]) -> Tickets:
 
 
 def _adopt(written: torch.Tensor) -> None:
-    """Tickets were written into this tensor, as TRL's `pad` and ring buffers do, so it must hold their stubs."""
+    """Makes a tensor hold the stubs of the tickets that were written into it, as TRL's `pad` and ring buffers do."""
     buffer = written if written._base is None else written._base
     if stubs := _still_held(written):
         stubs = tuple({*getattr(buffer, "vlfix_stubs", ()), *stubs})
@@ -52,6 +52,6 @@ def _adopt(written: torch.Tensor) -> None:
 
 
 def _marked(is_derived: bool, result: torch.Tensor) -> torch.Tensor:
-    """A mean or a comparison is an ordinary tensor. What could pass for pixels stays marked, to be refused by name."""
+    """Marks a result that could pass for pixels, so that it is refused by name. A mean or a comparison stays plain."""
     could_be_pixels = result.is_floating_point() and (has_the_shape(result) or (is_derived and result.ndim > 1))
     return holding(result, _still_held(result)) if could_be_pixels else result

@@ -11,7 +11,7 @@ from typing import Any
 
 from vlfix._seams.trainers.encoder import Encoded, Encoder
 from vlfix._seams.trainers.samples import Sample
-from vlfix._seams.upstream import Tensor
+from vlfix._seams.upstream import Processor, Tensor
 
 # No image has this shape. It has a height and a width, so that an edit of a region touches it.
 _SHAPE = (17, 19)
@@ -34,11 +34,11 @@ class Stub:
         """The processor's output for the latest chunk that began with this row, beside the numbers of its rows."""
         _stubs[self.number] = self
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _unpickled, (self.encoder.processor, self.sample, self.number)
 
 
-def _unpickled(processor: Any, sample: Sample, number: int) -> Stub:
+def _unpickled(processor: Processor, sample: Sample, number: int) -> Stub:
     return _stubs.get(number) or Stub(Encoder(processor), sample, number)
 
 
@@ -51,12 +51,12 @@ def has_the_shape(value: Any) -> bool:
 
 
 def intact_stubs(tensor: Tensor) -> list[Stub | None]:
-    """The stub of each ticket, or None where the ticket was edited or its stub is gone."""
+    """Returns the stub of each ticket, or None where the ticket was edited or its stub is gone."""
     if not has_the_shape(tensor):
         return [None]
-    tickets = [[entry for line in own for entry in line] for own in tensor.reshape(-1, *_SHAPE).tolist()]
-    numbers = [sum((entry == 2) << place for place, entry in enumerate(own[:_DIGITS])) for own in tickets]
-    return [_stubs.get(n) if own == _entries(n) else None for n, own in zip(numbers, tickets, strict=True)]
+    tickets = [[entry for line in ticket for entry in line] for ticket in tensor.reshape(-1, *_SHAPE).tolist()]
+    numbers = [sum((entry == 2) << place for place, entry in enumerate(ticket[:_DIGITS])) for ticket in tickets]
+    return [_stubs.get(n) if ticket == _entries(n) else None for n, ticket in zip(numbers, tickets, strict=True)]
 
 
 def tickets_for(stubs: Sequence[Stub]) -> Tensor:
@@ -69,7 +69,7 @@ def tickets_for(stubs: Sequence[Stub]) -> Tensor:
 
 
 def are_tickets(value: Any) -> bool:
-    """Also true of a tensor that was made from tickets, and that an edit has given another shape."""
+    """Says whether these are tickets, or were made from tickets by an edit that has given them another shape."""
     return hasattr(value, "vlfix_stubs") or (has_the_shape(value) and value.ndim in (3, 4))
 
 

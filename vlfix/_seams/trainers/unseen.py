@@ -31,19 +31,19 @@ class Unseen:
 
 
 def _place_of(name: str) -> int | None:
-    """Which of a row's images a column such as `image_2` or `image_b` says that it holds."""
+    """Returns which of a row's images a column such as `image_2` or `image_b` says that it holds."""
     if not (match := _ONE_OF_SEVERAL.fullmatch(name)):
         return None
     word = (match[1] or match[2]).lower()
     return _PLACES.get(word) or int(word)
 
 
-def _is_among(value: Any, images: list[Any]) -> bool:
+def _is_among(value: object, images: list[object]) -> bool:
     return any(type(value) is not list and not hasattr(value, "shape") and (value == image) is True for image in images)
 
 
-def _beside_images(row: Row, name: str, value: Any, shown: list[Any]) -> bool | None:
-    """Whether it is certainly one more image for the model. None for a path, a mask or a copy."""
+def _beside_images(row: Row, name: str, value: object, shown: list[object]) -> bool | None:
+    """Says whether it is certainly one more image for the model. None for a path, a mask or a copy."""
     counts_from_zero = 0 in map(_place_of, row)
     is_further = (place := _place_of(name)) is not None and place + counts_from_zero > len(shown)
     is_a_mask = _MASK_NAME.search(name) or getattr(value, "mode", "RGB") in ("1", "L", "P")
@@ -53,7 +53,7 @@ def _beside_images(row: Row, name: str, value: Any, shown: list[Any]) -> bool | 
 
 
 def _alone(row: Row, name: str, kind: str, value: Any) -> bool | None:
-    """The same for a row whose prompt shows nothing."""
+    """Does the same for a row whose prompt shows nothing."""
     if kind == "image" and has_image_column(row) and (is_a_path(value) or _MASK_NAME.search(name)):
         return None  # the image column is in use, and this row is meant to have none
     is_a_guess = (is_a_path(value) and not os.path.isfile(value)) or hasattr(value, "shape") or type(value) is list
@@ -61,7 +61,7 @@ def _alone(row: Row, name: str, kind: str, value: Any) -> bool | None:
 
 
 def unseen_in(row: Row, sample: Sample, taken: set[str]) -> Iterator[Unseen]:
-    """`taken` are the columns that are known to be in use."""
+    """Yields the row's columns of media that its sample lacks. `taken` are those that are known to be in use."""
     sources = list(map(source_of, sample.media("image"))) if isinstance(sample.prompt, list) else list(sample.images)
     shown = [source for source in sources if source is not None]
     for name, cell in row.items():
