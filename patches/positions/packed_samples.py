@@ -167,7 +167,7 @@ def _keep_apart(call: Call, tokens: Tensor, grid: Tensor, numbers: Tensor) -> No
 
 
 def _in_one_graph(call: Call, tokens: Tensor, grid: Tensor, numbers: Tensor, is_flash: bool) -> None:
-    """Packs without a branch: the release does so where it can, and elsewhere the graph asserts that there is no pack."""
+    """Leaves a pack to the release where that can take one, and elsewhere has the graph assert that there is none."""
     import torch
 
     model = call.instance

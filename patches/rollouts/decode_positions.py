@@ -7,6 +7,7 @@ from typing import Any
 
 from vlfix._engine.call import Call
 from vlfix._engine.records import EachClass, Fault
+from vlfix._seams import places
 from vlfix._seams.generate import PREPARE_INPUTS
 from vlfix._seams.models import is_decoding, names_used
 
@@ -35,6 +36,7 @@ FAULT = Fault(
             where=lambda cls: "get_rope_index" in names_used(cls, PREPARE_INPUTS),
             expects={"qwen2_vl.Qwen2VLForConditionalGeneration": ">=4.54"},
             after=count_padding_in,
+            place=places.Decoding.POSITIONS,
         )
     ],
 )

@@ -55,6 +55,7 @@ FAULT = Fault(
             "transformers.models.idefics2.modeling_idefics2:Idefics2ForConditionalGeneration"
             ".prepare_inputs_for_generation",
             after=merge_once,
+            place=places.Decoding.MERGE_ONCE,
             only_on={"transformers": ">=4.45,<4.46"},
         ),
     ],

@@ -27,7 +27,7 @@ class Fold:
         return values.flatten(-3, -2).index_select(-2, self._kept.to(values.device)).unsqueeze(-3)
 
     def _parts(self, values: Tensor) -> tuple[Tensor, Tensor]:
-        """Splits [1, tokens, ...] to the prompts, [distinct, prompt length, ...], and the completions, [rows, rest, ...]."""
+        """Splits [1, tokens, ...] into prompts, [distinct, length, ...], and completions, [rows, rest, ...]."""
         edge = len(self.distinct) * self.prompt_length
         prompts, completions = values[0].split([edge, values.shape[1] - edge])
         return prompts.unflatten(0, (len(self.distinct), -1)), completions.unflatten(0, (self.rows, -1))

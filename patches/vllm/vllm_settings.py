@@ -37,7 +37,7 @@ def send_the_image_settings(rollout: Rollout, call: Call) -> object:
 
 
 def _settings_of_the_served_folder(trainer: Trainer) -> dict[str, Any]:
-    """Returns how the trainer's processor differs from that of the folder which the server names, or else of the model's."""
+    """Returns how the trainer's processor differs from the one saved with the server's model, or else with its own."""
     client = getattr(getattr(trainer, "vllm_generation", trainer), "vllm_client", None)
     served = str(getattr(client, "model", ""))  # only vLLM's own server says it
     try:

@@ -29,3 +29,13 @@ def test_doctor_says_what_to_install():
 def test_the_gpu_tests_say_that_they_did_not_run():
     done = toy.run("-m", "matrix.on_device")
     assert done.returncode == 2 and "did not run" in done.stdout
+
+
+def test_steps_prints_a_seam_in_order():
+    assert {"rollout", "scoring", "forward"} <= set(toy.run("-m", "vlfix", "steps").stdout.split())
+    lines = toy.run("-m", "vlfix", "steps", "rollout").stdout.splitlines()
+    places = [line.split()[1] for line in lines if line.startswith("prepare")]
+    assert places.index("Rollout.INLINE_IMAGES") < places.index("Rollout.IMAGE_LOADING")
+    assert len({line.split()[2] for line in lines}) == len(lines)
+    done = toy.run("-m", "vlfix", "steps", "rolout")
+    assert done.returncode == 2 and "no seam named 'rolout'" in done.stderr

@@ -1,4 +1,5 @@
 import contextlib
+import dataclasses
 import functools
 import importlib
 import itertools
@@ -10,12 +11,12 @@ import pytest
 import toy
 
 import vlfix
-from vlfix._engine import imports, registry
+from vlfix._engine import imports, registry, selection
 from vlfix._engine.call import Call
 from vlfix._engine.records import EachClass, Fault, Wrap
 from vlfix._seams.models import names_used
 from vlfix._seams.trainers.binding import AtTrainer
-from vlfix._seams.trainers.specs import Method
+from vlfix._seams.trainers.specs import Method, TrainerSpec
 
 LEAF = """
     def first(value): return value
@@ -145,9 +146,22 @@ def test_a_missing_or_unreadable_version(stack, version, reason):
         vlfix.apply(strict=True)
 
 
-def test_a_newer_release_is_patched_and_marked_untested(stack):
-    stack(version="9.0.0.dev0+gabc")
-    assert vlfix.apply().untested == ("transformers",) and leaf().first(0) == 1
+def test_a_newer_release_is_patched_with_one_warning_and_keeps_its_rows_in_order(stack):
+    reordering = dataclasses.replace(fault("two", "leaf:second"), kind="speed-up", reorders_rows=True)
+    stack(fault("one", "leaf:first"), reordering, version="9.0.0.dev0+gabc")
+    with pytest.warns(vlfix.VlfixWarning, match="as new as transformers 9") as caught:
+        reports = [vlfix.apply(speedups=True), vlfix.apply(only=["two"])]
+    assert len(caught) == 1 and (leaf().first(0), leaf().second(0)) == (1, 0)
+    assert [(report.untested, report["two"].state) for report in reports] == [(("transformers",), "skipped")] * 2
+
+
+def test_a_fix_that_has_picked_no_class_is_not_applied(stack):
+    picks = EachClass("forward", lambda cls: cls.__name__ == "Picked", prepare=add_one)
+    stack(record("one", picks), modeling_utils="class PreTrainedModel: pass")
+    base = importlib.import_module("transformers.modeling_utils").PreTrainedModel
+    assert vlfix.apply()["one"].state == "pending"
+    picked = type("Picked", (base,), {"forward": lambda self, value: value})
+    assert (picked().forward(0), vlfix.status()["one"].state) == (1, "applied")
 
 
 def test_a_replaced_target_is_reported_and_bound_again(stack):
@@ -245,22 +259,23 @@ def test_a_selector_that_misses_an_expected_class_has_failed(stack, variable, st
     assert (vlfix.status()["one"].state, model.forward(0)) == (state, int(state == "applied"))
 
 
-@pytest.mark.parametrize(("method", "state", "result"), [("score", "applied", 1), ("gone", "failed", 0)])
-def test_a_new_trainer_is_one_adapter_and_fails_alone(stack, tmp_path, monkeypatch, method, state, result):
+@pytest.mark.parametrize(("method", "result"), [("score", 1), ("gone", 0)])
+def test_a_new_trainer_is_one_spec_and_fails_alone(stack, tmp_path, monkeypatch, recwarn, method, result):
     toy.write_package(tmp_path, "trl", "1.0.0")
     trainers = (
         "class First:\n def score(self, value): return value\nclass Second:\n def score(self, value): return value"
     )
-    stack(record("one", AtTrainer("scoring", prepare=add_one)), trainers=trainers)
-    own = functools.partial(Adapter, module="transformers.trainers", releases=">=1")
-    both = [
-        own(name=name, methods=[("scoring", Method(own_name))])
-        for name, own_name in (("First", "score"), ("Second", method))
-    ]
-    monkeypatch.setattr("vlfix._seams.trainers.adapters.SPECS", both)
+    stack(*(record(name, AtTrainer("scoring", prepare=add_one)) for name in ("one", "two")), trainers=trainers)
+    spec = functools.partial(TrainerSpec, module="transformers.trainers", releases=">=1", attributes={})
+    both = [spec(name=name, methods=[Method("scoring", at)]) for name, at in (("First", "score"), ("Second", method))]
+    monkeypatch.setattr("vlfix._seams.trainers.binding.SPECS", both)
     module = importlib.import_module("transformers.trainers")
-    assert (vlfix.apply()["one"].state, module.First().score(0), module.Second().score(0)) == (state, 1, result)
+    assert (vlfix.apply()["one"].state, module.First().score(0), module.Second().score(0)) == ("applied", 1, result)
     assert vlfix.status()["one"].trainers == ("First", "Second")[: 1 + result]
+    assert selection.begin_training("First", []) == []
+    assert [fault.id for fault, _ in selection.begin_training("Second", [])] == ([] if result else ["one", "two"])
+    assert vlfix.status()["one"].state == ("applied" if result else "failed")
+    assert len(recwarn) == 1 - result
 
 
 @pytest.mark.parametrize("installed", ["0.9.0", "0.24.0"])

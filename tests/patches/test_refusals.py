@@ -525,4 +525,4 @@ def refusing_functions():
 
 
 def test_every_refusal_has_its_proofs():
-    assert set(refusing_functions()) == {entry.site for entry in REFUSALS} | WITH_VLLM | {"stopping:stop_together"}
+    assert set(refusing_functions()) == {entry.site for entry in REFUSALS} | WITH_VLLM | {"ranks:stop_together"}

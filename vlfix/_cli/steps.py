@@ -26,12 +26,12 @@ def seams() -> dict[str, list[tuple[str, Wrap | EachClass]]]:
 
 def _print_steps(fixes: list[tuple[str, Wrap | EachClass]]) -> None:
     for phase in PHASES:
-        steps: dict[tuple[int, Callable[..., object]], set[str]] = defaultdict(set)
+        steps: dict[Callable[..., object], tuple[int, set[str]]] = {}
         # Two seams may have a method of one name, as a model and vLLM have `generate`.
         for fault_id, fix in sorted(fixes, key=lambda pair: (type(pair[1].place).__name__, pair[1].place)):
             if function := getattr(fix, phase):
-                steps[fix.place, inspect.unwrap(function)].add(fault_id)
-        for (place, function), ids in steps.items():
+                steps.setdefault(inspect.unwrap(function), (fix.place, set()))[1].add(fault_id)
+        for function, (place, ids) in steps.items():
             named = f"{type(place).__name__}.{getattr(place, 'name', '')}" if place else "-"
             faults = ", ".join(sorted(ids)) if len(ids) <= _MOST_NAMED else f"{len(ids)} faults"
             print(f"{phase:8} {named:30} {function.__module__.removeprefix('vlfix.')}:{function.__name__} ({faults})")

@@ -13,7 +13,7 @@ from vlfix._engine.records import EachClass, Fault, Fix, Wrap
 from vlfix._engine.releases import is_surely_within, matches
 from vlfix._engine.report import FaultStatus, State
 from vlfix._engine.seam import Seam, TargetMoved, bind, seam_at
-from vlfix._engine.wrappers import attributes_mentioned, home_of
+from vlfix._engine.wrappers import attributes_set, home_of
 
 
 @dataclass(frozen=True)
@@ -107,10 +107,10 @@ class Patch:
 
     def _check_attributes(self, owner: type, fix: Wrap) -> None:
         """Raises if an attribute has been renamed. A `getattr` with a default would turn the fix off in silence."""
-        mentioned = attributes_mentioned(owner) if fix.attributes and owner.__module__ == fix.module else None
+        present = attributes_set(owner) if fix.attributes and owner.__module__ == fix.module else None
         for name, ranges in fix.attributes.items():
             is_due = all(is_surely_within(str(self.versions[package]), text) for package, text in ranges.items())
-            if is_due and mentioned and name not in mentioned:
+            if is_due and present and name not in present:
                 raise TargetMoved(f"{owner.__name__} no longer has {name}")
 
     def bind_class(self, base: type, cls: type) -> None:
@@ -132,7 +132,7 @@ class Patch:
                 self.failures.append(Failure(f"{name}.{fix.method} is gone, or no longer looks as the fix expects"))
 
     def displaced(self) -> dict[Wrap | EachClass, list[str]]:
-        """Returns the fixes that calls no longer reach, after another library's patch or a reload, with their targets."""
+        """Returns the fixes that another library's patch or a reload has cut off, with their targets."""
         found: dict[Wrap | EachClass, list[str]] = {}
         for fix in [fix for fix in self.fixes if fix not in self.waiting and fix.module in sys.modules]:
             try:

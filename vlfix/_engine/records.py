@@ -56,7 +56,7 @@ class Wrap(Fix):
     feature: str | None = None
     """What a run must use to reach the target, such as "tools". If it has moved, other runs lose nothing."""
     attributes: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
-    """Those of the instance that the fix reads, each with the releases whose class must mention it."""
+    """Those of the instance that the fix reads, each with the releases whose class must set it."""
 
     @property
     def module(self) -> str:

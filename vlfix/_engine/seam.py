@@ -113,7 +113,7 @@ class Seam:
             replace_aliases(self.original, self.wrapper)
 
     def _wrap(self, signature: inspect.Signature) -> Any:
-        """Builds the wrapper, as a plain function: torch.compile and accelerate's `prepare` step past wrapt's proxies."""
+        """Builds the wrapper as a plain function, since torch.compile and accelerate step past wrapt's proxies."""
         original, parameters = self.original, self.parameters
 
         def wrapper(*args: Any, **kwargs: Any) -> Any:

@@ -1,6 +1,7 @@
 """Looks beneath other people's wrappers, also those that were written without `functools.wraps`."""
 
 import contextlib
+import dis
 import functools
 import inspect
 from collections.abc import Iterator
@@ -84,11 +85,15 @@ def home_of(function: object) -> str:
 
 
 @functools.cache
-def attributes_mentioned(cls: type) -> frozenset[str] | None:
-    """Returns the names in the code of a class and its bases, or None if its `__init__` is no longer its own."""
+def attributes_set(cls: type) -> frozenset[str] | None:
+    """Returns the attributes that a class has or that its code assigns, or None if its `__init__` is not its own."""
     # ms-swift deletes the constructor of TRL's class, where most attributes are set.
     if home_of(vars(cls).get("__init__")) != cls.__module__:
         return None
     bases = [base for base in cls.__mro__ if base.__module__.partition(".")[0] == cls.__module__.partition(".")[0]]
     methods = [stock_function(value) for base in bases for value in vars(base).values() if inspect.isfunction(value)]
-    return frozenset(name for method in methods if inspect.isfunction(method) for name in method.__code__.co_names)
+    # A read does not count: `self.use_vllm` may go while `args.use_vllm` stays.
+    codes = [method.__code__ for method in methods if inspect.isfunction(method)]
+    assigning = [code for code in codes if dis.opmap["STORE_ATTR"] in code.co_code[::2]]
+    stores = [each for code in assigning for each in dis.get_instructions(code) if each.opname == "STORE_ATTR"]
+    return frozenset([*dir(cls), *(each.argval for each in stores)])

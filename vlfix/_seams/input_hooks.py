@@ -53,7 +53,7 @@ def implicit_hooks(model: Module) -> dict[Module, dict[int, Any]]:
 
 
 def after_hooking(edit: Callable[[Call], Any], place: places.InputHooks) -> list[Fix]:
-    """Returns the fixes that run `edit` as an `around`, in which `implicit_hooks` knows the hooks that the call added."""
+    """Returns the fixes that run `edit` as an `around`, in which `implicit_hooks` knows the call's new hooks."""
     return [
         EachClass(METHOD, around=edit, place=place),
         EachClass(METHOD, around=_note_who_asked, place=places.InputHooks.WHO_ASKED),

@@ -75,6 +75,13 @@ class Generate(IntEnum):
     SHARED_TOWER = auto()
 
 
+class Decoding(IntEnum):
+    """`prepare_inputs_for_generation`."""
+
+    POSITIONS = auto()
+    MERGE_ONCE = auto()
+
+
 class Vllm(IntEnum):
     """`generate` of a colocated engine, or of a server's client."""
 

@@ -61,7 +61,7 @@ class Subject:
         return [self.encoder.showing(blank("image"), words=words) for words in (".", "One more time .")]
 
     def in_a_trainer(self) -> Any:
-        """Returns a `GRPOTrainer` that holds the two and was never set up, for a fix's own test of whether it is needed."""
+        """Returns a `GRPOTrainer` that holds the two and was never set up, to ask a fix whether it is needed."""
         trainer: Trainer = object.__new__(getattr(importlib.import_module(GRPO.module), GRPO.name))
         trainer.model, trainer.processing_class = self.model, self.processor
         return trainer

@@ -92,7 +92,7 @@ def _are_equal(one: dict[Any, Any], other: dict[Any, Any]) -> bool:
 
 
 def side_by_side(stock: Judged, patched: Judged) -> dict[str, Any]:
-    """Returns both verdicts and, where both are right, whether vlfix kept stock's bits and the pixels in TRL's batch."""
+    """Returns both verdicts and, where both are right, whether vlfix kept stock's bits and TRL's own batch."""
     case: dict[str, Any] = {}
     if (before := stock.seen) and (after := patched.seen):
         # The two modes of checkpointing add gradients up in different orders.

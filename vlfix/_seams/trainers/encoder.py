@@ -47,7 +47,7 @@ class Encoder:
         self.processor = processor
 
     def run(self, samples: Sequence[Sample], is_padded: bool = True) -> dict[str, Any]:
-        """Returns the processor's own output: padded tensors, or else lists, as the trainer's own call would get them."""
+        """Returns the processor's output as the trainer's own call would get it: padded tensors, or else lists."""
         options: dict[str, Any] = {**samples[0].options, "return_tensors": "pt" if is_padded else None}
         prompts = [sample.prompt for sample in samples]
         with outside_the_rollout() if is_padded else contextlib.nullcontext():
@@ -71,7 +71,7 @@ class Encoder:
         return "processor_kwargs" in parameters and not options.keys() - parameters.keys() - set(words)
 
     def _run_on_rendered_prompts(self, samples: Sequence[Sample], options: dict[str, object], is_padded: bool) -> Any:
-        """Renders the prompts first, since before 4.56 `apply_chat_template` takes a video only as a path or an address."""
+        """Renders the prompts first, since before 4.56 `apply_chat_template` takes a video only as a path or URL."""
         texts = [
             self.processor.apply_chat_template(sample.prompt, **sample.options, tokenize=False) for sample in samples
         ]
