@@ -2,6 +2,7 @@
 
 from vlfix._engine.call import Call
 from vlfix._engine.records import EachClass, ErrorPattern, Fault, Wrap
+from vlfix._seams import places
 from vlfix._seams.generate import PREPARE_INPUTS
 from vlfix._seams.models import is_decoding, takes
 from vlfix._seams.subject import having

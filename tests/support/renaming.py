@@ -52,7 +52,9 @@ def _rename_attribute(definition, old, new):
 def renamed(spec, method, name):
     """Returns the trainer with a method or an attribute renamed, or with that method's parameter."""
     module = _module(spec)
-    definition = next(node for node in ast.parse(inspect.getsource(module)).body if getattr(node, "name", 0) == spec.name)
+    definition = next(
+        node for node in ast.parse(inspect.getsource(module)).body if getattr(node, "name", 0) == spec.name
+    )
     before = ast.dump(definition)
     if method:
         _rename_parameter(definition, method, name, f"{name}_v2")
