@@ -149,7 +149,7 @@ def pages() -> dict[Path, str]:
         ROOT / "vlfix/_advice/measured.json": shipped.text(records),
         docs / "vllm.md": filled(docs / "vllm.md", measured=_benchmarks("vllm_rollouts")),
         ROOT / "README.md": filled(
-            ROOT / "README.md", headline=headline.summary(records), stacks=headline.by_stack(records)
+            ROOT / "README.md", headline=headline.summary(records), families=census_page.front_table()
         ),
     }
 

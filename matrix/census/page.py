@@ -33,6 +33,24 @@ The case of unequal images then runs again with the speed-ups, in one micro-batc
 the one without them."""
 
 
+_POPULAR = {
+    "qwen2_5_vl": "Qwen2.5-VL",
+    "qwen3_vl": "Qwen3-VL",
+    "qwen3_5": "Qwen3.5",
+    "gemma3": "Gemma 3",
+    "gemma4": "Gemma 4",
+    "smolvlm": "SmolVLM",
+    "internvl": "InternVL",
+    "llava": "LLaVA",
+}
+_KINDS_OF_DATA = {
+    "one image": "One image a row",
+    "unequal images": "Unequal images and prompts",
+    "several images": "Several images, LoRA",
+    "a text-only row": "Some rows without images",
+}
+
+
 def _without_known_limits(entry: dict[str, Any], trl: str | None) -> dict[str, Any]:
     if "cases" not in entry or trl != "0.20.0":
         return entry
@@ -53,6 +71,44 @@ def _cell(entry: dict[str, Any] | None) -> str:
 
 def results() -> dict[str, dict[str, dict[str, Any]]]:
     return {str(s): {name: _without_known_limits(entry, s.trl) for name, entry in load(s).items()} for s in STACKS}
+
+
+def _by_kind(entry: dict[str, Any]) -> list[str]:
+    """Returns a family's cell for each kind of data."""
+    cells = []
+    for case in map(entry["cases"].get, _KINDS_OF_DATA):
+        if case is None:
+            cells.append("")
+        elif case["stock"] == case["patched"]:
+            cells.append({RIGHT: "right on stock", NOT_RUN: NOT_RUN}.get(case["stock"], f"**still a {case['stock']}**"))
+        else:
+            cells.append(f"**{case['stock']}** → {case['patched']}")
+    return cells
+
+
+def _popular(entries: dict[str, dict[str, Any]]) -> str:
+    rows = [(name, *_by_kind(entries[key])) for key, name in _POPULAR.items() if "cases" in entries.get(key, {})]
+    return table(("Family", *_KINDS_OF_DATA.values()), rows)
+
+
+def _counts_by_kind(entries: dict[str, dict[str, Any]]) -> str:
+    rows = []
+    for name, kind in _KINDS_OF_DATA.items():
+        cases = [case for entry in entries.values() if (case := entry.get("cases", {}).get(name))]
+        stock, patched = (Counter(case[side] for case in cases) for side in ("stock", "patched"))
+        rows += [(kind, *(f"{stock[v]} → {patched[v]}" for v in (RIGHT, REFUSED, CRASH, WRONG)))] * bool(cases)
+    return table(("All families, by data", "Right", "Refused", "Crash", "Silently wrong"), rows)
+
+
+def front_table() -> str:
+    """Returns the README's table: the popular families on the newest stack."""
+    stack = STACKS[0]
+    entries = load(stack)
+    earlier = "" if provenance.is_current(*entries.values()) else " It was measured on an earlier commit."
+    return (
+        f"{_popular(entries)}\n\nEach cell is one GRPO step of a tiny model of that architecture, on transformers "
+        f"{stack.transformers} with TRL {stack.trl}: stock, then with vlfix.{earlier}"
+    )
 
 
 def _shared(entries: list[dict[str, Any]]) -> str:
@@ -115,9 +171,17 @@ def page() -> str:
     parts = [
         "# Models",
         NOTICE,
-        "Which VLMs train correctly with GRPO? Each cell gives stock, then vlfix. A stack is transformers+TRL.",
-        table(("Stack", "Listed", "Built", "Right", "Refused", "Crash", "Silently wrong"), totals),
+        "Which VLMs train correctly with GRPO? Each cell gives stock, then vlfix. The models are tiny, with random "
+        "weights, and ran on a CPU. A stack is transformers+TRL.",
+        *(
+            part
+            for stack, entries in found.items()
+            for part in (f"## {stack}", _popular(entries), _counts_by_kind(entries))
+        ),
         "## Families",
+        "Here a family has the verdict of its worst case. On stock that is most often a crash on a row without images, "
+        "which a dataset with an image in every row never meets.",
+        table(("Stack", "Listed", "Built", "Right", "Refused", "Crash", "Silently wrong"), totals),
         "An empty cell means that the release lacks the family. One that is not built, or not listed, is untested. "
         "The last column is the work that the [speed-ups](speedups.md) shared, on the newest stack where it ran.",
         table(

@@ -65,4 +65,4 @@ PLAN = (
     AtTrainer("planning", around=_note_the_samples, place=places.Rollout.SAMPLES),
     InOverrides("planning", after=_follow_the_rows, place=places.Rollout.SAMPLES, only_on={"trl": ">=0.24"}),
 )
-"""Fills in `Rollout.samples` and `TrainerState.kinds`."""
+"""Fills in `Rollout.samples` and `RunState.kinds`."""
