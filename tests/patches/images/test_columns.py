@@ -16,7 +16,6 @@ from stacks import needs, slow_before_5
 pytest.importorskip("trl")
 
 from row_sets import as_a_dataset
-from vlfix.patches.images._unseen import unseen_in
 
 import vlfix
 from vlfix._lab.ranks import on_two_ranks
@@ -26,6 +25,7 @@ from vlfix._lab.steps.recorded import trainer_for
 from vlfix._lab.training import RecordingTrainer, dataset, noise_image, reward_of
 from vlfix._seams.trainers.rows import images_of, in_parts
 from vlfix._seams.trainers.samples import sample_of
+from vlfix._seams.trainers.unseen import unseen_in
 
 ONE, OTHER, CLIP = noise_image(0), noise_image(4), numpy.zeros((4, 16, 16, 3), "uint8")
 ONE.save(_file := io.BytesIO(), "PNG")
