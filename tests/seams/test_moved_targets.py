@@ -27,6 +27,7 @@ NEEDS_THE_ROUTE = PLANS["mllama"]
 @pytest.fixture
 def move(monkeypatch):
     def in_trl(spec, method, name):
+        getattr(sys.modules["trl"], spec.name, None)  # the package keeps the first class that it finds, for later tests
         cls = renamed(spec, method, name)
         monkeypatch.setattr(sys.modules[spec.module], spec.name, cls)
         with warnings.catch_warnings(record=True) as caught:
