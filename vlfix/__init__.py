@@ -3,20 +3,20 @@
 This file runs at interpreter start when VLFIX is set, so it imports nothing until a name is used.
 """
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["PatchError", "VerificationError", "VlfixWarning", "apply", "status", "undo", "verify"]
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ._api import apply, undo
+    from ._coverage import status
     from ._engine.messages import PatchError, VlfixWarning
-    from ._engine.selection import status
     from ._verify import VerificationError, verify
 
 _HOME_OF = {
     "apply": "_api",
     "undo": "_api",
-    "status": "_engine.selection",
+    "status": "_coverage",
     "verify": "_verify",
     "VerificationError": "_verify",
     "PatchError": "_engine.messages",

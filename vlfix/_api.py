@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from vlfix import _checkpoints, _late, _moved, _settings
+from vlfix import _checkpoints, _late, _moved, _outside, _settings, _summary
 from vlfix._engine import selection
 from vlfix._engine.report import Report
 
@@ -19,7 +19,7 @@ def apply(
 
     `only` and `skip` take fault ids. Calls add up: a skipped fault stays skipped until `only` names it or
     `undo()` is called. With `strict`, a fix that cannot be bound raises `PatchError` instead of warning.
-    `verify=True` calls `vlfix.verify` on every trainer built from now on; `verify="warn"` makes its failures
+    `verify=True` calls `vlfix.verify` on every `transformers.Trainer`; `verify="warn"` makes its failures
     warnings. `speedups` does a group's shared work once, which changes the order of sums. VLFIX_SKIP, VLFIX_STRICT,
     VLFIX_VERIFY and VLFIX_SPEEDUPS add to these arguments, and VLFIX=0 overrules them all.
     """
@@ -28,6 +28,7 @@ def apply(
     if speedups not in (True, False):
         raise ValueError(f"`speedups` takes True or False, not {speedups!r}. Choose among them with `only` or `skip`.")
     _settings.Startup.is_armed = False
+    _settings.complain_of_unknown_variables()
     speedups = speedups or bool(_settings.flag("VLFIX_SPEEDUPS"))
     strict, verify = strict or bool(_settings.flag("VLFIX_STRICT")), verify or _settings.verification()
     verification = None
@@ -35,7 +36,7 @@ def apply(
         from vlfix._verify import for_every_trainer
 
         verification = for_every_trainer("warn" if verify == "warn" else "raise")
-    hooks = [_checkpoints.RECORD, _late.RECORD, _moved.RECORD]
+    hooks = [_checkpoints.RECORD, _late.RECORD, _moved.RECORD, _outside.RECORD, _summary.RECORD]
     report = selection.apply(only, skip, strict, verification, speedups, hooks)
     _late.catch_up_with_existing_models()
     return report

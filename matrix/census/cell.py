@@ -7,7 +7,7 @@ import json
 import multiprocessing
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +48,13 @@ def _verified(plan: Plan) -> _Attempt:
     return _Attempt(step, [check.name for check in checks if check.verdict == "failed"] if checks else None)
 
 
+def _in_stocks_mode(plan: Plan, stock: Recorded | Judged, patched: Recorded | Judged) -> Recorded | None:
+    """Takes the patched step again, where stock has switched to another mode of checkpointing."""
+    if isinstance(stock, Judged) or isinstance(patched, Judged) or stock.was_reentrant == patched.was_reentrant:
+        return None
+    return take_step(replace(plan, is_reentrant=stock.was_reentrant))
+
+
 def _with_speedups(plan: Plan) -> tuple[Recorded | Judged, dict[str, Any]]:
     """Takes the step without the speed-ups and with them. Returns the second, and what it shared."""
     if isinstance(unshared := attempted(plan), Judged):
@@ -72,6 +79,7 @@ def examine(family: str, cases: Sequence[str] = tuple(CASES), with_speedups: boo
     stock = {name: _verified(plan) for name, plan in plans.items()}
     vlfix.apply(strict=True)
     patched = {name: _verified(plan) for name, plan in plans.items()}
+    in_stocks_mode = {name: _in_stocks_mode(plan, stock[name].step, patched[name].step) for name, plan in plans.items()}
     # In one micro-batch, so that there is something to share.
     sizes = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 1}
     in_one_batch = Plan(family, **CASES["unequal images"], settings=sizes)
@@ -81,7 +89,8 @@ def examine(family: str, cases: Sequence[str] = tuple(CASES), with_speedups: boo
     entry: dict[str, Any] = {"cases": {}}
     for name, plan in plans.items():
         stops = {"stock": stock[name].stops, "patched": patched[name].stops}
-        entry["cases"][name] = side_by_side(*judged(plan, [stock[name].step, patched[name].step])) | {"verify": stops}
+        before, after = judged(plan, [stock[name].step, patched[name].step])
+        entry["cases"][name] = side_by_side(before, after, in_stocks_mode[name]) | {"verify": stops}
     if all(case["patched"] == NOT_RUN for case in entry["cases"].values()):
         return {"not built": entry["cases"][cases[0]]["patched detail"]}
     if sped_up:

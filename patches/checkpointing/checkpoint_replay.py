@@ -8,6 +8,7 @@ has no place for that, so there a forward makes no cache unless the caller asks 
 import functools
 from collections.abc import Callable
 
+from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.records import EachClass, ErrorPattern, Fault, Wrap
 from vlfix._seams import errors, places
@@ -24,6 +25,7 @@ def make_no_cache(call: Call) -> None:
 
     hooked = [module for module in submodules(call.instance) if is_hooked(module)] if torch.is_grad_enabled() else []
     if any(hasattr(part, "layer_idx") for module in hooked for part in submodules(module)):  # it writes to the cache
+        acted(__name__)
         call.set("use_cache", False)
 
 
@@ -49,6 +51,7 @@ def replay_from_copy(call: Call) -> None:
 
     caches = [value for value in (*call.args, *call.kwargs.values()) if is_cache(value)]
     if caches and torch.is_grad_enabled():
+        acted(__name__)
         checkpoint = functools.partial(_checkpoint_with_cache, call.instance.checkpoint_fn, caches[0])
         call.set("self", Overlay(call.instance, checkpoint_fn=checkpoint))
 

@@ -7,10 +7,15 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.records import Fault, Wrap
 from vlfix._seams.checkpointing import FLAG, FUNCTION
 from vlfix._seams.models import submodules
+
+
+def _mode(layer: dict[str, Any]) -> tuple[bool, object]:
+    return bool(layer.get(FLAG)), getattr(layer.get(FUNCTION), "keywords", layer.get(FUNCTION))
 
 
 @contextlib.contextmanager
@@ -26,6 +31,7 @@ def settings_kept(call: Call) -> Iterator[Any]:
             # As if all went well: TRL's clean-up, which also puts ZeRO-3's hooks back, has no `finally`.
             manager.__exit__(None, None, None)
     finally:
+        acted(__name__, any(_mode(layer) != _mode(kept) for layer, kept in zip(layers, before, strict=True)))
         for layer, settings in zip(layers, before, strict=True):
             layer.pop(FUNCTION, None)
             layer.update(settings)

@@ -7,6 +7,7 @@ Otherwise they run outside reentrant checkpointing, which would warn, and would 
 from collections.abc import Iterable
 from typing import Any
 
+from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.records import DECLINED, Fault, Wrap
 from vlfix._seams import places
@@ -37,7 +38,10 @@ class _WhileTrainable:
     def __call__(self, *arguments: Any) -> Any:
         # torch.compile's partitioner fails on checkpointed attention that the backward pass never reaches.
         is_as_stock = is_compiling() or spare_frozen_towers not in self.seam.steps.around
-        return self.hook(*arguments) if is_as_stock or _can_learn(self.stacks) else None
+        if is_as_stock or _can_learn(self.stacks):
+            return self.hook(*arguments)
+        acted(__name__)
+        return None
 
 
 def _stacks_around(model: Module, embedding: Module) -> list[Module]:
@@ -72,6 +76,7 @@ def run_plainly(call: Call) -> object:
     layers = list(layers_behind(call.args[1]))
     if not layers or not all(_SPARED in vars(layer) for layer in layers) or _can_learn(layers):
         return DECLINED
+    acted(__name__)
     return call.args[1](*call.args[3:])
 
 

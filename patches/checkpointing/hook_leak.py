@@ -3,6 +3,7 @@
 The newest hook on each module stays, since it is the one that `disable_input_require_grads` knows.
 """
 
+from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.records import Fault
 from vlfix._seams import places
@@ -13,6 +14,7 @@ def keep_newest(call: Call) -> object:
     result = call.run()
     for module, hooks in implicit_hooks(call.instance).items():
         for key in list(hooks)[:-1]:
+            acted(__name__)
             del module._forward_hooks[key]
     return result
 

@@ -10,6 +10,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.records import ErrorPattern, Fault, Wrap
 from vlfix._seams.checkpointing import REENTRANT, is_tracked, layers_behind
@@ -63,6 +64,7 @@ def _with_an_extra_input(call: Call) -> object:
     call.args.append(torch.zeros((), requires_grad=True, device="cpu"))
     output = call.run()
     if watcher.saw_one and any(map(is_tracked, output if isinstance(output, tuple) else (output,))):
+        acted(__name__)
         return output
     torch.utils.checkpoint.check_backward_validity(inputs)
     return _each_tensor(output, torch.Tensor.detach)
@@ -80,6 +82,7 @@ def connect_to_the_graph(call: Call) -> object:
     function, count, is_connected = call.args[1], len(call.args) - 3, any(map(is_tracked, call.args[3:]))
     keywords = function.keywords if isinstance(function, functools.partial) else {}
     if any(map(needs_carrying, (*call.args[3:], *keywords.values()))):
+        acted(__name__)
         bare = functools.partial(function.func, *function.args) if keywords else function
         carrier = Carrier([*call.args[3:], *keywords.values()], is_dict)
 
@@ -94,6 +97,7 @@ def connect_to_the_graph(call: Call) -> object:
         name: value for name, value in keywords.items() if is_tracked(value) and not (is_connected and value.is_leaf)
     }
     if lifted:
+        acted(__name__)
         call.args[1] = lambda *values: function(*values[:count], **dict(zip(lifted, values[count:], strict=True)))
         call.args += lifted.values()
     elif not is_connected and _trains(function):

@@ -8,6 +8,7 @@ import sys
 from types import SimpleNamespace
 from typing import Any
 
+from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.records import EachClass, Fault
 from vlfix._seams import places
@@ -44,6 +45,7 @@ def share_without_a_cache(call: Call) -> None:
     shared, sources = call.kwargs.pop(_KEYWORD, None), call.kwargs.pop(f"{_KEYWORD}_of", ())
     name = "past_key_values" if call.accepts("past_key_values") else "past_key_value"
     if shared is not None and call.get(name) is None:
+        acted(__name__)
         call.set(name, _OnlySharing(shared, call.instance.layer_idx in sources))
 
 

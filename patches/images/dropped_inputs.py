@@ -8,6 +8,7 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
+from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.records import ErrorPattern, Fault
 from vlfix._seams import places
@@ -51,6 +52,7 @@ def leave_out_defaults(call: Call) -> None:
     # TRL's reference pass gives its scoring method all of the processor's inputs, and it does not take these.
     if current_rollout(call.instance) and not call.parameters.takes_any_keyword:
         for name in [name for name in _at_their_defaults(call.kwargs) if not call.accepts(name)]:
+            acted(__name__)
             del call.kwargs[name]
 
 
@@ -177,6 +179,7 @@ def recognise_the_vision_model(call: Call) -> None:
     # Online DPO looks the model's type up in a list, which misses remote code, and Qwen-VL on transformers 4.57.1.
     trainer, rollout = call.instance, current_rollout(call.instance)
     if rollout and "image" in rollout.kinds and Subject(bare_model(trainer)).sees_images():
+        acted(__name__, not trainer.is_vision_model)
         trainer.is_vision_model = True
 
 
@@ -210,6 +213,11 @@ FAULT = Fault(
     affects={"trl": ">=0.20"},
     harms=_loses_inputs,
     errors=[
+        ErrorPattern(
+            "The following `model_kwargs` are not used by the model: [",
+            ["grpo_trainer.py:_tool_call_loop"],
+            needs_a_traceback=True,
+        ),
         "`aspect_ratio_ids` must be provided if `pixel_values` is provided",
         "KeyError: 'num_patches'",
         "Prompt contained 0 image tokens but received 1 images",

@@ -5,6 +5,7 @@ An image then sees the ones that come after it, and with them the words in betwe
 
 from typing import Any
 
+from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.records import EachClass, Fault, Wrap
 from vlfix._seams.models import is_built_in, names_used
@@ -20,13 +21,15 @@ def _image_numbers(types: Tensor) -> Tensor:
 def number_the_images(call: Call) -> None:
     """Gives each image a token type of its own, since this mask builder joins all tokens whose types are equal."""
     if (types := call.get("token_type_ids")) is not None:
-        call.set("token_type_ids", _image_numbers(types))
+        call.set("token_type_ids", numbers := _image_numbers(types))
+        acted(__name__, numbers > 1)
 
 
 def within_one_image(call: Call, stock: Any) -> object:
     if stock is None:
         return None
     numbers = _image_numbers(call.get("token_type_ids"))
+    acted(__name__, numbers > 1)
     return lambda row, head, query, key: stock(row, head, query, key) & (numbers[row, query] == numbers[row, key])
 
 

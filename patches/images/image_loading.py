@@ -6,9 +6,11 @@ rollout, so the rollout, the loss and vLLM get the same ones. An opaque, upright
 
 import functools
 import inspect
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.records import Fault
 from vlfix._engine.stack import is_loaded_within
@@ -54,16 +56,23 @@ def load_the_rows_images(trainer: Trainer, rows: Sequence[Row]) -> list[Row]:
 
 def load_the_observations(call: Call) -> None:
     if has_environments(call.instance) and call.accepts("prompts") and (loader := _loader_for(call.instance)):
-        call.set("prompts", list(map(loader.prompt, call.get("prompts"))))
+        written = call.get("prompts")
+        call.set("prompts", list(map(loader.prompt, written)))
+        acted(ID, any(map(operator.is_not, written, call.get("prompts"))))
         stop_together(call.instance, ID, loader.complaints)
 
 
 def _loading(tool: Callable[..., Any], loader: Loader) -> Callable[..., Any]:
+    def loaded(result: object) -> Any:
+        parts = loader.parts(result, "a tool's result")
+        acted(ID, parts is not result)
+        return parts
+
     def at_once(*args: object, **kwargs: object) -> Any:
-        return loader.parts(tool(*args, **kwargs), "a tool's result")
+        return loaded(tool(*args, **kwargs))
 
     async def awaited(*args: Any, **kwargs: Any) -> Any:
-        return loader.parts(await tool(*args, **kwargs), "a tool's result")
+        return loaded(await tool(*args, **kwargs))
 
     return functools.wraps(tool)(awaited if inspect.iscoroutinefunction(tool) else at_once)
 

@@ -1,5 +1,6 @@
 """LLaVA compares the first row's image tokens with one image's features, and so rejects most multi-image batches."""
 
+from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.records import ErrorPattern, Fault, Wrap
 from vlfix._seams import errors, places
@@ -17,6 +18,7 @@ def merge_images_first(call: Call) -> None:
     options = {name: call.get(name) for name in ("vision_feature_layer", "vision_feature_select_strategy")}
     options = {name: getattr(model.config, name) if value is None else value for name, value in options.items()}
     features = model.get_image_features(pixels, **options).flatten(0, 1)
+    acted(__name__)
     call.set("inputs_embeds", scatter_checked(model.get_input_embeddings()(ids), slots, features))
     call.set("input_ids", None)
     call.set("pixel_values", None)

@@ -3,6 +3,7 @@
 fp32 weights with `bf16=True` are GRPOConfig's defaults.
 """
 
+from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.records import EachClass, ErrorPattern, Fault
 from vlfix.patches.images._mergers import MERGERS, writes_into_the_embeddings
@@ -11,6 +12,7 @@ from vlfix.patches.images._mergers import MERGERS, writes_into_the_embeddings
 def cast_features(call: Call) -> None:
     features, embeddings = call.get("image_hidden_states"), call.get("inputs_embeds")
     if hasattr(features, "dtype") and hasattr(embeddings, "dtype") and features.dtype != embeddings.dtype:
+        acted(__name__)
         call.set("image_hidden_states", features.to(embeddings.dtype))
 
 

@@ -1,5 +1,6 @@
 """LFM2-VL's image processor tiles images of one size together, and deals the tiles back in the wrong order."""
 
+from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.records import DECLINED, Fault, Wrap
 from vlfix._seams.subject import built_on
@@ -10,6 +11,7 @@ _PROCESSOR = "transformers.models.lfm2_vl.image_processing_lfm2_vl_fast:Lfm2VlIm
 def one_image_at_a_time(call: Call) -> object:
     if len(images := call.get("image")) == 1:
         return DECLINED
+    acted(__name__)
     results = []
     for image in images.split(1):
         (single := call.copy()).set("image", image)

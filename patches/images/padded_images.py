@@ -5,6 +5,7 @@ Beside a row with more images, those include the blank slots that pad it.
 
 from typing import Any
 
+from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.records import Fault, Wrap
 from vlfix._seams.subject import built_on
@@ -20,6 +21,7 @@ def hide_the_blank_slots(call: Call, result: Any) -> object:
         return result
     is_read = given.bool().any(3).any(1)
     is_blank = is_read.flip(1).cumsum(1).flip(1).eq(0) & is_read.any(1, keepdim=True)
+    acted(__name__, is_blank)
     is_blank = is_blank.repeat_interleave(mask.shape[-1] // given.shape[2], 1)[:, None, None]
     return mask.masked_fill(is_blank.to(mask.device), torch.finfo(mask.dtype).min), *others
 

@@ -6,6 +6,7 @@ Newer ones assume one for each image whenever the totals happen to agree, which 
 
 from typing import Any
 
+from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.records import DECLINED, ErrorPattern, Fault, Wrap
 from vlfix._seams import errors, places
@@ -32,6 +33,8 @@ def join_the_other_image_inputs(call: Call, batch: dict[str, Any]) -> dict[str, 
 
 
 def score_by_owner(call: Call) -> object:
+    is_uneven = set(call.get("num_images") or [1]) != {1} and call.get("image_grid_thw") is None
+    acted(__name__, is_uneven and call.get("pixel_values") is not None)
     return DECLINED if call.get("pixel_values") is None else score_in_chunks(call)
 
 

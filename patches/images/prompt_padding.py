@@ -3,6 +3,9 @@
 It then writes a mask of ones over them, so the rollout and the loss both attend to the pad tokens.
 """
 
+import sys
+
+from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.records import Fault
 from vlfix._seams import places
@@ -10,9 +13,19 @@ from vlfix._seams.subject import Subject
 from vlfix._seams.trainers.rollout import Rollout, at_processor
 
 
+def _pads_by_default(cls: type) -> bool:
+    """Says whether the processor, or the class of its keywords, turns padding on."""
+    classes = [value for value in vars(sys.modules[cls.__module__]).values() if isinstance(value, type)]
+    defaults = [
+        getattr(each, "_defaults", {}).get("text_kwargs") for each in classes if each.__name__.endswith("Kwargs")
+    ]
+    return any(each and each.get("padding") for each in (getattr(cls, "text_kwargs", None), *defaults))
+
+
 def pad_only_on_request(rollout: Rollout, call: Call) -> object:
     is_asked = "padding" in call.kwargs or "padding" in (call.get("text_kwargs") or {})
     if not is_asked and not call.get("return_tensors") and getattr(rollout.trainer, "rollout_func", None) is None:
+        acted(__name__, _pads_by_default(type(call.instance)))
         call.kwargs |= {"padding": False, "return_tensors": None}  # some make tensors unasked too
     return call.run()
 

@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.records import DECLINED, ErrorPattern, Fault
 from vlfix._engine.stack import is_loaded_within
@@ -50,7 +51,9 @@ def in_two_parts(rollout: Rollout, call: Call) -> object:
     if len(flags) != len(texts):  # some chat templates leave the empty rows out
         flags = [bool(sample.media("image")) for sample in rollout.samples]
     if not images or len(flags) != len(texts) or sum(flags) != len(images) or all(flags):
+        acted(__name__)
         return _with(call, images=images or None)
+    acted(__name__)
     with_images, plain = (
         [text for text, flag in zip(texts, flags, strict=True) if flag is kind] for kind in (True, False)
     )
@@ -68,6 +71,11 @@ def with_turns_in_parts(rollout: Rollout, call: Call) -> object:
     turns = call.args[1]
     would_crash = call.get("tokenize") and is_loaded_within("transformers", "<5.7")
     if (would_crash or _has_text_only_rows(rollout)) and isinstance(turns, list) and turns:
+        talks = [turns] if isinstance(turns[0], dict) else turns
+        acted(
+            __name__,
+            any(isinstance(turn.get("content"), str) for talk in talks for turn in talk if isinstance(turn, dict)),
+        )
         call.args[1] = in_parts(turns) if isinstance(turns[0], dict) else list(map(in_parts, turns))
     return call.run()
 
@@ -85,6 +93,7 @@ def score_apart(call: Call) -> object:
 
 def skip_the_tower(chunk: Call) -> object:
     if has_no_image(chunk):
+        acted(__name__, chunk.get("pixel_values") is not None)
         drop_images(chunk)
     return chunk.run()
 
@@ -94,6 +103,7 @@ def skip_the_tower_in_a_whole_batch(call: Call) -> None:
     if (pixels := call.get("pixel_values")) is None:
         return
     if len(pixels) == 0 or (is_laid_out_by_row(call.by_name()) and not pixels.any()):
+        acted(__name__)
         drop_images(call)
 
 
@@ -113,6 +123,9 @@ FAULT = Fault(
     affects={"trl": ">=0.24"},
     harms=Subject.sees_images,
     errors=[
+        ErrorPattern(
+            "repeats must have the same size as input along dim", ["get_vision_interpolation"], needs_a_traceback=True
+        ),
         ErrorPattern(
             "object of type 'NoneType' has no len()", inside=["_generate_single_turn", "prepare_multimodal_messages"]
         ),

@@ -3,17 +3,21 @@
 The loss then looks for the image in the wrong place. The policy and the reference share the error, so KL reads 0.
 """
 
+from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.records import ErrorPattern, Fault
 from vlfix._engine.stack import is_loaded_within
 from vlfix._seams import errors, places
 from vlfix._seams.subject import Subject
 from vlfix._seams.trainers.encodings import PER_TOKEN, token_fields, token_rows
+from vlfix._seams.trainers.parts import bare_model
 from vlfix._seams.trainers.rollout import Rollout, at_processor
 
 
-def pad_left(_: Rollout, call: Call) -> object:
+def pad_left(rollout: Rollout, call: Call) -> object:
     if call.get("padding"):
+        is_on_the_right = call.instance.tokenizer.padding_side == "right" and "padding_side" not in call.kwargs
+        acted(__name__, is_on_the_right and Subject(bare_model(rollout.trainer)).takes("token_type_ids"))
         call.kwargs.setdefault("padding_side", "left")
     try:
         return call.run()
@@ -25,6 +29,7 @@ def pad_left(_: Rollout, call: Call) -> object:
         output = call.run()
         if any("token" in name and name not in PER_TOKEN for name in output):  # the trainer would lose it in silence
             raise
+    acted(__name__)
     output.update(token_fields(token_rows(output), pad_id=None, as_tensors=False))
     return output
 

@@ -3,6 +3,7 @@
 The types are then one column wider than the ids, and Gemma3 reads them from the left. The extra column is that BOS.
 """
 
+from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.records import Fault
 from vlfix._seams import places
@@ -26,6 +27,7 @@ def drop_second_bos(call: Call) -> None:
     for name in ("token_type_ids", "mm_token_type_ids"):
         types = call.get(name)
         if types is not None and types.shape[1] > width and not _mark_the_placeholders(types, call):
+            acted(__name__)
             call.set(name, types[:, -width:])
 
 

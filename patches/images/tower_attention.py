@@ -1,5 +1,6 @@
 """MiniMax-M3's tower lays all of a batch's images end to end, and lets them attend to each other."""
 
+from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.records import EachClass, Fault
 from vlfix._seams import places
@@ -19,6 +20,7 @@ def keep_images_apart(call: Call) -> None:
         return
     import torch
 
+    acted(__name__)
     hidden = call.get("hidden_states")
     lengths = lengths.to(hidden.device)
     if "flash" in str(call.instance.config._attn_implementation):

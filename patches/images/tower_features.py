@@ -6,6 +6,7 @@ Its checkpoints were trained on what goes *into* each of `intermediate_layers_in
 
 from typing import Any
 
+from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.records import Fault, Wrap
 from vlfix._seams import places
@@ -17,6 +18,7 @@ _FILE = "transformers.models.mllama.modeling_mllama"
 
 def count_from_the_input(call: Call, output: Any) -> object:
     if len(output.hidden_states or ()) == len(call.instance.layers):
+        acted(__name__)
         output.hidden_states = (call.get("hidden_states"), *output.hidden_states)
     return output
 
@@ -37,6 +39,7 @@ def take_from_the_layers(call: Call) -> object:
         context.tower_inputs = None
     stock, chosen = output[0], torch.stack([inputs[index] for index in tower.intermediate_layers_indices], -1)
     chosen = chosen.reshape(*stock.shape[:3], -1, chosen.shape[-2] * chosen.shape[-1])[..., : stock.shape[3], :]
+    acted(__name__)
     output.last_hidden_state = torch.cat([stock[..., : -chosen.shape[-1]], chosen], -1)
     return output
 

@@ -3,6 +3,7 @@
 Qwen2-VL writes frames with the video token and looks for the image token. GLM-4V does the reverse.
 """
 
+from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.records import EachClass, Fault, Wrap
 from vlfix._engine.stack import is_loaded_within
@@ -20,6 +21,7 @@ def merge_video_first(call: Call) -> None:
     embeddings = call.get("inputs_embeds")
     embeddings = model.get_input_embeddings()(ids) if embeddings is None else embeddings
     features = torch.cat(model.get_video_features(pixels, call.get("video_grid_thw")))
+    acted(__name__)
     call.set("inputs_embeds", scatter_checked(embeddings, ids == model.config.video_token_id, features))
     call.set("pixel_values_videos", None)
 
@@ -27,6 +29,7 @@ def merge_video_first(call: Call) -> None:
 def mark_the_frames(call: Call) -> None:
     config, ids = call.instance.config, call.get("input_ids")
     if ids is not None and call.get("video_features") is not None:
+        acted(__name__)
         call.set("input_ids", ids.masked_fill(kinds_of(config, ids) == VIDEO, config.video_token_id))
 
 

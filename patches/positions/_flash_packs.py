@@ -1,5 +1,6 @@
 """Hands flash attention a pack's lengths, and fixes the towers of 4.53.0, which pack their images."""
 
+from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.records import EachClass, Wrap
 from vlfix._seams import places
@@ -33,6 +34,7 @@ def split_samples(call: Call) -> object:
 def prepare_tower(call: Call) -> None:
     """Sets `is_causal`, which flash attention reads and 4.53.0's towers lack."""
     if "flash" in call.instance.config._attn_implementation:
+        acted("packed-samples", bool(getattr(call.instance, "is_causal", True)))
         call.instance.is_causal = False
 
 
@@ -50,6 +52,7 @@ def split_images(call: Call) -> None:
     import torch
 
     text = torch.cat([torch.arange(length, device=edges.device) for length in edges.diff().tolist()])
+    acted("packed-samples", len(edges) > 2)
     call.set("attention_mask", text[None, None, None])
 
 
@@ -58,6 +61,7 @@ def add_the_mask(call: Call) -> None:
     # 4.53.0's GLM-4V tower adds a boolean mask to its scores, so that a batch's images see each other.
     mask, query = call.get("attention_mask"), call.get("query")
     if mask is not None and not mask.is_floating_point():
+        acted("packed-samples")
         call.set("attention_mask", additive(mask, query.dtype))
 
 

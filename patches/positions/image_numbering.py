@@ -1,5 +1,6 @@
 """Hunyuan gives each image a position from its number, and counts on from one row into the next."""
 
+from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.records import DECLINED, EachClass, Fault
 from vlfix._seams.models import is_built_in, names_used
@@ -15,6 +16,7 @@ def row_by_row(call: Call) -> object:
     counts = (is_image.diff(dim=1, prepend=is_image[:, :1] * 0) > 0).sum(1).tolist()
     if sum(counts) != len(grids) or (mask is not None and mask.shape != kinds.shape):  # stock says what is wrong
         return DECLINED
+    acted(__name__)
     results = []
     for row, row_grids in enumerate(grids.split(counts)):
         single = call.copy()

@@ -4,10 +4,19 @@ Qwen2.5-VL multiplies an image's time row by the video pace. GLM-4V's first rele
 first row's grids.
 """
 
-from vlfix._engine.records import EachClass, ErrorPattern, Fault
+from vlfix._engine.activity import acted
+from vlfix._engine.call import Call
+from vlfix._engine.records import DECLINED, EachClass, ErrorPattern, Fault
 from vlfix._seams import places
 from vlfix._seams.models import takes
 from vlfix._seams.rope_index import has_plain_rope_index, recompute_positions
+
+
+def place_images(call: Call) -> object:
+    positions = recompute_positions(call)
+    acted(__name__, positions is not DECLINED)
+    return positions
+
 
 FAULT = Fault(
     id="image-positions",
@@ -29,7 +38,7 @@ FAULT = Fault(
         EachClass(
             "get_rope_index",
             where=lambda cls: has_plain_rope_index(cls) and takes(cls, "get_rope_index", "second_per_grid_ts"),
-            replace=recompute_positions,
+            replace=place_images,
             place=places.RopeIndex.IMAGES,
             expects={"qwen2_5_vl.Qwen2_5_VLModel": ">=5"},
             only_on={"transformers": ">=5"},
@@ -37,7 +46,7 @@ FAULT = Fault(
         EachClass(
             "get_rope_index",
             where=lambda cls: cls.__name__ == "Glm4vModel" and has_plain_rope_index(cls),
-            replace=recompute_positions,
+            replace=place_images,
             place=places.RopeIndex.IMAGES,
             expects={"glm4v.Glm4vModel": ">=4.53"},
             only_on={"transformers": ">=4.53,<5"},

@@ -6,6 +6,7 @@ other a convolution or a recurrence reads the pads: their mask is skipped for a 
 
 import sys
 
+from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.records import EachClass, Fault
 from vlfix._seams import places
@@ -24,6 +25,7 @@ def count_from_the_first_token(call: Call) -> None:
     if mask.shape != tokens.shape[:2] or is_decoding(call, tokens.shape[1]) or holds_no_values(mask):
         return
     if is_one_graph() or not mask[:, 0].all():
+        acted(__name__)
         call.set("position_ids", ((mask.cumsum(1) > 0).cumsum(1) - 1).clamp(min=0))
 
 
@@ -41,6 +43,7 @@ def blank_the_pads(call: Call) -> None:
     if not hasattr(mask, "ndim") or hidden is None or hidden.shape[1] == 1 or holds_no_values(hidden):
         return
     if (mask.ndim != 2 or len(mask) == 1) and (real := _real_tokens(mask, hidden.shape[1])) is not None:
+        acted(__name__, ~real[:, 0])
         call.set(name, hidden * (real.cumsum(1) > 0)[..., None].to(hidden.dtype))
 
 

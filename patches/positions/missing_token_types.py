@@ -6,6 +6,7 @@ its images causally. Older trainers pass neither. Both follow from the ids.
 
 from typing import Any, cast
 
+from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.records import EachClass, Fault, Wrap
 from vlfix._seams import places
@@ -23,6 +24,7 @@ def _are_ids(value: Tensor | None) -> bool:
 def add_kinds(call: Call) -> None:
     ids = call.get("input_ids")
     if call.get("mm_token_type_ids") is None and ids is not None and ids.shape[1] > 1 and has_grids(call):
+        acted(__name__)
         call.set("mm_token_type_ids", kinds_of(call.instance.config, ids))
 
 
@@ -31,6 +33,7 @@ def add_kinds_to_rollout(call: Call) -> None:
     has_media = options.get("image_grid_thw") is not None or options.get("video_grid_thw") is not None
     ids = next(filter(_are_ids, (call.get("inputs_tensor"), options.get("input_ids"))), None)
     if options.get("mm_token_type_ids") is None and has_media and ids is not None and ids.shape[1]:
+        acted(__name__)
         call.set("model_kwargs", options | {"mm_token_type_ids": kinds_of(call.instance.config, ids)})
 
 
@@ -48,6 +51,7 @@ def add_image_types(call: Call) -> None:
     if call.get("token_type_ids") is not None or ids is None or not _attends_within_images(call):
         return
     if call.get("pixel_values") is not None and not is_decoding(call, ids.shape[1]):
+        acted(__name__)
         call.set("token_type_ids", _image_types(call, ids))
 
 
@@ -60,6 +64,7 @@ def add_image_types_in_training(call: Call) -> None:
         and call.instance.training
         and _attends_within_images(call)
     ):
+        acted(__name__)
         call.set("token_type_ids", _image_types(call, ids))
 
 
@@ -69,6 +74,7 @@ def add_image_types_to_rollout(call: Call) -> None:
     if call.get("token_type_ids") is not None or ids is None or not _attends_within_images(call):
         return
     if call.get("pixel_values") is not None and _takes_image_types(type(call.instance)):
+        acted(__name__)
         call.set("token_type_ids", _image_types(call, ids))
 
 
@@ -79,6 +85,7 @@ def add_text_kinds_in_training(call: Call) -> None:
     if call.get("mm_token_type_ids") is not None or ids is None or not call.instance.training or has_media:
         return
     if not call.get("mm_encoder_outputs") or is_decoding(call, ids.shape[1]):
+        acted(__name__)
         call.set("mm_token_type_ids", ids * 0)
 
 

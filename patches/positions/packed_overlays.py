@@ -5,6 +5,7 @@ Gemma3's function looks up which image a column belongs to, so every sample gets
 
 import sys
 
+from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.records import Fault, Wrap
 from vlfix._seams.models import cache_of
@@ -22,6 +23,7 @@ def keep_samples_apart_by_column(call: Call) -> None:
     masks = sys.modules[_MASKS]
     samples = masks.find_packed_sequence_indices(positions.expand(len(call.get("inputs_embeds")), -1))
     if samples is not None:
+        acted(__name__)
         apart, given = masks.packed_sequence_mask_function(samples), call.get("and_mask_function")
         call.set("and_mask_function", apart if given is None else masks.and_masks(given, apart))
         call.set("position_ids", None)

@@ -8,6 +8,7 @@ own packing support where it has some. Elsewhere it builds the mask, or, for fla
 import inspect
 from typing import Any
 
+from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.messages import warn
 from vlfix._engine.records import EachClass, ErrorPattern, Fault
@@ -93,6 +94,7 @@ def use_the_ids(call: Call) -> None:
         numbers = _packs.sample_numbers(_packs.starts_from_text(positions.expand_as(ids), real, has_mask), real)
         text = _packs.text_positions(numbers)
         if numbers.max() > 1 and (positions == text)[real].all():  # as a flattening collator writes them
+            acted(__name__)
             call.set("position_ids", torch.cat([text[None], _grid_positions(call, numbers)]))
     elif len(positions) == 3:
         grid, is_video = positions.expand(3, *ids.shape), kinds_of(call.instance.config, ids) == VIDEO
@@ -126,9 +128,11 @@ def _keep_whole(call: Call, tokens: Tensor, grid: Tensor, is_flash: bool) -> Non
 
     if is_flash and _takes_text_row(call.instance):
         if grid is not None:
+            acted(__name__)
             text = torch.arange(grid.shape[2], device=grid.device).expand(1, *grid.shape[1:])
             call.set("position_ids", torch.cat([text, grid]))
     elif call.get("attention_mask") is None:
+        acted(__name__, grid is not None)
         call.set("attention_mask", torch.ones(tokens.shape[:2], dtype=torch.long, device=tokens.device))
 
 
@@ -149,6 +153,7 @@ def _keep_apart(call: Call, tokens: Tensor, grid: Tensor, numbers: Tensor) -> No
         )
     slides = "sliding_attention" in layers or getattr(model.config, "use_sliding_window", False)
     is_flash, has_no_cache = "flash" in attention, cache_of(call) is None and not call.get("use_cache")
+    acted(__name__)
     call.set("position_ids", grid)
     if attention in ("eager", "sdpa") and not is_linear and not (slides and text.max() >= model.config.sliding_window):
         call.set(
@@ -194,6 +199,7 @@ def separate_samples(call: Call) -> None:
         return
     has_text_row = positions is not None and positions.ndim == 3 and len(positions) == 4
     if has_text_row and not _takes_text_row(model):
+        acted(__name__)
         call.set("position_ids", positions[1:])
     if is_decode_step(call, tokens.shape[1]) or holds_no_values(tokens) or not _needs_a_pack_mask(model, call):
         return

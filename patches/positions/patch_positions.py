@@ -4,10 +4,11 @@ It sorts fractional coordinates into buckets. Some releases shrink the fractions
 ones round them to half precision. Patch i of n belongs in bucket i * side // n, which integers give exactly.
 """
 
+from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.records import EachClass, Fault
 from vlfix._seams import places
-from vlfix._seams.models import Overlay, is_built_in, names_used, takes
+from vlfix._seams.models import Overlay, names_beneath, stands_in_for_a_built_in, takes
 from vlfix._seams.upstream import Tensor
 
 
@@ -23,6 +24,7 @@ def _exact_ids(visible: Tensor, side: int) -> Tensor:
 
 class _Table(Overlay):
     def __call__(self, stock: Tensor) -> Tensor:
+        acted(__name__, stock != self.ids.to(stock.device))
         return self._beneath(self.ids.to(stock.device))
 
 
@@ -41,9 +43,10 @@ _EXPECTED = {"idefics3.Idefics3VisionEmbeddings": ">=4.55", "smolvlm.SmolVLMVisi
 
 
 def _sorts_patches(cls: type) -> bool:
-    if not is_built_in(cls) or not takes(cls, "forward", "pixel_values", "patch_attention_mask"):
+    if not takes(cls, "forward", "pixel_values", "patch_attention_mask"):
         return False
-    return {"bucketize", "num_patches_per_side", "position_embedding"} <= names_used(cls, "forward")
+    is_alike = {"bucketize", "num_patches_per_side", "position_embedding"} <= names_beneath(cls, "forward")
+    return is_alike and stands_in_for_a_built_in(cls)
 
 
 FAULT = Fault(

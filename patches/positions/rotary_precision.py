@@ -11,11 +11,12 @@ import re
 import weakref
 from typing import Any
 
+from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.records import EachClass, Fault, Wrap
 from vlfix._seams import places
 from vlfix._seams.forward import holds_no_values
-from vlfix._seams.models import is_built_in, is_model, names_used
+from vlfix._seams.models import is_model, names_beneath, names_used, stands_in_for_a_built_in
 from vlfix._seams.subject import having
 from vlfix._seams.upstream import Config, Module, Tensor, Trainer
 
@@ -50,6 +51,7 @@ def _keep_precision() -> type:
         def __torch_function__(self, function: Any, _: object, args: Any = (), kwargs: Any = None) -> object:
             name = getattr(function, "__name__", "")
             if self.is_fresh and name == "to" and any(args[-1] is half for half in (torch.float16, torch.bfloat16)):
+                acted(__name__)
                 self.is_fresh = False
                 return args[0]
             self.is_fresh = name in ("arange", "tensor") or (self.is_fresh and name in ("is_floating_point", "__get__"))
@@ -80,8 +82,10 @@ def move_without_rounding(call: Call) -> object:
     for name, after in _frequencies(layer).items():
         if before[name].is_meta:
             if not after.is_meta and name in vars(layer).get(_EXACT, {}):
+                acted(__name__)
                 layer._buffers[name] = vars(layer)[_EXACT][name].to(after.device, copy=True)
         elif _is_rounded(after) and not _is_rounded(before[name]):
+            acted(__name__)
             layer._buffers[name] = before[name].to(after.device)
     return result
 
@@ -93,6 +97,7 @@ def _restore(layer: Module) -> bool:
             exact = vars(layer).get(_EXACT, {}).get(name)
             # Values that the user has set since, or dynamic scaling has, are not ours to replace.
             if exact is not None and exact.to(value.dtype).equal(value.cpu()):
+                acted(__name__)
                 value.data, restored = exact.to(value.device, copy=True), True
     return restored
 
@@ -114,6 +119,7 @@ def initialise_exactly(call: Call) -> object:
     result = call.run()
     for name, exact in vars(layer).get(_EXACT, {}).items() if is_fresh else ():
         if (value := layer._buffers.get(name)) is not None and not value.is_meta:
+            acted(__name__, value != exact.to(value.device))
             value.data = exact.to(value.device, copy=True)
     return result
 
@@ -152,6 +158,7 @@ def _recover(layer: Module, parents_config: object, trainer: Trainer | None) -> 
         twin = _built_again(layer, value, parents_config) if halves else None
         exact = _frequencies(twin).get(name) if twin else None
         if exact is not None and any(exact.to(half).float().equal(value.float().cpu()) for half in halves):
+            acted(__name__)
             vars(layer)[_EXACT][name], value.data = exact, exact.to(value.device, copy=True)
         elif _is_rounded(value) and (twin is None or not vars(layer).get("config")):  # else the user set these values
             delattr(layer, _EXACT)
@@ -170,9 +177,9 @@ def _is_rotary(cls: type) -> bool:
         return False
     if not any(name.endswith("inv_freq") for name in names_used(cls, "__init__")):
         return False
-    names = {name for base in cls.__mro__[:-2] for name in names_used(base, "forward")}
+    names = {name for base in cls.__mro__[:-2] for name in names_beneath(base, "forward")}
     # A tower's gives bare angles, which its attention upcasts.
-    is_a_towers = "outer" in names and is_built_in(cls)
+    is_a_towers = "outer" in names and stands_in_for_a_built_in(cls)
     is_a_towers |= "Vision" in cls.__name__ and ("outer" in names or "cos" not in names)
     return is_a_towers or bool(names & {"float", "float32", "to"})
 

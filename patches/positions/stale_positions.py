@@ -1,5 +1,6 @@
 """An M-RoPE model keeps `rope_deltas` from its last batch, and takes a new sequence for that one's continuation."""
 
+from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.records import EachClass, ErrorPattern, Fault
 from vlfix._seams import errors, places
@@ -12,6 +13,7 @@ def forget_last_batch(call: Call) -> None:
     if call.get("position_ids") is not None or ids is None or getattr(call.instance, "rope_deltas", None) is None:
         return
     if not is_decoding(call, ids.shape[1]):
+        acted(__name__)
         call.instance.rope_deltas = None
 
 

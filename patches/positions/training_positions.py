@@ -1,5 +1,6 @@
 """Qwen2-VL's first releases compute M-RoPE positions only inside generate(), so the loss sees flat ones."""
 
+from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.records import EachClass, Fault
 from vlfix._seams import places
@@ -12,6 +13,7 @@ def add_positions(call: Call) -> None:
     if call.get("position_ids") is not None or ids is None or not has_grids(call) or is_decoding(call, ids.shape[1]):
         return
     if mask is None or mask.ndim == 2:
+        acted(__name__)
         grids = {name: call.get(name) for name in ("image_grid_thw", "video_grid_thw")}
         mask = ids.new_ones(ids.shape) if mask is None else mask
         call.set("position_ids", call.instance.get_rope_index(ids, **grids, attention_mask=mask)[0])

@@ -4,6 +4,7 @@ Releases round the seconds between frames down to a whole number, give every fra
 after a long video start inside it. Inputs without a video keep the stock code.
 """
 
+from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.records import DECLINED, EachClass, ErrorPattern, Fault
 from vlfix._seams import errors, places
@@ -15,7 +16,9 @@ from vlfix._seams.subject import having
 def place_videos(call: Call) -> object:
     # Before token types came in, only the models that pace their frames in seconds were wrong.
     is_at_risk = call.accepts("second_per_grid_ts") or call.accepts("mm_token_type_ids")
-    return recompute_positions(call) if is_at_risk and call.get("video_grid_thw") is not None else DECLINED
+    positions = recompute_positions(call) if is_at_risk and call.get("video_grid_thw") is not None else DECLINED
+    acted(__name__, positions is not DECLINED)
+    return positions
 
 
 def _is_at_risk(cls: type) -> bool:

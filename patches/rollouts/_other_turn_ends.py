@@ -5,6 +5,7 @@ import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._seams import places
 from vlfix._seams.models import Overlay
@@ -113,6 +114,7 @@ def end_each_pairs_completions(call: Call) -> object:
     is_after = is_stop.cumsum(1) > is_stop
     ids = ids.masked_fill(is_after, trainer.generation_config.pad_token_id)
     state_of(trainer).ended_without_eos = is_stop.any(1) & ~(ids == tokenizer_eos(trainer)).any(1)
+    acted("stop-tokens", is_stop & (ids != tokenizer_eos(trainer)))
     return *prompts, ids, mask.masked_fill(is_after, 0)
 
 

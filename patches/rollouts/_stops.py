@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
+from vlfix._engine.activity import acted
 from vlfix._seams.trainers.parts import bare_model
 from vlfix._seams.trainers.rollout import Rollout
 from vlfix._seams.upstream import Trainer
@@ -67,6 +68,7 @@ def stop_tokens_of(trainer: Trainer) -> list[int]:
 def end_at_the_first(ids: list[int], stops: Collection[int], eos: int) -> None:
     end = next((place for place, token in enumerate(ids) if token in stops), None)
     if end is not None:
+        acted("stop-tokens", ids[end] != eos)
         ids[end:] = [ids[end] if ids[end] == eos else also_equal_to(ids[end], [eos])]
 
 

@@ -5,6 +5,7 @@
 
 from typing import Any
 
+from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.records import EachClass, Fault
 from vlfix._seams import places
@@ -18,7 +19,9 @@ def count_padding_in(call: Call, inputs: dict[str, Any]) -> dict[str, object]:
     if call.get("position_ids") is not None or positions is None or slots is None or deltas is None:
         return inputs
     if positions.ndim == 3 and len(positions) == 4 and is_decoding(call, len(slots)):
-        positions[1:] = slots + deltas.repeat_interleave(positions.shape[1] // len(deltas), 0).to(slots.device)
+        right = slots + deltas.repeat_interleave(positions.shape[1] // len(deltas), 0).to(slots.device)
+        acted(__name__, positions[1:] != right)
+        positions[1:] = right
     return inputs
 
 

@@ -4,6 +4,7 @@ A cached step then rebuilds its mask from the cache and attends to padding, and 
 Embeddings skip that path.
 """
 
+from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.records import EachClass, ErrorPattern, Fault
 from vlfix._seams import places
@@ -17,6 +18,7 @@ def pass_embeddings(call: Call) -> None:
     cached = cache.get_seq_length() if hasattr(cache, "get_seq_length") else cache[0][0].shape[2] if cache else 0
     # After a real old-style prompt, the cache is longer than the mask.
     if mask is None or mask.ndim != 2 or mask.shape[1] == cached + ids.shape[1]:
+        acted(__name__)
         call.set("inputs_embeds", call.instance.get_input_embeddings()(ids))
         call.set("input_ids", None)
 

@@ -10,6 +10,7 @@ releases know that; a model that tests `self.gradient_checkpointing and self.tra
 import threading
 from collections import Counter
 
+from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.records import EachClass, ErrorPattern, Fault, Wrap
 from vlfix._seams import errors, places
@@ -36,6 +37,7 @@ def keep_cache(call: Call) -> None:
         return
     if not _trains_with_checkpointing(model):
         return
+    acted(__name__)
     if settings is not None and settings.use_cache is None:  # 5.x deprecates keywords beside a config
         with_settings(call, use_cache=True)
     else:
@@ -71,6 +73,7 @@ def without_checkpointing(call: Call) -> object:
             if isinstance(state.get(FLAG), _Paused):
                 flags[module] = state[FLAG]
                 flags[module].threads[thread] += 1
+    acted(__name__, any(module.training for module in flags))
     try:
         return call.run()
     finally:

@@ -4,12 +4,14 @@ Under ZeRO-3 and FSDP every rank must keep running forwards until the last one i
 growing its mask, positions and cache, but not its ids. Here its ids grow too; what it computes is thrown away.
 """
 
+from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.records import EachClass, ErrorPattern, Fault, Wrap
 from vlfix._seams import errors, places
 from vlfix._seams.context import context
 from vlfix._seams.generate import GENERATE, MIXIN, PREPARE_INPUTS
 from vlfix._seams.models import cache_of
+from vlfix._seams.trainers.specs import SEVERAL_RANKS
 
 
 def forget_afterwards(call: Call) -> object:
@@ -33,12 +35,14 @@ def grow_ids(call: Call) -> None:
     cache = cache_of(call)
     cached = cache.get_seq_length() if hasattr(cache, "get_seq_length") else 0
     if isinstance(cached, int) and cached >= mask.shape[1]:  # 4.45 lets the cache alone grow
+        acted(__name__)
         call.set("attention_mask", torch.nn.functional.pad(mask, (0, cached + 1 - mask.shape[1]), value=1))
         return
     lead = mask.shape[1] - ids.shape[1]
     if context.mask_lead is None:
         context.mask_lead = lead
     if lead > context.mask_lead:
+        acted(__name__)
         call.set("input_ids", torch.cat([ids, ids[:, -1:].repeat_interleave(lead - context.mask_lead, 1)], 1))
 
 
@@ -76,6 +80,7 @@ FAULT = Fault(
         ),
     ],
     upstream=["https://github.com/EvolvingLMMs-Lab/open-r1-multimodal/issues/8"],
+    feature=SEVERAL_RANKS,
     fixes=[
         Wrap(GENERATE, around=forget_afterwards, place=places.Generate.FINISHED_RANK),
         Wrap(f"{MIXIN}._has_unfinished_sequences", check=note_finish, needs=("this_peer_finished", "synced_gpus")),

@@ -3,6 +3,7 @@
 Where TRL has a guard of its own, a user's `suppress_tokens` replaces it. This one is merged with the user's.
 """
 
+from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.records import ErrorPattern, Fault
 from vlfix._seams import errors, places
@@ -34,6 +35,7 @@ def suppress_markers(rollout: Rollout, call: Call) -> None:
     suppressed = next((each for each in lists if each is not None), ())
     if not (added := [marker for marker in markers_of(rollout.trainer) if marker not in suppressed]):
         return
+    acted(__name__)
     announce_once(
         rollout.trainer, f"rollouts will not sample the vision markers {added}; skip sampled-markers to allow them"
     )

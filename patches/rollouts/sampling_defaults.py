@@ -4,6 +4,7 @@
 both, so the trainer's settings are passed that way where the two differ.
 """
 
+from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.records import Fault
 from vlfix._engine.stack import is_loaded_within
@@ -21,6 +22,7 @@ def prefer_the_trainer(rollout: Rollout, call: Call) -> None:
     if defaults is None:
         return
     if call.get("generation_config").top_k is None:  # to TRL that means no limit; to transformers 5, it means 50
+        acted(__name__, is_loaded_within("transformers", ">=5"))
         with_settings(call, top_k=0)
     chosen, blank = call.get("generation_config"), type(defaults)()
     clashes = [
@@ -30,6 +32,7 @@ def prefer_the_trainer(rollout: Rollout, call: Call) -> None:
         if getattr(chosen, name) == getattr(blank, name):
             call.kwargs.setdefault(name, getattr(chosen, name))
     if told := [name for name in clashes if name != "do_sample"]:
+        acted(__name__)
         announce_once(rollout.trainer, f"rollouts use the trainer's {', '.join(told)}, not the checkpoint's")
 
 

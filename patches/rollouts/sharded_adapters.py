@@ -1,9 +1,11 @@
 """FSDP2 gathers the outermost weights when the outermost model is called. Under adapters, `generate` never calls it."""
 
+from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.records import Fault
 from vlfix._seams import places
 from vlfix._seams.trainers.binding import AtTrainer
+from vlfix._seams.trainers.specs import SEVERAL_RANKS
 
 
 def gather_for_generate(call: Call) -> None:
@@ -12,6 +14,7 @@ def gather_for_generate(call: Call) -> None:
     if is_sharded and hasattr(model, "peft_config") and "generate" not in vars(model):
         from torch.distributed.fsdp import register_fsdp_forward_method
 
+        acted(__name__)
         register_fsdp_forward_method(model, "generate")
 
 
@@ -23,6 +26,7 @@ FAULT = Fault(
     remedy="FSDP2 gathers those weights for generate, as it does for forward.",
     affects={"transformers": "<5", "trl": ">=0.20"},
     errors=["aten.embedding.default: got mixed torch.Tensor and DTensor"],
+    feature=SEVERAL_RANKS,
     fixes=[
         AtTrainer(step, check=gather_for_generate, place=places.Rollout.SHARDED_ADAPTERS)
         for step in ("rollout", "pairs")

@@ -4,6 +4,7 @@ The oldest token is lost, and an empty slot takes its place. That happens at the
 the window's edge in a long one. Rolling the other way first cancels it, and needs no value on the host.
 """
 
+from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.records import Fault, Wrap
 from vlfix._seams.subject import built_on
@@ -15,6 +16,7 @@ def cancel_early_roll(call: Call) -> None:
     slots, size = call.get("cache_position"), call.get("max_cache_len")
     if len(slots) > size:
         return
+    acted(__name__, slots[-1] == size - 1)
     order = (torch.arange(size, device=slots.device) - (slots[-1] == size - 1).long()) % size
     for name in ("k_out", "v_out"):
         call.set(name, call.get(name)[:, :, order.to(call.get(name).device)])

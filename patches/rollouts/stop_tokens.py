@@ -7,6 +7,7 @@ the id that was sampled. Only TRL's comparison with its EOS is widened, so that 
 from collections.abc import Sequence
 from typing import Any
 
+from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.records import Fault, Wrap
 from vlfix._seams import places
@@ -92,6 +93,7 @@ def widen_the_trainers_eos(call: Call) -> object:
     trainer, rollout = call.instance, current_rollout(call.instance)
     if rollout is None or not (stops := stop_tokens_of(trainer)):
         return call.run()
+    acted(__name__)
     eos, rollout.stop_tokens = trainer.eos_token_id, stops
     trainer.eos_token_id = also_equal_to(eos, stops, AnyStopToken)
     try:

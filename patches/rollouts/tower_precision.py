@@ -4,12 +4,14 @@ Newer releases encode the images before the first forward, and under adapters `g
 accelerate never wrapped. FSDP1's blocks then compute in half precision, and the layers round them in fp32.
 """
 
+from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.records import EachClass, ErrorPattern, Fault, Wrap
 from vlfix._seams import errors, places
 from vlfix._seams.generate import GENERATE
 from vlfix._seams.models import submodules
 from vlfix._seams.trainers.rollout import FOLLOW_ROLLOUTS, rollout_by
+from vlfix._seams.trainers.specs import SEVERAL_RANKS
 from vlfix._seams.upstream import Module
 
 
@@ -22,6 +24,7 @@ def _has_two_dtypes(model: Module) -> bool:
 def under_autocast(call: Call) -> object:
     if (rollout := rollout_by(call.instance)) is None or not _has_two_dtypes(call.instance):
         return call.run()
+    acted(__name__)
     with rollout.trainer.accelerator.autocast():
         return call.run()
 
@@ -40,6 +43,7 @@ FAULT = Fault(
     errors=[
         ErrorPattern("mat1 and mat2 must have the same dtype, but got Float and BFloat16", inside=errors.IN_A_ROLLOUT)
     ],
+    feature=SEVERAL_RANKS,
     fixes=[
         *FOLLOW_ROLLOUTS,
         EachClass("_prepare_multimodal_encoder_kwargs_for_generation", around=under_autocast),

@@ -1,5 +1,6 @@
 """With the cache off, the Idefics line hands its images to the first step alone, though every step needs them."""
 
+from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.records import EachClass, ErrorPattern, Fault, Wrap
 from vlfix._seams import places
@@ -15,6 +16,7 @@ def keep_images(call: Call) -> object:
         call.set("past_key_values", None)
     inputs = call.run()
     if inputs.get("pixel_values") is None and inputs.get("image_hidden_states") is None:
+        acted(__name__, call.get("pixel_values") is not None)
         inputs.update({name: call.get(name) for name in ("pixel_values", "pixel_attention_mask")})
     return inputs
 
@@ -23,6 +25,7 @@ def merge_once(call: Call, inputs: dict[str, object]) -> dict[str, object]:
     """Drops the images from a cached step."""
     # 4.45's Idefics2 takes a cached step for an uncached one, and looks for the images' places in it.
     if call.get("use_cache") is not False and is_decoding(call, call.get("input_ids").shape[1]):
+        acted(__name__, any(inputs.get(name) is not None for name in ("pixel_values", "image_hidden_states")))
         inputs.update(pixel_values=None, pixel_attention_mask=None, image_hidden_states=None)
     return inputs
 

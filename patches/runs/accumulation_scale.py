@@ -3,6 +3,7 @@
 Other releases tell accelerate that there is one step, since `Trainer` does the accumulating. The logged loss is right.
 """
 
+from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.records import Fault, Wrap
 from vlfix._seams.upstream import Module, Trainer
@@ -12,6 +13,7 @@ _FIXED = "_vlfix_divides_once"
 
 def _divide_once(trainer: Trainer) -> None:
     if not trainer.is_deepspeed_enabled:  # accelerate leaves DeepSpeed's loss alone
+        acted(__name__, trainer.accelerator.gradient_accumulation_steps != 1)
         trainer.accelerator.gradient_accumulation_steps = 1
     setattr(trainer, _FIXED, True)
 

@@ -5,6 +5,7 @@ A library that replaces the attention for all models of a release, as verl does 
 
 from typing import Any
 
+from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.records import EachClass, ErrorPattern, Fault
 from vlfix._seams import places
@@ -29,6 +30,7 @@ def accept_two_values(call: Call) -> None:
 
     def attend(*args: Any, **kwargs: Any) -> Any:
         outputs = layer.self_attn(*args, **kwargs)
+        acted(__name__, len(outputs) == 2)
         return (*outputs, kwargs.get("past_key_value")) if len(outputs) == 2 else outputs
 
     call.args[0] = Overlay(layer, self_attn=attend)

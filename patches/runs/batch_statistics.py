@@ -3,6 +3,7 @@
 The rollout and the loss have different batches, so they see different features of one image.
 """
 
+from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.messages import announce
 from vlfix._engine.records import Fault
@@ -26,7 +27,9 @@ def _normalising_layers(trainer: Trainer) -> list[Module]:
 
 def _use_running_statistics(trainer: Trainer) -> None:
     # Each time, and for good: the trainer turns training mode back on, and the backward pass may replay these layers.
-    for layer in _normalising_layers(trainer) if state_of(trainer).kinds else ():
+    layers = _normalising_layers(trainer) if state_of(trainer).kinds else []
+    acted(__name__, any(layer.training for layer in layers))
+    for layer in layers:
         layer.training = False
 
 

@@ -5,11 +5,13 @@ so they are marked as done, and then met again. The other mode keeps the weights
 DeepSpeed 0.19.3 the frozen ones are emptied at once. Both modes give the same gradients.
 """
 
+from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.messages import announce
 from vlfix._engine.records import ErrorPattern, Fault, Wrap
 from vlfix._seams import errors
 from vlfix._seams.models import uses_fsdp
+from vlfix._seams.trainers.specs import SEVERAL_RANKS
 from vlfix._seams.training import BEFORE_DISTRIBUTING, checkpointed_layers, chosen_mode, set_reentrant
 from vlfix._seams.upstream import Module
 
@@ -24,9 +26,11 @@ def suit_ddps_search_for_unused_weights(call: Call, model: Module) -> object:
     if not any(weight.requires_grad for layer in layers for weight in layer.parameters()):
         return model
     if chosen_mode(trainer) is None:
+        acted(__name__)
         announce("checkpointing is not reentrant, since DDP looks for unused weights")
         set_reentrant(layers, False)
     elif trainer.args.ddp_find_unused_parameters is None:
+        acted(__name__)
         ddp.find_unused_parameters = False
     else:
         raise ValueError(
@@ -41,6 +45,7 @@ def replay_reentrantly(call: Call, model: Module) -> object:
     if trainer.is_deepspeed_enabled and trainer.accelerator.state.deepspeed_plugin.zero_stage == 3:
         layers = checkpointed_layers(trainer.model, reentrant=False)
         if not all(weight.requires_grad for layer in layers for weight in layer.parameters()):
+            acted(__name__)
             announce("checkpointing is reentrant, since this DeepSpeed empties frozen weights in any other replay")
             set_reentrant(layers, True)
     return model
@@ -59,6 +64,7 @@ FAULT = Fault(
         ErrorPattern(errors.RECOMPUTED, near=["engine.py:backward"]),
     ],
     upstream=["https://github.com/huggingface/transformers/issues/47254"],
+    feature=SEVERAL_RANKS,
     fixes=[
         Wrap(BEFORE_DISTRIBUTING, after=suit_ddps_search_for_unused_weights),
         Wrap(BEFORE_DISTRIBUTING, after=replay_reentrantly, only_on={"deepspeed": "<0.19.3"}),

@@ -10,6 +10,7 @@ import sys
 import types
 from typing import Any
 
+from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.messages import announce
 from vlfix._engine.records import Fault, Wrap
@@ -103,6 +104,7 @@ def _use_the_models_head(model: Module, plain: Any, temperature: float) -> None:
         is_plain = all(kwargs.get(name) is None for name in ("shift_labels", "score_ids", "num_items_in_batch"))
         if not kwargs.get("fused_lm_head") or not is_plain:
             return _for_a_copy(fused, model, self)(*args, **kwargs)
+        acted(__name__)
         labels, support = kwargs.pop("labels"), kwargs.pop("support_ids", None)
         kept = labels.shape[1] - max(int((labels != -100).any(0).long().argmax()), 1)
         kwargs = {name: value for name, value in kwargs.items() if name != "fused_lm_head"} | {"use_cache": False}

@@ -6,6 +6,7 @@ measured, and the loss is given what was found.
 
 from dataclasses import dataclass, field
 
+from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.records import Fault, Wrap
 from vlfix._seams.context import context
@@ -67,6 +68,7 @@ def note_the_head(call: Call, hidden: Tensor) -> Tensor:
         return hidden
     if head.cap or head.width or getattr(model.get_output_embeddings(), "bias", None) is not None:
         _refuse(model, "caps, cuts or scales its logits, which Liger's loss cannot do", "Turn Liger's loss off.")
+    acted(__name__)
     return hidden * head.scale
 
 
@@ -74,12 +76,14 @@ def pass_the_heads_on(call: Call) -> None:
     for role, (model, head) in context.heads.by_role.items() if context.heads else ():
         scale, cap = f"{role}_logit_scale", f"{role}_final_logit_softcapping"
         if not head.agrees_with(Head(call.get(scale) or 1.0, call.get(cap))):
+            acted(__name__)
             call.set(scale, head.scale)
             call.set(cap, head.cap)
         for name in (f"{role}_lm_head_weight", f"{role}_lm_head_bias") if head.width else ():
             if hasattr(value := call.get(name), "ds_id"):
                 _refuse(model, "cuts its vocabulary, which cannot be done to a ZeRO-3 shard", "Use ZeRO-2 or FSDP.")
             if value is not None:
+                acted(__name__)
                 call.set(name, (value.full_tensor() if hasattr(value, "full_tensor") else value)[: head.width])
 
 

@@ -7,6 +7,7 @@ rank now adds one row with a blank image or video, and drops that row's results.
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.records import DECLINED, ErrorPattern, Fault, Wrap
 from vlfix._seams import errors, places
@@ -92,6 +93,7 @@ def _add_blank_rows(call: Call, trainer: Trainer, completion_length: int) -> tup
     missing = _shared_kinds(trainer).difference(*(stub.sample.kinds for stub in stubs))
     if not (blanks := [_blank_row(trainer, kind) for kind in sorted(missing)]):
         return 0, 0
+    acted(__name__)
     rows = [prompt + prompt[-1:] * completion_length for _, prompt in blanks]
     width = max(ids.shape[1], *map(len, rows))
     fillers = {"input_ids": trainer.processing_class.tokenizer.pad_token_id or 0, "attention_mask": 0}

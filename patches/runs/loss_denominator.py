@@ -6,6 +6,7 @@ It counts the whole rollout, also where that feeds several steps or a part of on
 
 from typing import Any
 
+from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.records import Fault
 from vlfix._engine.stack import is_loaded_within
@@ -32,7 +33,8 @@ def _tokens_of_all_ranks(trainer: Trainer, batch: dict[str, Any]) -> Tensor:
 
 def count_what_is_trained_on(call: Call, batch: dict[str, Any]) -> dict[str, object]:
     if _uses_the_count(call.instance) and call.instance.mask_truncated_completions and _COUNT in batch:
-        batch[_COUNT] = _tokens_of_all_ranks(call.instance, batch)
+        counted, batch[_COUNT] = batch[_COUNT], _tokens_of_all_ranks(call.instance, batch)
+        acted(__name__, batch[_COUNT] != counted)
     return batch
 
 
@@ -52,8 +54,10 @@ def count_one_step(call: Call) -> object:
     share, steps = _share_of_one_step(trainer), trainer.current_gradient_accumulation_steps
     if uses_liger(trainer):
         if _is_before("1.11") and (steps, share) != (1, 1):
+            acted(__name__)
             return call.run() * (_tokens_of_all_ranks(trainer, batch) * steps / (batch[_COUNT] * share))
     elif _is_before("1.9.1") and share != 1 and not _takes_the_share_itself(trainer):
+        acted(__name__)
         call.set("inputs", batch | {_COUNT: batch[_COUNT] * share})
     return call.run()
 
@@ -68,6 +72,7 @@ FAULT = Fault(
     requires=["accumulation-scale", "reward-scaling"],
     trainers=[GRPO.name],
     upstream=["https://github.com/huggingface/trl/issues/6024"],
+    follows_copies=False,
     fixes=[
         AtTrainer("rollout", after=count_what_is_trained_on, place=places.Rollout.LOSS_DENOMINATOR),
         AtTrainer("loss", around=count_one_step, place=places.Loss.DENOMINATOR, reads=("loss_type",)),

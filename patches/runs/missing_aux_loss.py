@@ -6,6 +6,7 @@ Their text model still records its router logits, and the loss is worked out fro
 import contextlib
 from typing import Any, cast
 
+from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.records import Fault
 from vlfix._engine.stack import is_loaded_within
@@ -59,6 +60,7 @@ def add_the_balancing_loss(call: Call) -> object:
         mask = cast(Tensor, kwargs.get("attention_mask"))
         losses.append(_balancing_loss(model, recorded.pop() if recorded else None, mask))
 
+    acted(__name__)
     call.set("compute_aux_loss", False)
     with contextlib.ExitStack() as hooks:
         for hook in (

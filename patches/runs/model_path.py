@@ -1,5 +1,6 @@
 """Qwen-VL's config writes the model's path on itself, and reads it back from its text config, where it is empty."""
 
+from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.records import Fault, Wrap
 from vlfix._seams.subject import built_on
@@ -8,6 +9,7 @@ from vlfix._seams.subject import built_on
 def keep_the_path(call: Call) -> None:
     config = call.get("config")
     if (path := getattr(config, "__dict__", {}).get("_name_or_path")) and not config._name_or_path:
+        acted(__name__)
         config.text_config._name_or_path = path
 
 

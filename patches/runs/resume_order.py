@@ -7,6 +7,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.messages import warn
 from vlfix._engine.records import Fault, Wrap
@@ -40,6 +41,7 @@ def draw_the_past_epochs(call: Call, sampler: Any) -> object:
     import torch
 
     if getattr(sampler, "shuffle", False) and not hasattr(sampler, "set_epoch"):
+        acted(__name__, state_of(call.instance).past_epochs > 0)
         for _ in range(state_of(call.instance).past_epochs):
             torch.randperm(sampler.num_samples, generator=sampler.generator)
     return sampler

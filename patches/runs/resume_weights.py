@@ -8,10 +8,12 @@ import copy
 from collections.abc import Iterable
 from pathlib import Path
 
+from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.messages import announce, warn
 from vlfix._engine.records import DECLINED, Fault, Wrap
 from vlfix._seams.models import is_model
+from vlfix._seams.trainers.specs import RESUMING
 from vlfix._seams.training import TRAINER
 from vlfix._seams.upstream import Module, Trainer
 from vlfix.patches.runs._saved_weights import saved_keys
@@ -72,6 +74,7 @@ def load_under_the_right_names(call: Call) -> object:
         )
     weights = {name: value for name, value in twin.state_dict().items() if name not in report["missing_keys"]}
     _refuse(call, [name for name in _left_unloaded(model, weights) if name in trained])
+    acted(__name__)
     model.load_state_dict(weights, strict=False)
     announce(f"loaded {len(unloaded)} weights that the checkpoint holds under other names")
     return None
@@ -98,6 +101,7 @@ def load_the_main_adapter(call: Call) -> object:
     if unloaded():
         import peft
 
+        acted(__name__)
         report = peft.set_peft_model_state_dict(model, peft.load_peft_weights(str(folder), device="cpu"), "default")
         names = [name for name in unloaded() if name in report.missing_keys]
         _refuse(call, names, _OF_AN_ENCODER if model.peft_config["default"].is_prompt_learning else _OF_ANOTHER_MODEL)
@@ -114,6 +118,7 @@ FAULT = Fault(
     requires=["stale-positions"],
     errors=["There were missing keys in the checkpoint model loaded: ['...', '"],
     upstream=["https://github.com/huggingface/transformers/issues/43701"],
+    feature=RESUMING,
     fixes=[
         Wrap(f"{TRAINER}.{method}", replace=load_under_the_right_names, around=load_the_main_adapter)
         for method in ("_load_from_checkpoint", "_load_best_model")

@@ -1,5 +1,6 @@
 """The three choices of `scale_rewards` are mixed up: "group" scales nothing, and the others scale by the group."""
 
+from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.records import Fault
 from vlfix._seams import places
@@ -14,6 +15,7 @@ def scale_as_named(call: Call) -> object:
     trainer, chosen = call.instance, call.instance.scale_rewards
     if chosen not in _TO_GET:
         return call.run()
+    acted(__name__)
     trainer.scale_rewards = _TO_GET[chosen]
     try:
         batch = call.run()
@@ -32,5 +34,6 @@ FAULT = Fault(
     remedy="They are scaled as scale_rewards says.",
     affects={"trl": ">=0.22.0,<0.22.2"},
     trainers=[GRPO.name],
+    follows_copies=False,
     fixes=[AtTrainer("rollout", around=scale_as_named, place=places.Rollout.REWARD_SCALING, reads=("_metrics",))],
 )

@@ -1,8 +1,10 @@
 """TRL wraps the reference model in FSDP1, with settings that are meant for FSDP2."""
 
+from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.records import DECLINED, ErrorPattern, Fault, Wrap
 from vlfix._seams.models import is_fsdp
+from vlfix._seams.trainers.specs import SEVERAL_RANKS
 
 
 def shard_like_the_policy(call: Call) -> object:
@@ -13,6 +15,7 @@ def shard_like_the_policy(call: Call) -> object:
         return DECLINED
     from accelerate.utils import fsdp2_prepare_model
 
+    acted(__name__)
     return fsdp2_prepare_model(accelerator, model.requires_grad_(False)).eval()  # it upcasts weights that train
 
 
@@ -27,5 +30,6 @@ FAULT = Fault(
         "'MixedPrecisionPolicy' object has no attribute '_module_classes_to_ignore'",
         ErrorPattern("KeyError: True", inside=["prepare_fsdp"]),
     ],
+    feature=SEVERAL_RANKS,
     fixes=[Wrap("trl.models.utils:prepare_fsdp", replace=shard_like_the_policy, needs=("model", "accelerator"))],
 )

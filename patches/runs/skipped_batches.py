@@ -3,6 +3,7 @@
 It trains on every second one only, and samples anew twice as often.
 """
 
+from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.records import Fault
 from vlfix._seams import places
@@ -15,6 +16,7 @@ def count_once(call: Call) -> object:
     trainer = call.instance
     step, batch = trainer._step, call.run()
     if "_step" in names_in_effect(trainer, "training_step"):  # 0.26.dev lacks it, and so may a subclass
+        acted(__name__, trainer._step != step)
         trainer._step = step
     return batch
 

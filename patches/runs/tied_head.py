@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.records import Fault, Wrap
 from vlfix._seams.forward import holds_no_values
@@ -27,6 +28,7 @@ def _is_only_in_the_text_config(saved: Mapping[str, Any]) -> bool:
 def read_tying_from_the_text_config(call: Call) -> None:
     saved = call.get("config_dict")
     if _KEY not in call.kwargs and _is_only_in_the_text_config(saved):
+        acted(__name__)
         call.set("config_dict", saved | {_KEY: True})
 
 

@@ -6,6 +6,7 @@ is exact only where the loss is a sum over rows.
 
 from typing import Any
 
+from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.disabled import disable
 from vlfix._engine.records import Fault, Wrap
@@ -62,6 +63,7 @@ def sort_each_step(call: Call) -> None:
         return
     if reason := _depends_on_the_split(trainer):
         return disable(ID, reason)
+    acted(__name__)
     order = sorted(range(len(groups)), key=lambda row: (row // (size * of_one_step), groups[row]))
 
     def in_order(values: Any) -> Any:

@@ -6,6 +6,7 @@ difference, so it draws the same tokens.
 
 from typing import Any
 
+from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.disabled import disable
 from vlfix._engine.records import Fault, Wrap
@@ -63,6 +64,7 @@ def run_distinct_rows(call: Call) -> object:
             import torch
 
             prefill.rows = torch.tensor(repeats.distinct), torch.tensor(repeats.source)
+            acted(__name__)
             prefill.scope.shared.add(ID)
     if prefill.rows is None:
         return call.run()

@@ -7,6 +7,7 @@ import re
 from collections.abc import Hashable
 from typing import Any
 
+from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.disabled import disable
 from vlfix._engine.records import EachClass, Fault
@@ -59,6 +60,7 @@ def process_distinct_rows(call: Call) -> object:
     if any(sum(sizes[name]) != len(value) for name, value in output.items()):
         disable(ID, f"with these settings, the output of {cls.__name__} cannot be told apart by row")
         return call.run()
+    acted(__name__)
     scope.shared.add(ID)
     output.update({name: repeats.spread(value, sizes[name]) for name, value in output.items()})
     return output

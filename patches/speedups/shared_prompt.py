@@ -8,6 +8,7 @@ could not serve here, since checkpointed layers drop it.
 import sys
 from typing import Any
 
+from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.disabled import disable
 from vlfix._engine.records import DECLINED, EachClass, Fault, Wrap
@@ -65,6 +66,7 @@ def _fold_for(call: Call, scope: sharing.Scope) -> Fold | None:
     if not _decoders.hands_keywords_on(class_of(call.instance)):
         disable(ID, "this release's decoder layers pass no keywords to their attention")
         return None
+    acted(__name__)
     scope.shared.add(ID)
     return Fold(repeats, prompt_length, states.shape[1], states.device)
 

@@ -6,6 +6,7 @@ the results can be dealt out without knowing what they are.
 
 import dataclasses
 
+from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.disabled import disable
 from vlfix._engine.records import EachClass, Fault, Wrap
@@ -69,6 +70,7 @@ def encode_distinct_images(call: Call) -> object:
     if reason := hazard(call.instance, scope.model):
         disable(ID, reason)
         return call.run()
+    acted(__name__)
     scope.shared.add(ID)
     call.set(name, torch.cat([images[place] for place in repeats.distinct]))
     for name, value in tensors.items():

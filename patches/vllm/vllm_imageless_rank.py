@@ -3,6 +3,7 @@
 Here the images wait until the rollout's end, where every rank can take part.
 """
 
+from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.records import DECLINED, ErrorPattern, Fault, Wrap
 from vlfix._seams import errors
@@ -19,6 +20,7 @@ def hold_the_images_back(call: Call) -> object:
         return DECLINED
     if not all_ranks_log_images(rollout.trainer):
         return DECLINED
+    acted(__name__)
     log.held_back = call.get("object")
     return []
 

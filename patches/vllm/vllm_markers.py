@@ -7,6 +7,7 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
+from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.records import ErrorPattern, Fault
 from vlfix._seams import errors, places
@@ -27,6 +28,7 @@ def _with_markers(rollout: Rollout, bias: Mapping[Any, float] | None) -> Any:
     given = {int(token): value for token, value in (bias or {}).items()}  # a config file has them as text
     if not (added := [marker for marker in markers_of(trainer) if marker not in given]):
         return bias
+    acted(__name__)
     announce_once(trainer, f"vLLM will not sample the vision markers {added}; skip vllm-markers to allow them")
     return given | dict.fromkeys(added, _LOWEST_BIAS)
 

@@ -7,6 +7,7 @@ that it makes of them must equal the trainer's.
 import itertools
 from collections.abc import Sequence
 
+from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.records import Fault
 from vlfix._seams import places
@@ -39,6 +40,7 @@ def _for_vllm(rollout: Rollout, ids: Sequence[int], images: object) -> list[int]
     if not images:
         return None
     found = _placeholders(trainer, trainer.processing_class).collapse(list(ids), images, image_options(trainer))
+    acted(__name__, found is not None and found != list(ids))
     return list(ids) if found is None and not getattr(trainer, "rollout_func", None) else found
 
 

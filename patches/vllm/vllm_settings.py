@@ -3,6 +3,7 @@
 import os
 from typing import Any
 
+from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.messages import warn
 from vlfix._engine.records import Fault
@@ -31,6 +32,7 @@ def send_the_image_settings(rollout: Rollout, call: Call) -> object:
     if not isinstance(rows, list) or not any(map(_has_images, rows)) or call.get("mm_processor_kwargs"):
         return call.run()
     if settings := settings_for_vllm(rollout.trainer):
+        acted(__name__)
         announce_once(rollout.trainer, f"vLLM's processor takes {', '.join(settings)} from the trainer's")
         call.set("prompts", [{"mm_processor_kwargs": settings} | row if _has_images(row) else row for row in rows])
     return call.run()

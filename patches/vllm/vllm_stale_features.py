@@ -5,6 +5,7 @@ An image that vLLM has seen before keeps the features that the old tower gave it
 
 from typing import Any
 
+from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.messages import warn
 from vlfix._engine.records import Fault, Wrap
@@ -28,6 +29,7 @@ ID = "vllm-stale-features"
 def clear_in_the_engine(call: Call, result: object) -> object:
     """Clears the engine's image features. It also serves TRL's own server, where that process has vlfix."""
     if clear := getattr(call.instance.llm_engine, "reset_encoder_cache", None):
+        acted(__name__)
         clear()
     return result
 
@@ -42,6 +44,7 @@ def _trains_its_tower(trainer: Trainer) -> bool:
 def clear_in_the_server(call: Call, result: Any) -> object:
     client = call.instance
     response = client.session.post(f"{client.base_url}/reset_encoder_cache")
+    acted(__name__, bool(response.ok))
     if not response.ok and (rollout := rollout_through_vllm()):  # on the first rank, which must not stop alone
         state_of(rollout.trainer).cache_reset_error = response.status_code
     return result

@@ -3,6 +3,7 @@
 vLLM knows only the checkpoint's, so such a weight is sent under the name that it was saved with.
 """
 
+from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.records import Fault, Wrap
 from vlfix._seams.models import beneath_peft
@@ -19,6 +20,7 @@ def as_in_the_checkpoint(call: Call, name: str) -> str:
     import torch
     from transformers.core_model_loading import revert_weight_conversion
 
+    acted(__name__)
     return str(next(iter(revert_weight_conversion(model, {name: torch.empty(0)}))))
 
 

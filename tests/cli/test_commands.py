@@ -1,4 +1,7 @@
 import json
+import os
+import subprocess
+import sys
 
 import toy
 
@@ -39,3 +42,20 @@ def test_steps_prints_a_seam_in_order():
     assert len({line.split()[2] for line in lines}) == len(lines)
     done = toy.run("-m", "vlfix", "steps", "rolout")
     assert done.returncode == 2 and "no seam named 'rolout'" in done.stderr
+
+
+def test_status_reads_the_variables_as_people_type_them(tmp_path):
+    toy.write_package(tmp_path, "transformers", "4.53.2")
+    variables = {"VLFIX_SKIP": "Rotary_Precision, hook-leek", "VLFIX_SPEEDUP": "1"}
+    environment = os.environ | variables | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
+    done = subprocess.run([sys.executable, "-m", "vlfix", "status"], env=environment, capture_output=True, text=True)
+    assert "will not be patched: rotary-precision." in done.stdout and len(done.stderr) < 250
+    assert "Did you mean hook-leak?" in done.stderr and "Did you mean VLFIX_SPEEDUPS?" in done.stderr
+
+
+def test_a_closed_pipe_is_no_error():
+    reading, writing = os.pipe()
+    os.close(reading)
+    done = subprocess.run([sys.executable, "-m", "vlfix", "status", "--json"], stdout=writing, stderr=subprocess.PIPE)
+    os.close(writing)
+    assert (done.returncode, done.stderr) == (0, b"")

@@ -1,10 +1,12 @@
 """`vlfix explain`, on the crashes that the matrix has seen and on logs as people keep them."""
 
+import gzip
 import io
 import json
 import re
 import subprocess
 import sys
+import textwrap
 import tracemalloc
 
 import pytest
@@ -170,6 +172,65 @@ def test_rich_pytest_and_notebook_tracebacks(frame):
         return "".join(frame.format(*each.split(":")) + "\n" for each in frames) + wrapped
 
     assert named(shown(ROLLOUT))[0] == "rollout-uneven-ranks" and named(shown(OWN_CODE[1:])) == []
+
+
+LONG_ROOT = "/opt/miniconda3/envs/grpo_training/lib/python3.11/site-packages"
+
+
+def by_rich(crash, width):
+    frames = [f"{LONG_ROOT}/{frame.replace(':', ':1234 in ')}" for frame in crash["frames"]]
+    lines = [
+        line for frame in frames for line in (*textwrap.wrap(frame, width - 4), "", "❱ 1234 │   x = self.f(y)", "")
+    ]
+    box = ["╭" + "─" * (width - 2) + "╮", *(f"│ {line:{width - 4}} │" for line in lines), "╰" + "─" * (width - 2) + "╯"]
+    return "\n".join([*box, *textwrap.wrap(crash["error"], width)])
+
+
+def by_a_terminal(crash, width):
+    lines = traceback(crash["error"], crash["frames"]).replace("/env/site-packages", LONG_ROOT).splitlines()
+    return "\n".join(line[start : start + width] for line in lines for start in range(0, len(line), width))
+
+
+def in_a_notebook(crash, _):
+    places = [frame.split(":") for frame in crash["frames"]]
+    frames = [
+        f"File \x1b[0;32m/env/{file}:12\x1b[0m, in \x1b[0;36mModel.{name}\x1b[0;34m(self)\x1b[0m\n"
+        for file, name in places
+    ]
+    error = "\x1b[0;31m" + crash["error"].replace(":", "\x1b[0m:", 1)
+    return json.dumps({"cells": [{"outputs": [{"output_type": "error", "traceback": [*frames, error]}]}]}, indent=1)
+
+
+def in_a_json_log(crash, _):
+    return json.dumps({"level": "ERROR", "exc_info": traceback(crash["error"], crash["frames"])})
+
+
+FORMS = [(form, width) for form in (by_rich, by_a_terminal) for width in (60, 80, 100)] + [
+    (in_a_notebook, 0),
+    (in_a_json_log, 0),
+]
+
+
+@pytest.mark.parametrize(("form", "width"), FORMS)
+def test_it_names_the_same_fault_however_a_crash_was_saved(form, width):
+    clean = [named(traceback(crash["error"], crash["frames"]))[:1] for crash in crashes.load()]
+    assert [named(form(crash, width))[:1] for crash in crashes.load()] == clean and all(clean)
+
+
+def test_it_prefers_a_fault_of_the_installed_releases():
+    text = traceback(UNEVEN, ROLLOUT)
+    assert named(text)[0] != "mask-length" == named(text, ["mask-length"])[0]
+
+
+def test_it_takes_an_id_as_people_type_it():
+    assert json.loads(explain("--json", "Rotary_Precision").stdout)["faults"][0]["id"] == "rotary-precision"
+    done = explain("rotary-precison")
+    assert done.returncode == 2 and "Did you mean rotary-precision?" in done.stderr.decode()
+
+
+def test_it_says_when_a_file_is_not_text():
+    done = explain(stdin=gzip.compress(traceback(UNEVEN, ROLLOUT).encode(), mtime=0))
+    assert done.returncode == 2 and "is not text" in done.stderr.decode()
 
 
 @pytest.mark.parametrize("filler", ["{'loss': 0.1, 'reward': 0.5, 'epoch': 0.25}\n", "no line ever ends "])

@@ -106,7 +106,7 @@ def test_only_skip_and_ranges(stack):
 @pytest.mark.parametrize("argument", ["only", "skip"])
 def test_an_unknown_id_lists_the_valid_ones(stack, argument):
     stack()
-    with pytest.raises(ValueError, match=f"Unknown fault id in {argument}: on.*Valid ids: one"):
+    with pytest.raises(ValueError, match=f"Unknown fault id in {argument}: on. Did you mean one"):
         vlfix.apply(**{argument: ["on"]})
 
 
@@ -195,14 +195,14 @@ def test_the_variables_mirror_the_arguments(stack, monkeypatch, capsys):
     monkeypatch.setenv("VLFIX_STRICT", "Yes")
     for _ in range(2):
         assert [each.state for each in vlfix.apply()] == ["pending", "skipped", "skipped"]
-    assert capsys.readouterr().err.count("VLFIX_SKIP names no such fault: four. Valid ids: one, two, three") == 1
+    assert capsys.readouterr().err.count("VLFIX_SKIP names no such fault: four. `vlfix status` lists the ids.") == 1
     vlfix.undo()
     monkeypatch.delenv("VLFIX_SKIP")
     with pytest.raises(vlfix.PatchError):
         vlfix.apply()
     monkeypatch.setenv("VLFIX_VERIFY", "on")
-    with pytest.warns(vlfix.VlfixWarning, match="nothing will be verified"):
-        vlfix.apply(skip=["three"])
+    vlfix.apply(skip=["three"])
+    assert "verify" in [patch.fault.id for patch in selection.all_patches()]
 
 
 def test_a_reloaded_module_is_reported_and_bound_again(stack):

@@ -69,11 +69,16 @@ def test_status_lists_only_what_can_harm_the_model(capsys, tmp_path, family, own
 
 def test_status_puts_the_silent_faults_first_and_says_where_the_family_stands(capsys, tmp_path):
     record = answer(capsys, "status", "--model", saved("llava", tmp_path))[1]
-    kinds = [fault["kind"] for fault in record["faults"] if fault["present"]]
-    assert kinds[0] == "wrong" and "wrong" not in kinds[kinds.count("wrong") :]
+    present = [fault for fault in record["faults"] if fault["present"]]
+    assert present[0]["kind"] == "wrong" and not present[0]["feature"]
     assert main(["status", "--model", str(tmp_path / "config.json")]) == 0
     text = " ".join(capsys.readouterr().out.split())
-    assert text.index("Resuming after the first epoch.") < text.index("Crashes") < text.index("The family llava")
+    assert (
+        text.index("Crashes")
+        < text.index("Only when a checkpoint")
+        < text.index("Resuming after the first epoch.")
+        < text.index("The family llava")
+    )
     assert record["model"]["standing"] == "proved right" and record["model"]["stacks"]
 
 
@@ -92,6 +97,9 @@ def test_status_reads_the_checkpoints_own_settings(capsys, tmp_path):
         ({}, "has no config.json"),
         ({"adapter_config.json": "{}"}, "name its base model"),
         ({"config.json": "{"}, "no model config can be read"),
+        ({"config.json": "[1]"}, "no model config can be read"),
+        ({"config.json": '{"model_type": ["llava"]}'}, "check the model's config.json"),
+        ({"config.json": '{"model_type": "llava", "text_config": 3}'}, "cannot be"),
         ({"config.json": '{"model_type": "tomorrow"}'}, "Upgrade it"),
     ],
 )
@@ -100,6 +108,24 @@ def test_what_is_no_model_gets_the_cause(capsys, tmp_path, command, files, words
         (tmp_path / name).write_text(text)
     code, record = answer(capsys, command, "--model", tmp_path if files is not None else tmp_path / "gone")
     assert code == 2 and record["ok"] is False and words in record["error"]
+
+
+def test_paths_as_people_type_them(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    base, adapter = saved("llava", tmp_path / "base"), tmp_path / "outputs/checkpoint-50"
+    adapter.mkdir(parents=True)
+    (adapter / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": str(base)}))
+    assert harming(capsys, "outputs/checkpoint-50") == harming(capsys, "base/model.safetensors") != []
+    for typed in ("outputs/checkpoint-500", "outputs"):
+        code, record = answer(capsys, "status", "--model", typed)
+        assert code == 2 and "Did you mean outputs/checkpoint-50?" in record["error"]
+
+
+@needs(trl=">=0.25")
+def test_doctor_tries_a_video_and_says_what_it_has_not_tried(capsys, tmp_path):
+    record = answer(capsys, "doctor", "--model", saved("qwen2_5_vl", tmp_path))[1]
+    video = next(step for step in record["steps"] if step["name"] == "a video")
+    assert (video["stock"] != "right", video["patched"]) == (True, "right") and "vLLM" in str(record["not_tried"])
 
 
 def test_doctor_shrinks_a_large_config(capsys, tmp_path):

@@ -10,6 +10,10 @@ from vlfix._engine import registry
 from vlfix._lab import doctor
 from vlfix._lab.verdicts import OK
 
+# Their probes run in other processes, or end in a refusal, so this process counts no call.
+UNCOUNTED = {"checkpointing-mode", "head-scale", "imageless-rank", "rollout-uneven-ranks", "tower-precision"}
+UNCOUNTED |= {"sharded-adapters", "sharded-reference"}
+
 
 def pytest_generate_tests(metafunc):
     chosen = metafunc.config.getoption("fault") or list(filter(affected, registry.modules()))
@@ -27,6 +31,9 @@ def test_its_first_failing_case(fault):
 
         vlfix.apply(only=[fault.id, *fault.requires], strict=True)
         assert doctor.measure(witness).verdict == OK, "it needs another fix, which `requires` does not name"
+        assert (
+            vlfix.status()[fault.id].acted or fault.kind == "guard" or fault.feature == "vLLM" or fault.id in UNCOUNTED
+        )
 
         vlfix.apply(strict=True, speedups=fault.kind == "speed-up")
         assert doctor.measure(witness).verdict == OK

@@ -35,7 +35,9 @@ def test_a_healthy_run_passes_every_check(patched, family, capsys):
     trainer = sampling(family, beta=0.1, temperature=0.7, top_p=0.9, **REENTRANT)
     verification = vlfix.verify(trainer)
     trainer.run()
-    assert [check.verdict for check in verification.checks] == ["passed"] * 6
+    assert {check.verdict for check in verification.checks} == {"passed"}
+    names = ["rollout", "alone", "image", "gradients", "reference", "rotary"]
+    assert [check.name for check in verification.checks if check.name != "attention"] == names
     assert str(verification) in capsys.readouterr().err
 
 

@@ -1,7 +1,7 @@
 """Reads a model's config and processor from a folder or the hub. It never reads a weight."""
 
-import contextlib
 import copy
+import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,9 @@ import transformers
 from vlfix._lab import shrinking
 from vlfix._seams.subject import Subject
 from vlfix._seams.upstream import Config
+from vlfix._settings import nearest
 
+_CONFIG, _ADAPTER_CONFIG = "config.json", "adapter_config.json"
 _AUTO_CLASSES = ("AutoModelForImageTextToText", "AutoModelForVision2Seq", "AutoModelForCausalLM")
 
 
@@ -42,8 +44,11 @@ class Saved:
             except Exception as error:
                 errors.append(error)
                 continue
-            with contextlib.suppress(OSError):  # it has no such file
+            try:
                 model.generation_config = transformers.GenerationConfig.from_pretrained(self.source)
+            except Exception as error:
+                if not isinstance(error, OSError) or (Path(self.source) / "generation_config.json").exists():
+                    raise NoModel(f"the generation config of {self.source} is damaged: {brief(error)}") from error
             return model
         if telling := [error for error in errors if "Unrecognized configuration class" not in str(error)]:
             raise NoModel(f"{self.source} cannot be built on this stack: {brief(telling[0])}")
@@ -58,26 +63,48 @@ class Saved:
             raise NoModel(f"the processor of {self.source} cannot be loaded: {brief(error)}") from error
 
 
+def _no_folder(given: str, path: Path) -> NoModel:
+    siblings = [str(each) for each in path.parent.iterdir() if each.is_dir()] if path.parent.is_dir() else []
+    remedy = nearest(str(path), siblings) or " Name the folder of a saved model, or its id on the hub."
+    return NoModel(f"{given!r} is no folder.{remedy}")
+
+
 def _folder_or_id(given: str) -> str:
-    path = Path(given).expanduser()
-    if path.is_file() and path.name == "config.json":
+    path = Path(given.strip()).expanduser()
+    if path.is_file() and any((path.parent / name).exists() for name in (_CONFIG, _ADAPTER_CONFIG)):
         return str(path.parent)
-    if path.is_dir() and not (path / "config.json").exists():
-        is_adapter = (path / "adapter_config.json").exists()
-        remedy = "It holds an adapter: name its base model" if is_adapter else "Name the folder of a saved model"
-        raise NoModel(f"{given} has no config.json. {remedy}.")
-    if not path.is_dir() and (path.exists() or given.startswith((".", "/", "~")) or given.count("/") > 1 or not given):
-        raise NoModel(f"{given!r} is no folder. Name the folder of a saved model, or its id on the hub.")
-    return str(path) if path.is_dir() else given
+    if path.is_dir() and not any((path / name).exists() for name in (_CONFIG, _ADAPTER_CONFIG)):
+        inner = sorted(path.glob("*/*config.json"), key=lambda file: (len(str(file.parent)), file.parent))
+        remedy = f"Did you mean {inner[-1].parent}?" if inner else "Name the folder of a saved model."
+        raise NoModel(f"{given} has no config.json. {remedy}")
+    # An id on the hub is `name` or `owner/name`, and Trainer calls its folders `checkpoint-N`.
+    is_a_path = given.startswith((".", "/", "~")) or len(path.parts) not in (1, 2) or path.exists()
+    is_a_path |= path.name.startswith("checkpoint-") or (len(path.parts) == 2 and path.parent.is_dir())
+    if is_a_path and not path.is_dir():
+        raise _no_folder(given, path)
+    return str(path) if path.is_dir() else given.strip().strip("/")
+
+
+def _beneath_an_adapter(source: str) -> str:
+    """Returns the base model of a folder that holds only an adapter, and any other source as it is."""
+    if (Path(source) / _CONFIG).exists() or not (file := Path(source) / _ADAPTER_CONFIG).exists():
+        return source
+    try:
+        return _folder_or_id(json.loads(file.read_bytes())["base_model_name_or_path"])
+    except (NoModel, ValueError, LookupError, TypeError, AttributeError) as error:
+        cause = f" ({error})" if isinstance(error, NoModel) else ""
+        raise NoModel(
+            f"{source} holds an adapter whose base model cannot be found{cause}: name its base model."
+        ) from None
 
 
 def read(given: str, trusts_code: bool) -> Saved:
-    source = _folder_or_id(given)
+    given = source = _beneath_an_adapter(_folder_or_id(given))
     try:
-        settings = transformers.PretrainedConfig.get_config_dict(source)[0]
+        settings = dict(transformers.PretrainedConfig.get_config_dict(source)[0])
     except Exception as error:
         raise NoModel(f"no model config can be read from {given}. Check the path or the id. {brief(error)}") from error
-    if (family := settings.get("model_type")) not in transformers.CONFIG_MAPPING:
+    if not isinstance(family := settings.get("model_type"), str) or family not in transformers.CONFIG_MAPPING:
         if not settings.get("auto_map"):
             raise NoModel(
                 f"transformers {transformers.__version__} has no model of the type {family!r}. "

@@ -17,11 +17,14 @@ from vlfix._lab.shrinking.hints import HINTS, Hints
 from vlfix._lab.steps.cases import CASES, FAULTS_OF_ONE_SAMPLE, Judged, attempted, judged, keep_only, side_by_side
 from vlfix._lab.steps.plan import Plan, Spelling, letters
 from vlfix._lab.steps.recorded import Recorded
+from vlfix._lab.training import has_trl
 from vlfix._lab.verdicts import NOT_RUN
+from vlfix._seams.models import token_id
 from vlfix._seams.upstream import Config, Processor
 
 _SMALL_ALREADY, _MOST_WEIGHTS = 5e6, 200e6
 _DRAWS = range(4)
+_BEYOND_ONE_STEP = "rows without images, tools, packed rows, half precision, resuming, several GPUs and vLLM"
 
 
 def _weights(saved: Saved, config: Config) -> tuple[int, type]:
@@ -92,8 +95,19 @@ def _maker(saved: Saved, processor: Processor) -> Callable[[], tuple[Any, Any]]:
     return make
 
 
-def take_steps(saved: Saved, progress: Callable[[str], None]) -> dict[str, dict[str, Any]]:
-    """Returns each case's verdicts, stock and patched. Call it inside `test_bench`."""
+def _not_tried(saved: Saved, processor: Processor) -> dict[str, str]:
+    """Returns what a run may have and these steps lack, each with the reason."""
+    takes_videos = hasattr(processor, "video_processor") or token_id(saved.config, "video") is not None
+    reasons = {
+        "a video": "the model takes none" * (not takes_videos) or "this TRL takes none" * (not has_trl(">=0.25")),
+        "several images": "that step has adapters, and needs peft" * (not version_of("peft")),
+        _BEYOND_ONE_STEP: "`vlfix doctor` without --model has probes for their faults",
+    }
+    return {name: reason for name, reason in reasons.items() if reason}
+
+
+def take_steps(saved: Saved, progress: Callable[[str], None]) -> tuple[dict[str, dict[str, Any]], dict[str, str]]:
+    """Returns each case's verdicts, stock and patched, and what was not tried. Call it inside `test_bench`."""
     processor = saved.processor()
     if not hasattr(processor, "image_processor"):
         raise NoModel(f"{saved.source} has no image processor. Save the model's processor beside its config.")
@@ -101,8 +115,9 @@ def take_steps(saved: Saved, progress: Callable[[str], None]) -> dict[str, dict[
     plan = functools.partial(
         Plan, saved.config.model_type, maker=_maker(saved, processor), spelling=_spelling(processor)
     )
-    names = ["unequal images", *["several images"] * bool(version_of("peft"))]
-    plans = {name: plan(**CASES[name]) for name in names}
+    not_tried, settings = _not_tried(saved, processor), CASES | {"a video": {"rows": ["v", "v"], "source": "messages"}}
+    names = [name for name in ("unequal images", "several images", "a video") if name not in not_tried]
+    plans = {name: plan(**settings[name]) for name in names}
     steps: dict[str, list[Recorded | Judged]] = {name: [] for name in names}
     for side, switch in (("stock", selection.undo), ("patched", selection.apply)):
         switch()
@@ -110,7 +125,8 @@ def take_steps(saved: Saved, progress: Callable[[str], None]) -> dict[str, dict[
             progress(f"{side}: {name}")
             steps[name].append(attempted(plans[name]))
     keep_only(FAULTS_OF_ONE_SAMPLE)  # all of them, since a model of any name may be built on these families
-    cases = {name: side_by_side(*judged(plans[name], steps[name])) for name in names}
+    verdicts = {name: judged(plans[name], steps[name]) for name in names}
+    cases = {name: side_by_side(stock, patched) for name, (stock, patched) in verdicts.items()}
     if all(case["patched"] == NOT_RUN for case in cases.values()):
         raise NoModel(_cannot_shrink(saved, cases[names[0]]["patched detail"]))
-    return cases
+    return cases, not_tried

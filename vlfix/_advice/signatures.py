@@ -15,12 +15,12 @@ _VARYING = re.compile(
     r"|(?P<size>(?<![A-Za-wyz_\d])\d+)|(?P<digit>\d+)|(?P<words>\.\.\.)|(?P<gap> )|(?P<stop>[:,])|(?P<other>.)"
 )
 _PATTERNS = {
-    "dtype": r"[\w.:]+",
-    "size": r"(\d{1,18})",
-    "digit": r"\d+",
-    "words": r".{0,300}?",
+    "dtype": rf"(?:[\w.:]{logs.BREAK})+",
+    "size": rf"((?:\d{logs.BREAK}){{1,18}})",
+    "digit": rf"(?:\d{logs.BREAK})+",
+    "words": r"(?s:.{0,300}?)",
     "gap": logs.GAP,
-    "stop": "[:,]?",  # releases move them about
+    "stop": f"[:,]?{logs.BREAK}",  # releases move them about
 }
 _TRIES = 16
 """From each end of a passage, so that a message that fills the log is not weighed a million times."""
@@ -42,7 +42,7 @@ class _Finder:
         self.fault, self.signature = fault, signature
         text = signature.text.removeprefix("...")
         parts = [(part.lastgroup or "", part[0]) for part in _VARYING.finditer(text)]
-        self.pattern = re.compile("".join(_PATTERNS.get(kind) or re.escape(part) for kind, part in parts))
+        self.pattern = re.compile("".join(_PATTERNS.get(kind) or re.escape(part) + logs.BREAK for kind, part in parts))
         fixed = "".join(part if kind == "other" else " " for kind, part in parts)
         self.anchor = max(fixed.split(), key=len)
 
@@ -61,11 +61,12 @@ class _Finder:
             lacks_a_traceback=bool(signature.inside) and not frames,
         )
 
-    def search(self, text: str, start: int) -> Iterator[tuple[int, Match]]:
-        if text.find(self.anchor, start) < 0:
+    def search(self, text: str, unwrapped: str, start: int) -> Iterator[tuple[int, Match]]:
+        if self.anchor not in unwrapped:
             return
         fits = self.signature.sizes or (lambda *_: True)
-        fitting = [found for found in self.pattern.finditer(text, start) if fits(*map(int, found.groups()))]
+        matches = self.pattern.finditer(text, start)
+        fitting = [found for found in matches if fits(*(int(size.replace("\n", "")) for size in found.groups()))]
         for found in fitting[:_TRIES] + fitting[_TRIES:][-_TRIES:]:
             if match := self.weigh(text, found):
                 yield logs.line_start(text, found.start()), match
@@ -74,7 +75,7 @@ class _Finder:
 def faults_in(log: TextIO, installed: Container[str] = ()) -> list[Match]:
     """Returns the matches: errors before warnings, then the log's first, since later ones tend to follow from it.
 
-    Among the faults that fit one line, the evidence decides, and then whether the installed releases have the fault.
+    Among the faults that fit one line, those of the installed releases come first, and then the evidence decides.
     """
     finders = [
         _Finder(fault, each if isinstance(each, ErrorPattern) else ErrorPattern(each))
@@ -83,10 +84,11 @@ def faults_in(log: TextIO, installed: Container[str] = ()) -> list[Match]:
     ]
     best: dict[str, tuple[tuple[int, ...], Match]] = {}
     for number, (text, start) in enumerate(logs.passages(log)):
-        for place, match in itertools.chain.from_iterable(finder.search(text, start) for finder in finders):
+        unwrapped = text[start:].replace("\n", "")
+        for place, match in itertools.chain.from_iterable(finder.search(text, unwrapped, start) for finder in finders):
             name = match.fault.id
-            is_unlikely = (name not in installed, not match.fault.stock_runs)
-            rank = (not match.is_an_error, number, place, -match.evidence, match.lacks_a_traceback, *is_unlikely)
+            is_unlikely = (match.lacks_a_traceback, name not in installed, -match.evidence, not match.fault.stock_runs)
+            rank = (not match.is_an_error, number, place, *is_unlikely)
             if name not in best or rank < best[name][0]:
                 best[name] = rank, match
     return [match for _, match in sorted(best.values(), key=lambda pair: pair[0])]

@@ -1,6 +1,8 @@
 """The `vlfix` command."""
 
 import argparse
+import os
+import sys
 from collections.abc import Sequence
 
 import vlfix
@@ -21,8 +23,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     doctor = commands.add_parser("doctor", help="measure each fault here, stock and patched")
     doctor.add_argument("faults", nargs="*", metavar="FAULT", help="fault ids; all by default")
     doctor.set_defaults(run=run_doctor)
-    explain = commands.add_parser("explain", help="name the fault behind a traceback or a log")
-    explain.add_argument("file", nargs="?", default="-", metavar="FILE", help="standard input by default")
+    explain = commands.add_parser("explain", help="name the fault behind a traceback or a log, or describe one")
+    explain.add_argument("file", nargs="?", default="-", metavar="FILE_OR_ID", help="standard input by default")
     explain.set_defaults(run=run_explain)
     steps = commands.add_parser("steps", help="print the fixes at one seam, in the order in which they run")
     steps.add_argument("seam", nargs="?", metavar="SEAM", help="such as scoring or forward; without it, all are listed")
@@ -33,4 +35,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for command in (status, doctor, explain):
         command.add_argument("--json", action="store_true", help="print JSON")
     options = parser.parse_args(arguments)
-    return int(options.run(options))
+    _settings.complain_of_unknown_variables()
+    try:
+        code = int(options.run(options))
+        sys.stdout.flush()
+    except BrokenPipeError:  # the reader, such as `head`, has had enough. Python would flush again on its way out
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    return code

@@ -41,7 +41,7 @@ def run_on_a_model(options: argparse.Namespace) -> int:
             saved = loading.read(options.model, options.trust_remote_code)
             from vlfix._advice.own_step import take_steps
 
-            cases = take_steps(saved, lambda label: print(label, file=sys.stderr, flush=True))
+            cases, not_tried = take_steps(saved, lambda label: print(label, file=sys.stderr, flush=True))
         except loading.NoModel as error:
             problem = str(error)
     if problem:
@@ -52,11 +52,13 @@ def run_on_a_model(options: argparse.Namespace) -> int:
         record = {"versions": report.versions, "untested": report.untested, "hardware": hardware(), "ok": is_healthy}
         # A step's name is part of the JSON format, which says "pictures".
         steps = [{"name": name.replace("image", "picture")} | case for name, case in cases.items()]
-        print(json.dumps(record | {"model": {"family": saved.config.model_type}, "steps": steps}, indent=2))
+        record |= {"model": {"family": saved.config.model_type}, "steps": steps, "not_tried": not_tried}
+        print(json.dumps(record, indent=2))
     else:
         print(f"vlfix {vlfix.__version__} on {describe_stack(report)}; {hardware()}")
         print(f"A small copy of this {saved.config.model_type} model, against one sample at a time:\n")
         _print_table(cases)
+        print(*(f"Not tried: {name}; {reason}." for name, reason in not_tried.items()), sep="\n")
         print(
             "With vlfix, no step is wrong."
             if is_healthy

@@ -5,6 +5,7 @@ import json
 import shutil
 import textwrap
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import vlfix
@@ -15,12 +16,18 @@ from vlfix._engine import registry, selection
 from vlfix._engine.records import Fault
 from vlfix._engine.report import Report, describe_stack
 from vlfix._lab.doctor import test_bench
+from vlfix._seams.trainers.specs import RESUMING, SEVERAL_RANKS, VLLM
 
 _HEADINGS = {
     "wrong": "Silent: the run goes on, and trains on wrong numbers",
     "guard": "Inputs that cannot be made right: vlfix names the cause",
     "crash": "Crashes",
     "waste": "Right, but slow",
+}
+_ONLY_WITH = {
+    RESUMING: "Only when a checkpoint is loaded",
+    SEVERAL_RANKS: "Only on several GPUs, or with DeepSpeed or FSDP",
+    VLLM: "Only with vLLM",
 }
 _STANDINGS = {
     "proved right": "is proved right with vlfix",
@@ -49,7 +56,9 @@ def _print_for_a_model(faults: list[Fault], report: Report, model: dict[str, Any
     usual = [fault for fault in faults if not report.versions["trl"] or harms.meets_a_stock_run(fault, report.versions)]
     print(f"\n{len(faults)} known faults can harm this {model['family']} model on this stack.")
     for kind, heading in _HEADINGS.items():
-        _print_list(heading, [fault for fault in usual if fault.kind == kind], told)
+        _print_list(heading, [fault for fault in usual if fault.kind == kind and not fault.feature], told)
+    for feature, heading in _ONLY_WITH.items():
+        _print_list(heading, [fault for fault in usual if fault.feature == feature], told)
     _print_list("Only outside a stock GRPO run", [fault for fault in faults if fault not in usual], told)
     stacks = f", on transformers+TRL {', '.join(model['stacks'])}" * bool(model["stacks"])
     print(f"\nThe family {model['family']} {_STANDINGS[model['standing']]}{stacks}.")
@@ -62,6 +71,7 @@ def _about_the_model(options: argparse.Namespace, report: Report) -> tuple[list[
 
     subject, remark = loading.subject_of(loading.read(options.model, options.trust_remote_code))
     faults = [fault for fault in harms.on_the_stack(report) if harms.can_harm(fault, subject, report.versions)]
+    faults.sort(key=lambda fault: (not harms.meets_a_stock_run(fault, report.versions), bool(fault.feature)))
     standing, stacks = measured.standing(harms.family_of(subject), report.versions)
     return faults, {"family": subject.model.config.model_type, "standing": standing, "stacks": stacks, "remark": remark}
 
@@ -69,7 +79,7 @@ def _about_the_model(options: argparse.Namespace, report: Report) -> tuple[list[
 def _as_json(report: Report, present: list[Fault], model: dict[str, Any] | None) -> str:
     record = report.as_dict()
     for entry, fault in zip(record["faults"], registry.faults(), strict=True):
-        entry |= {"present": fault in present, "kind": fault.kind, "trigger": fault.trigger}
+        entry |= {"present": fault in present, "kind": fault.kind, "trigger": fault.trigger, "feature": fault.feature}
         entry |= {"effect": fault.effect, "remedy": fault.remedy}
     if model:
         places = {fault.id: place for place, fault in enumerate(present)}
@@ -79,6 +89,11 @@ def _as_json(report: Report, present: list[Fault], model: dict[str, Any] | None)
 
 def show_status(options: argparse.Namespace) -> int:
     report = selection.status()
+    skipped = _settings.skipped_ids([fault.id for fault in report])
+    entries = [
+        replace(f, reason="named in VLFIX_SKIP") if f.id in skipped and f.state == "skipped" else f for f in report
+    ]
+    report = replace(report, faults=tuple(entries))
     present, model = harms.on_the_stack(report), None
     if options.model is not None:
         if problem := lacks_libraries("--model builds the model without its weights", "torch", "transformers"):
@@ -108,6 +123,8 @@ def show_status(options: argparse.Namespace) -> int:
         print(
             "\nvlfix.apply() or VLFIX=1 patches them. `vlfix status --model PATH` lists those that can harm your model."
         )
+    if left := [fault.id for fault in present if fault.id in skipped]:
+        print(f"VLFIX_SKIP is set, so these will not be patched: {', '.join(left)}.")
     if _settings.is_switched_off():
         print("VLFIX=0 is set, so nothing will be patched.")
     return HEALTHY

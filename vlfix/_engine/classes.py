@@ -41,10 +41,20 @@ class ClassWatcher:
         for model_class in list(descendants(self._base)):
             self._visit(model_class)
 
-    def _visit(self, model_class: type) -> None:
+    def look_again_at(self, model_class: type) -> None:
+        """Shows the listener the layers of other packages that are now in this model's file."""
+        package = model_class.__module__.partition(".")[0]
+        self._seen -= [
+            layer for layer in self._layers_beside(model_class) if layer.__module__.partition(".")[0] != package
+        ]
+        self._visit(model_class)
+
+    def _layers_beside(self, model_class: type) -> list[type]:
         neighbours = list(getattr(sys.modules.get(model_class.__module__), "__dict__", {}).values())
-        layers = [value for value in neighbours if issubclass(type(value), type) and self._layer_base in value.__mro__]
-        for found in (model_class, *layers):
+        return [value for value in neighbours if issubclass(type(value), type) and self._layer_base in value.__mro__]
+
+    def _visit(self, model_class: type) -> None:
+        for found in (model_class, *self._layers_beside(model_class)):
             for ancestor in found.__mro__[:-1]:
                 if ancestor not in self._seen and not ancestor.__module__.startswith("torch."):
                     self._seen.add(ancestor)

@@ -1,5 +1,6 @@
 """One fault's fixes in this process."""
 
+import contextlib
 import copy
 import inspect
 import sys
@@ -8,7 +9,7 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
-from vlfix._engine import disabled
+from vlfix._engine import activity, disabled
 from vlfix._engine.records import EachClass, Fault, Fix, Wrap
 from vlfix._engine.releases import is_surely_within, matches
 from vlfix._engine.report import FaultStatus, State
@@ -118,6 +119,13 @@ class Patch:
             if fix_base is base and (fix.inherited or inspect.isfunction(vars(cls).get(fix.method))) and fix.where(cls):
                 self._bind_once(cls, fix.method, fix)
 
+    def bind_copy(self, original: type, cls: type, name: str) -> None:
+        """Binds the fixes on a method to a subclass's copy of it too."""
+        for fix, seam in list(self.bound):
+            if seam.owner is original and seam.name == name and isinstance(fix, Wrap):
+                with contextlib.suppress(TargetMoved):  # the copy lacks a parameter, and so goes round this fix
+                    self._bind_once(cls, name, fix)
+
     def _bind_once(self, owner: object, name: str, fix: Wrap | EachClass) -> None:
         if not _is_in_force(owner, name, fix):
             self.bound.append((fix, bind(owner, name, fix)))
@@ -174,7 +182,7 @@ class Patch:
         return tuple(dict.fromkeys(fix.trainer for fix in self.fixes if fix.trainer))
 
     def status(self) -> FaultStatus:
-        return FaultStatus(self.fault.id, *self._state(), self.trainers())
+        return FaultStatus(self.fault.id, *self._state(), self.trainers(), activity.count_of(self.fault.id))
 
     def _state(self) -> tuple[State, str]:
         if self.failure:

@@ -132,6 +132,8 @@ class Fault:
     """What a run must use to meet it, such as "vLLM"."""
     reorders_rows: bool = False
     """Only a release that has been read can be known to allow that, so it stays off on newer ones."""
+    follows_copies: bool = True
+    """Its fixes on the rollout method also serve a subclass's copy of that. Forks often change how rewards count."""
     harms: "Callable[[Subject], object] | None" = None
     """Whether it can harm a `Subject`. By default any, or, where all its fixes are `EachClass`, those they pick."""
     catch_up: "Callable[[Module, Trainer | None], None] | None" = None

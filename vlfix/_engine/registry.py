@@ -1,11 +1,11 @@
 """Every fault record: one for each public module in the folders of `vlfix.patches`."""
 
-import difflib
 import functools
 import importlib
 import pkgutil
 from collections.abc import Iterable
 
+from vlfix import _settings
 from vlfix._engine.records import Fault
 
 
@@ -27,10 +27,9 @@ def checked_ids(ids: Iterable[str], argument: str) -> set[str]:
     """Returns the ids as a set. A bare string counts as one id."""
     if not isinstance(ids, Iterable):
         raise TypeError(f"`{argument}` takes a list of fault ids, not {ids!r}")
-    chosen = {ids} if isinstance(ids, str) else set(ids)
+    chosen = set(map(_settings.as_an_id, [ids] if isinstance(ids, str) else ids))
     valid = [fault.id for fault in faults()]
-    if unknown := sorted(map(str, chosen.difference(valid))):
-        close = difflib.get_close_matches(unknown[0], valid, n=1)
-        hint = f" Did you mean {close[0]!r}?" if close else ""
-        raise ValueError(f"Unknown fault id in {argument}: {', '.join(unknown)}.{hint} Valid ids: {', '.join(valid)}")
+    if unknown := sorted(chosen.difference(valid)):
+        hint = _settings.nearest(unknown[0], valid) or " `vlfix status --json` lists the ids."
+        raise ValueError(f"Unknown fault id in {argument}: {', '.join(unknown)}.{hint}")
     return chosen

@@ -4,7 +4,7 @@ from collections.abc import Container, Iterator
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-State = Literal["applied", "pending", "not needed", "skipped", "failed", "displaced"]
+State = Literal["applied", "pending", "not needed", "skipped", "failed", "displaced", "bypassed"]
 _MOST_NAMED = 3
 
 
@@ -15,6 +15,8 @@ class FaultStatus:
     reason: str
     trainers: tuple[str, ...] = ()
     """Those whose own steps the fix sits in. Empty for a fix in the model, which serves every trainer."""
+    acted: int = 0
+    """The number of calls, in this process, in which its fix has changed something."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,8 @@ class Report:
     def __str__(self) -> str:
         width = max(len(fault.id) for fault in self)
         covered = {fault.id: f" [{', '.join(fault.trainers)}]" * bool(fault.trainers) for fault in self}
-        rows = [f"{fault.id:{width}}  {fault.state:10}  {fault.reason}{covered[fault.id]}" for fault in self]
+        counts = {fault.id: f" (acted: {fault.acted})" * bool(fault.acted) for fault in self}
+        rows = [f"{f.id:{width}}  {f.state:10}  {f.reason}{covered[f.id]}{counts[f.id]}" for f in self]
         return "\n".join([describe_stack(self), *rows])
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from types import ModuleType
 
 from vlfix import _settings
-from vlfix._engine import disabled, registry, stack
+from vlfix._engine import activity, disabled, registry, stack
 from vlfix._engine.classes import ClassWatcher
 from vlfix._engine.imports import when_imported
 from vlfix._engine.messages import PatchError, announce, warn
@@ -86,8 +86,26 @@ def status() -> Report:
 
 
 def patched_faults() -> list[Fault]:
+    return [patch.fault for patch in all_patches() if patch.fixes]
+
+
+def all_patches() -> list[Patch]:
     with _lock:
-        return [patch.fault for patch in _state.patches.values() if patch.fixes]
+        return list(_state.patches.values())
+
+
+def look_again_at(classes: Iterable[type]) -> None:
+    """Binds the layers that another library has put into these models' files since they were imported."""
+    with _lock:
+        for cls in classes:
+            for watcher in [watcher for base, watcher in _state.watchers.items() if issubclass(cls, base)]:
+                watcher.look_again_at(cls)
+
+
+def follow_copy(original: type, cls: type, name: str) -> None:
+    with _lock:
+        for patch in [patch for patch in _state.patches.values() if patch.fault.follows_copies]:
+            patch.bind_copy(original, cls, name)
 
 
 def rebind_displaced() -> None:
@@ -126,6 +144,7 @@ def undo() -> None:
             watcher.close()
         _state = _State()
         disabled.reasons.clear()
+        activity.forget()
 
 
 def _select(
@@ -173,7 +192,7 @@ def _select_verification(record: Fault, versions: dict[str, str | None], strict:
     if _is_supported(record, versions):
         _state.patches[record.id] = Patch(record, versions, strict, _state.in_use)
     else:
-        warn("nothing will be verified: that needs TRL 0.20 or later.")
+        warn("nothing will be verified: that needs transformers 4.45 or later.")
 
 
 def _version_problem(fault: Fault, versions: dict[str, str | None], asked_for: bool) -> str | None:

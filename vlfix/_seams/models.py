@@ -1,6 +1,7 @@
 """What the patches need to know about a model class or call, on any release."""
 
 import inspect
+import sys
 from typing import Any
 
 from vlfix._engine.call import Call
@@ -15,8 +16,20 @@ def takes(cls: type, method: str, *names: str) -> bool:
 
 def names_used(cls: type, method: str) -> set[str]:
     """Returns the variables, attributes and strings that the class's own method mentions."""
-    code = getattr(stock_function(beneath_opaque_wrappers(vars(cls).get(method), cls, method)), "__code__", None)
-    if code is None:
+    return _names_in(stock_function(beneath_opaque_wrappers(vars(cls).get(method), cls, method)))
+
+
+def names_beneath(cls: type, method: str) -> set[str]:
+    """Does the same for a method that only hands its call to a function, as in Unsloth's copies of the layers."""
+    function = stock_function(beneath_opaque_wrappers(vars(cls).get(method), cls, method))
+    names: tuple[str, ...] = getattr(getattr(function, "__code__", None), "co_names", ())
+    return _names_in(stock_function(function.__globals__.get(names[0])) if len(names) == 1 else None) | _names_in(
+        function
+    )
+
+
+def _names_in(function: object) -> set[str]:
+    if (code := getattr(function, "__code__", None)) is None:
         return set()
     return {*code.co_names, *code.co_varnames, *(value for value in code.co_consts if isinstance(value, str))}
 
@@ -27,6 +40,12 @@ def is_model(cls: type) -> bool:
 
 def is_built_in(cls: type) -> bool:
     return cls.__module__.startswith("transformers.models.")
+
+
+def stands_in_for_a_built_in(cls: type) -> bool:
+    """Says whether the class is transformers' own, or a copy that a library has put in its place there."""
+    files = (module for name, module in list(sys.modules.items()) if name.startswith("transformers.models."))
+    return is_built_in(cls) or any(getattr(file, "__dict__", {}).get(cls.__name__) is cls for file in files)
 
 
 def submodules(root: Module) -> list[Module]:

@@ -176,8 +176,18 @@ class InputHooks(IntEnum):
     WHO_ASKED = auto()  # innermost, so that the others know the new hooks
 
 
+class Constructor(IntEnum):
+    """`Trainer.__init__`."""
+
+    COVERAGE = auto()
+    VERIFY = auto()
+
+
 class Train(IntEnum):
     """`Trainer.train`."""
 
     CATCH_UP = auto()
     MOVED_TARGETS = auto()
+    COVERAGE = auto()
+    VERIFY = auto()
+    WHAT_ACTED = auto()

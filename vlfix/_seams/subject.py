@@ -26,7 +26,7 @@ class Subject:
 
     @classmethod
     def of(cls, trainer: Trainer) -> "Subject":
-        processor = trainer.processing_class
+        processor = vars(trainer).get("processing_class") or vars(trainer).get("tokenizer")  # its name before 4.46
         return cls(beneath_peft(bare_model(trainer)), processor, getattr(processor, "tokenizer", processor))
 
     @functools.cached_property

@@ -53,6 +53,8 @@ if TYPE_CHECKING:
         rollout_func: Callable[..., object] | None
         data_collator: Callable[..., object]
         train_dataset: Any
+        callback_handler: object
+        optimizer: object
 
         _logs: dict[str, deque[object] | list[object]]
         _prepare_input: Callable[[Any], Any]

@@ -1,53 +1,74 @@
-"""`verify(trainer)`: checks the first step of the user's own run. It knows no model by name."""
+"""`verify`: checks the first step of the user's own run, at the level of the model. It knows no model by name."""
 
 import sys
-from typing import Any
+import weakref
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 from vlfix import _settings
 from vlfix._engine.call import Call
-from vlfix._engine.records import Fault, bookkeeping
-from vlfix._engine.stack import is_loaded_within
-from vlfix._seams.trainers.binding import AtTrainer
-from vlfix._seams.trainers.specs import DISTILLATION, GRPO, ONLINE_DPO, find_spec
+from vlfix._engine.records import Fault, Wrap, bookkeeping
+from vlfix._seams import places
+from vlfix._seams.training import TRAINER
 from vlfix._verify.verdicts import Verification, VerificationError
+
+if TYPE_CHECKING:
+    from vlfix._verify.first_step import FirstStep
 
 __all__ = ["Verification", "VerificationError", "verify"]
 
+_armed: "weakref.WeakKeyDictionary[Any, weakref.ref[FirstStep]]" = weakref.WeakKeyDictionary()
+"""Each trainer that has been armed. Its hooks keep the step alive until that is done."""
 
-def verify(trainer: Any, *, on_failure: str = "raise") -> Verification:
-    """Arms a check of the first step of `trainer.train()`, which runs before any weight changes.
 
-    A failure raises `VerificationError` on every rank, or warns with `on_failure="warn"`. The object returned holds
-    the checks once they have run.
+def _is_a(given: object, module: str, name: str) -> bool:
+    return isinstance(given, getattr(sys.modules.get(module), name, ()))
+
+
+def is_a_trainer(given: object) -> bool:
+    return _is_a(given, "transformers.trainer", "Trainer")
+
+
+def verify(trainer: Any, batch: Mapping[str, Any] | None = None, *, on_failure: str = "raise") -> Verification:
+    """Arms a check of the first step of `trainer.train()`, which ends before any weight changes.
+
+    It takes any `transformers.Trainer`. Without one, pass a model and the keyword arguments of its `forward`, and the
+    checks run at once. A failure raises `VerificationError` on every rank, or warns with `on_failure="warn"`. The
+    object returned holds the checks once they have run.
     """
     if on_failure not in ("raise", "warn"):
         raise ValueError(f"`on_failure` takes 'raise' or 'warn', not {on_failure!r}")
-    if (spec := find_spec(trainer)) is None:
+    has_a_batch = _is_a(trainer, "torch.nn", "Module") and hasattr(batch, "items")
+    if not has_a_batch and not (is_a_trainer(trainer) and batch is None):
         given = f"the class {trainer.__name__}" if isinstance(trainer, type) else f"a {type(trainer).__name__}"
         raise TypeError(
-            "vlfix.verify takes an instance of trl.GRPOTrainer, RLOOTrainer, DistillationTrainer or OnlineDPOTrainer, "
-            f"or of a subclass, and got {given}."
-        )
-    if not is_loaded_within("trl", ">=0.20" if spec is GRPO else spec.releases):
-        first = "0.20" if spec is GRPO else spec.releases.partition(",")[0].lstrip(">=")
-        raise TypeError(
-            f"vlfix.verify needs the {spec.name} of TRL {first} or later. Upgrade TRL, or run `vlfix doctor`."
+            "vlfix.verify takes an instance of trl.GRPOTrainer or of any other transformers.Trainer, or a model and a "
+            f"dict of its inputs. It got {given}, and {'no batch' if batch is None else f'a {type(batch).__name__}'}."
         )
     if _settings.is_switched_off():
         return Verification()
-    from vlfix._verify.first_step import FirstStep
-    from vlfix._verify.other_trainers import DistillationStep, OnlineDpoStep
+    if batch is not None:
+        from vlfix._verify.one_batch import verify_batch
 
-    kind = {DISTILLATION.name: DistillationStep, ONLINE_DPO.name: OnlineDpoStep}.get(spec.name, FirstStep)
-    step = vars(trainer).get(FirstStep.ATTRIBUTE) or kind(trainer, getattr(sys.modules[spec.module], spec.name))
-    step.on_failure = on_failure
+        return verify_batch(trainer, dict(batch.items()), on_failure)
+    from vlfix._verify.first_step import FirstStep
+
+    step = _armed[trainer]() if trainer in _armed else None
+    step = FirstStep(trainer, on_failure) if step is None or step.is_done else step
+    _armed[trainer], step.on_failure = weakref.ref(step), on_failure
     return step.verification
 
 
 def for_every_trainer(on_failure: str) -> Fault:
-    """Returns the hook that `apply(verify=True)` binds."""
+    """Returns the hooks that `apply(verify=True)` binds."""
 
-    def arm(call: Call, _: None) -> None:
-        verify(call.instance, on_failure=on_failure)
+    def arm(call: Call, _: None = None) -> None:
+        if call.instance not in _armed:
+            verify(call.instance, on_failure=on_failure)
 
-    return bookkeeping("verify", AtTrainer("constructor", after=arm), affects={"trl": ">=0.20"})
+    # The first reaches a subclass with its own `train`, and the second a trainer that was built before `apply()`.
+    return bookkeeping(
+        "verify",
+        Wrap(f"{TRAINER}.__init__", after=arm, place=places.Constructor.VERIFY),
+        Wrap(f"{TRAINER}.train", check=arm, place=places.Train.VERIFY),
+    )

@@ -1,288 +1,340 @@
-"""The checks. On sharded ranks every forward is a collective, so each rank makes the same number of them."""
+"""The checks of one call. On ranks in lockstep every forward is a collective, so each makes the same number of them."""
 
 import contextlib
 import functools
-from dataclasses import dataclass, field
-from typing import Any
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
-from accelerate.utils import gather_object
 
-from vlfix._engine.call import Call
-from vlfix._lab.case import as_distance
 from vlfix._seams import sharing
-from vlfix._seams.models import has_dropout, token_id
-from vlfix._seams.trainers.parts import bare_model
-from vlfix._seams.trainers.rollout import outside_the_rollout
-from vlfix._seams.upstream import Module, Tensor, Trainer
+from vlfix._seams.trainers.tickets import are_tickets
+from vlfix._seams.upstream import Tensor
 from vlfix._verify import own_sample
-from vlfix._verify.evidence import watching_patch_positions, watching_token_types
+from vlfix._verify.attention import eager_attention, kernels_in_use
+from vlfix._verify.calls import ModelCall, Scores, Targets, media_in, score, with_other_pixels
 from vlfix._verify.gradients import cut_off, distance, is_checkpointed, named, sampled_gradients, without_checkpointing
-from vlfix._verify.precision import GRADIENT_TOLERANCE, LOGP_TOLERANCE, is_rounded, precision_of
-from vlfix._verify.rollout import RolloutRecord
-from vlfix._verify.scoring import (
-    completion_mask,
-    has_pixels,
-    logps_alone,
-    logps_with_other_pixels,
-    row_alone,
-    telling_rows,
-)
-from vlfix._verify.state import steady
-from vlfix._verify.verdicts import FAILED, NOT_CHECKED, PASSED, WARNING, Check, at_most
-from vlfix._verify.vllm_rollout import engine_dtype, may_lower_a_token
+from vlfix._verify.online import Online
+from vlfix._verify.passes import Passes
+from vlfix._verify.precision import LOGP_TOLERANCE, precision_of
+from vlfix._verify.rollout import Match, Rollouts, Turn
+from vlfix._verify.rows import opening_of
+from vlfix._verify.spans import Span, hides_an_image
+from vlfix._verify.verdicts import FAILED, NOT_CHECKED, PASSED, WARNING, CannotCheck, Check, at_most
 
 _LEAST_IMAGE_EFFECT = 1e-5
 _GRADIENT_TOKENS = 8
-ROW = "vlfix_row"
-
-
-class CannotCheck(Exception):
-    pass
-
-
-def pad_id(trainer: Trainer) -> int:
-    token = getattr(trainer.processing_class, "tokenizer", trainer.processing_class).pad_token_id
-    return -1 if token is None else int(token)
 
 
 @dataclass
 class Checks:
-    trainer: Trainer
-    policy: Module
-    """Without the wrappers of DDP, DeepSpeed and FSDP."""
-    call: Call
-    batch: dict[str, Any]
-    record: RolloutRecord
-    is_the_loss_call: bool
-    is_sharded: bool
-    _misplaced: list[str] = field(default_factory=list)
-    _clashes: list[int] = field(default_factory=list)
-    _shared: set[str] = field(default_factory=set)
+    passes: Passes
+    rollouts: Rollouts
+    online: Online | None = None
+    has_media_in_every_row: bool = False
 
-    def _scored(self, fixes_types: bool = False) -> Tensor:
-        image_id = token_id(bare_model(self.trainer).config, "image")
-        with steady(self.policy), watching_token_types(self.policy, image_id, self._misplaced, fixes_types):
-            return self.call.run()[0].float()
+    def __post_init__(self) -> None:
+        self.policy, self.call = self.passes.policy, self.passes.call
+        self._singles: dict[int, tuple[ModelCall, Span, Targets, Scores]] = {}
 
-    @functools.cached_property
-    def _logps(self) -> Tensor:
-        with watching_patch_positions(self.policy, self._clashes), sharing.within(shared=self._shared):
-            return self._scored()
+    def run(self, name: str) -> Check:
+        try:
+            with torch.no_grad():
+                return getattr(self, name)()
+        except CannotCheck as reason:
+            return Check(name, NOT_CHECKED, detail=str(reason))
+        except Exception as error:
+            if self.policy.is_in_lockstep:  # the other ranks are inside a collective: going on would hang them
+                raise
+            text = " ".join(str(error).split())
+            is_memory = isinstance(error, MemoryError) or "out of memory" in text or "can't allocate memory" in text
+            detail = "too little memory" if is_memory else f"{type(error).__name__}: {text[:200]}"
+            return Check(name, NOT_CHECKED, detail=detail)
 
-    def _of_each_rank(self, value: object) -> list[object]:
-        """Gathers a value from the sharded ranks, which must agree on whether to make a pass."""
-        return gather_object([value]) if self.is_sharded else [value]
+    def against(
+        self, turns: Sequence[Turn], has_the_prompt: bool = True, only_shortfalls: bool = False
+    ) -> float | None:
+        """Returns the mean difference between the batch's log-probs and those of its worst turn, if it holds any."""
+        scores, is_at_the_head = self.passes.scores, self.passes.batch.is_at_the_head
 
-    @functools.cached_property
-    def _row(self) -> int:
-        return telling_rows(self.call, pad_id(self.trainer))[0]
+        def gap(span: Span, match: Match) -> float:
+            logps = (is_at_the_head and match.turn.head_logps) or match.turn.logps
+            pairs = [
+                (logps[step], scores[at])
+                for column, step in match.steps.items()
+                if (at := (span.row, column)) in scores
+            ]
+            if not match.turn.head_logps:  # a trainer's batch marks the tokens that it has no log-prob for
+                pairs = [pair for pair in pairs if not math.isnan(pair[0])]
+            return self.passes.mean(min(a - b, 0) if only_shortfalls else a - b for a, b in pairs)
 
-    @functools.cached_property
-    def _dropout_noise(self) -> float:
-        if not has_dropout(self.policy):
-            return 0
-        with steady(self.policy, with_dropout=True):
-            noisy = self.call.run()[0].float()
-        return self._gap(noisy, self._logps, completion_mask(self.call))
-
-    def _tolerance(self, *models: Module) -> float:
-        precisions = [precision_of(model, self.trainer.accelerator.mixed_precision) for model in models]
-        return max(LOGP_TOLERANCE[dtype] for dtype in precisions) / min(self.record.temperature, 1)
-
-    @functools.cached_property
-    def gradient_tolerance(self) -> float:
-        return GRADIENT_TOLERANCE[precision_of(self.policy, self.trainer.accelerator.mixed_precision)]
-
-    @staticmethod
-    def _gap(found: Tensor, right: Tensor, mask: Tensor) -> float:
-        """Returns the mean difference in the worst row."""
-        if not mask.any():
-            raise CannotCheck("every completion is masked out")
-        return float(((found - right).abs().where(mask, 0).sum(1) / mask.sum(1).clamp(min=1)).max())
-
-    def _alone(self, row: int, most_tokens: int | None = None) -> Call:
-        image_id = token_id(bare_model(self.trainer).config, "image")
-        if (single := row_alone(self.call, row, image_id, most_tokens)) is None:
-            raise CannotCheck("this model's pixels cannot be split by row")
-        return single
+        gaps = [
+            min(gap(span, match) for match in equals)
+            for span, _ in self.passes.chosen
+            for equals in self.passes.matches(span, turns)
+            if equals[0].has_the_prompt == has_the_prompt
+        ]
+        return max(gaps, default=None)
 
     @functools.cached_property
-    def _scored_alone(self) -> tuple[int, Call, Tensor]:
-        with steady(self.policy):
-            return self._row, (single := self._alone(self._row)), logps_alone(single)
-
-    def _types_matter(self) -> bool:
-        """Says whether misplaced token types change the result. Some models take them and never read them."""
-        if not any(self._of_each_rank(bool(self._misplaced))):
-            return False
-        noise, effect = ((self._scored(fixes) - self._logps).abs().max() for fixes in (False, True))
-        return bool(self._misplaced) and bool(effect > _LEAST_IMAGE_EFFECT + 4 * noise)
-
-    def _own_sample(self) -> own_sample.OwnSample | None:
-        samples, found = self.record.samples, None
-        ids, mask = (self.call.get(name)[self._row] for name in ("input_ids", "attention_mask"))
-        kept = self.call.get("logits_to_keep")
-        number = int(self.batch[ROW][self._row]) if ROW in self.batch else len(samples)
-        if number < len(samples) and self.call.get("sampling_mask") is None:
-            parts = ids[:-kept][mask[:-kept].bool()], ids[-kept:][mask[-kept:].cumprod(0).bool()]
-            # The call is ours, and the trainer's own went through. No fix of the rollout may edit it.
-            with contextlib.suppress(Exception), outside_the_rollout():
-                found = own_sample.encode(self.trainer, samples[number], *parts)
-        kinds = self._of_each_rank(found and sorted(samples[number].kinds))
-        return found if all(of_a_rank == kinds[0] for of_a_rank in kinds) else None
+    def misplaced_types(self) -> str:
+        """Says which token types lie beside their image, if that changes the result. Some models never read them."""
+        passes, scores = self.passes, self.passes.scores
+        if not any(self.policy.of_each_rank(bool(passes.misplaced))):
+            return ""
+        noise, effect = (
+            max((abs(logp - scores[at]) for at, logp in passes.with_token_types(are_fixed).items()), default=0.0)
+            for are_fixed in (False, True)
+        )
+        matters = passes.misplaced and effect > _LEAST_IMAGE_EFFECT + 4 * noise
+        return f"The loss's `{passes.misplaced[0]}` lie beside the image's tokens." if matters else ""
 
     def rollout(self) -> Check:
-        logps, noise, mask = self._logps, self._dropout_noise, completion_mask(self.call)
-        if self._types_matter():
-            return Check("rollout", FAILED, detail=f"The loss's `{self._misplaced[0]}` lie beside the image's tokens.")
-        if self.record.other_prompts:
-            ours, theirs = self.record.other_prompts[0]
-            return Check("rollout", FAILED, detail=f"The loss scores {ours} prompt tokens, and vLLM had {theirs}.")
-        if not self.is_the_loss_call:
-            raise CannotCheck("this loss does not take its log-probs from the trainer's scoring method")
-        if self.record.calls == 0:
-            return self._rollout_by_vllm(logps, mask)
-        completions = self.call.get("input_ids")[:, -mask.shape[1] :]
-        sampled = self.record.of_rows(self.batch[ROW], completions, mask) if ROW in self.batch else None
-        if sampled is None:
-            raise CannotCheck("the completions are not the output of one generate() call")
-        detail = "dropout widens the tolerance" if noise else ""
-        return at_most("rollout", self._gap(sampled, logps, mask), self._tolerance(self.policy) + 4 * noise, detail)
+        passes, online, turns = self.passes, self.online, self.rollouts.turns
+        by_vllm = online.turns_with("sampling_per_token_logps") if online and not self.rollouts.calls else []
+        if online and online.other_prompts:
+            ours, theirs = online.other_prompts[0]
+            changed = f"The loss scores {ours} prompt tokens, and vLLM had {theirs}."
+        else:
+            changed = ""
+        if not any(self.policy.of_each_rank(bool(self.rollouts.calls or by_vllm or changed))):
+            raise CannotCheck("this step samples neither with generate() nor from vLLM with its log-probs")
+        noise, types = passes.dropout_noise, self.misplaced_types
+        figure = self.against(turns)
+        tolerance = passes.allowance(figure or 0, passes.tolerance + 4 * noise)
+        if types or changed:
+            return Check("rollout", FAILED, detail=types or changed)
+        if online and by_vllm:
+            return self._rollout_by_vllm(online, by_vllm)
+        if figure is not None:
+            return at_most("rollout", figure, tolerance, "dropout widens the tolerance" if noise else "")
+        if (figure := self.against(turns, has_the_prompt=False)) is not None:
+            detail = "The loss scores them after another prompt than `generate` had."
+            return at_most("rollout", figure, tolerance, detail if figure > tolerance else "", otherwise=WARNING)
+        raise CannotCheck("the loss attends to no token that generate() drew")
 
-    def _rollout_by_vllm(self, logps: Tensor, mask: Tensor) -> Check:
-        """Compares vLLM's log-probs with the loss's."""
+    def _rollout_by_vllm(self, online: Online, turns: list[Turn]) -> Check:
         # vLLM reports log-probs after its filters, so only those that fall short of the loss's are evidence.
-        if (sampled := self.batch.get("sampling_per_token_logps")) is None:
-            raise CannotCheck("the rollouts came neither from generate() nor from vLLM with their log-probs")
-        if may_lower_a_token(self.trainer):
+        if online.may_lower_a_token():
             raise CannotCheck("vLLM's log-probs include a penalty or a bias")
-        sampled = sampled[:, : mask.shape[1]]
-        of_the_policy: Tensor = self.batch.get("tool_mask", mask)
-        mask = mask & sampled.isfinite() & of_the_policy[:, : mask.shape[1]].bool()
-        of_the_engine = LOGP_TOLERANCE[engine_dtype(self.trainer)] / min(self.record.temperature, 1)
-        tolerance = max(self._tolerance(self.policy), of_the_engine)
-        return at_most("rollout", self._gap(sampled.minimum(logps), logps, mask), tolerance)
+        if self.passes.batch.is_at_the_head:
+            raise CannotCheck("this loss takes hidden states, and vLLM reports no log-probs from those")
+        if (figure := self.against(turns, only_shortfalls=True)) is None:
+            raise CannotCheck("every completion is masked out")
+        of_the_engine = LOGP_TOLERANCE[online.engine_dtype()] / min(self.policy.temperature, 1)
+        return at_most("rollout", figure, max(self.passes.tolerance, of_the_engine))
 
-    def rollout_in_the_step(self, earlier: Check, inputs: dict[str, Any], rows: Any, logps: Tensor) -> Check:
-        """Makes the same comparison on the step's own forward, which, unlike the extra passes, takes gradients."""
-        mask = inputs["completion_mask"].bool()
-        sampled = self.record.of_rows(rows, inputs["completion_ids"], mask)
-        if sampled is None or sampled.shape != logps.shape or not mask.any():
-            return earlier
-        figure = max(self._gap(sampled, logps, mask), earlier.figure or 0, key=as_distance)
-        return at_most("rollout", figure, earlier.tolerance or 0, earlier.detail)
+    def _scored_alone(self, place: int = 0) -> tuple[ModelCall, Span, Targets, Scores]:
+        if place not in self._singles:
+            single, span, targets = self.passes.single(place)
+            self._singles[place] = single, span, targets, self.passes.alone(single, span, targets)
+        return self._singles[place]
+
+    def _own_sample(self) -> tuple[float, int]:
+        """Returns the gap to the sample as its processor encodes it, and how many more pads the trainer attends to."""
+
+        def make() -> tuple[ModelCall, Span, Targets, int]:
+            online, chosen = self.online, self.passes.chosen
+            turns = online.by_vllm or self.rollouts.turns if online and self.rollouts.calls <= 1 else []
+            if not online or not chosen or len(online.samples) > len(turns) or self.call.has_embeddings:
+                raise CannotCheck
+            span, targets = chosen[0]
+            (match,), *_ = self.passes.matches(span, turns)  # with equal rows, it is not known which sample this is
+            return own_sample.call_for(online.trainer, online.samples[match.turn.row], self.call, span, match, targets)
+
+        single, span, targets, pads = self.passes.agreed(make, lambda made: made[0])
+        return self.passes.gap(self.passes.alone(single, span, targets)), pads
+
+    def _with_the_models_positions(self) -> float:
+        """Returns the gap when the model works the positions out, where the caller has given others."""
+        single, span, targets, _ = self._scored_alone()
+        if "position_ids" in single.inputs and not single.has_embeddings and not self.policy.is_in_lockstep:
+            with contextlib.suppress(Exception):  # it may need inputs for that which the caller had no use for
+                return self.passes.gap(self.passes.alone(single.with_inputs(position_ids=None), span, targets))
+        return 0.0
 
     def alone(self) -> Check:
-        together, tolerance, gaps = self._logps[self._row : self._row + 1], self._tolerance(self.policy), []
-        if sample := self._own_sample():
-            with steady(self.policy):
-                logps = sample.logps(self.trainer, self.call.get("model"), self.record.temperature, self.record.head)
-            gaps.append(float((logps.to(together) - together[:, : logps.shape[1]]).abs().mean()))
+        passes, gaps, complaint, own_positions = self.passes, [], self.misplaced_types, 0.0
+        detail = "with the trainer's own inputs" if self.rollouts.calls else ""
+        with contextlib.suppress(CannotCheck):
+            gap, pads = self._own_sample()
+            gaps, detail = [gap], ""
+            complaint = f"Its prompt has {pads} pad tokens that are not masked." if pads else complaint
         try:
-            _, single, logps = self._scored_alone
-            if len(self._logps) == 1 and single.get("input_ids").shape == self.call.get("input_ids").shape:
-                raise CannotCheck("the micro-batch is one unpadded sample")
-            gaps.append(self._gap(logps, together[:, : logps.shape[1]], completion_mask(single)))
-        except Exception as error:
-            if not gaps or (self.is_sharded and not isinstance(error, CannotCheck)):
+            single, span, _, scores = self._scored_alone()
+            own_positions = self._with_the_models_positions()
+            if single.shape != self.call.shape or ("position_ids" in self.call.inputs.keys() - single.inputs.keys()):
+                gaps.append(passes.gap(scores))
+                complaint = span.complaint if span.complaint and gaps[-1] > LOGP_TOLERANCE[torch.float32] else complaint
+            # What is taken from the first row, or leaks from it, does not show in that row.
+            if span is passes.spans[0] and len(passes.chosen) > 1 and not self.policy.is_in_lockstep:
+                with contextlib.suppress(CannotCheck):
+                    gaps.append(passes.gap(self._scored_alone(1)[3]))
+            obstacle = "the micro-batch is one unpadded sample"
+        except CannotCheck as reason:
+            obstacle = str(reason)
+        except Exception:
+            if not gaps or self.policy.is_in_lockstep:
                 raise
-        if sample and sample.attended_pads:
-            return Check(
-                "alone", FAILED, detail=f"Its prompt has {sample.attended_pads} pad tokens that are not masked."
-            )
-        figure = max(gaps, key=as_distance)
-        return at_most("alone", figure, tolerance, "" if sample else "with the trainer's own inputs")
+        figure = max(gaps, default=0.0)
+        tolerance = passes.allowance(max(figure, own_positions), passes.tolerance)
+        if complaint and not (complaint is self.misplaced_types and self.rollouts.calls):  # `rollout` has said that
+            return Check("alone", FAILED, detail=complaint)
+        if figure <= tolerance < own_positions:
+            return Check("alone", WARNING, own_positions, tolerance, "Its `position_ids` are not the model's own.")
+        if not gaps:
+            raise CannotCheck(obstacle)
+        return at_most("alone", figure, tolerance, detail)
+
+    def _image_effects(self, other: Scores) -> list[float]:
+        """Returns the largest change in each sample that has a placeholder before a scored token."""
+        effects, placeholders = [], self.policy.placeholders
+        for span, targets in self.passes.chosen:
+            marked = [column for column, token in zip(span.columns, span.tokens, strict=True) if token in placeholders]
+            if after := [at for at in targets if marked and at[1] > marked[0]]:
+                effects.append(max(abs(other[at] - self.passes.scores[at]) for at in after))
+        return effects
 
     def image(self) -> Check:
-        _, single, logps = self._scored_alone
-        with steady(self.policy):
-            effect = float((logps_with_other_pixels(single) - logps).abs().max())
-        if any(self._clashes):
+        passes, has_media = self.passes, bool(media_in(self.call.inputs))
+        if any(self.policy.of_each_rank(has_media)):
+            scores, other = (
+                passes.scores,
+                passes.run(with_other_pixels(self.call, self.policy), passes.targets).scores(),
+            )
+        if not has_media:
+            raise CannotCheck("the model is given embeddings" if self.call.has_embeddings else "the batch has no image")
+        if any(passes.clashes):
             return Check("image", FAILED, detail="The tower gives different patches of an image the same position.")
-        if has_pixels(single.by_name()):
-            return Check("image", PASSED if effect > _LEAST_IMAGE_EFFECT else FAILED, effect, _LEAST_IMAGE_EFFECT)
-        if (columns := self.record.unseen_columns) and not self.record.has_images:
-            remedy = "Rename it to `image`, put its videos in the prompts, or name it in the reward that reads it."
-            return Check("image", FAILED, detail=f"The model never sees the column `{columns[0]}`. {remedy}")
-        if self.record.has_images and self.call.get("pixel_values") is None:
-            return Check("image", FAILED, detail="The rows have images, but the loss gets no pixels.")
-        raise CannotCheck("the batch has no image")
+        if self.has_media_in_every_row and hides_an_image(self.policy, self.call):  # a dummy image is masked on purpose
+            return Check("image", FAILED, detail="The attention mask hides all of a row's placeholders.")
+        effects = self._image_effects(other)
+        effect = min(effects, default=max((abs(other[at] - scores[at]) for at in other), default=0.0))
+        if effect > _LEAST_IMAGE_EFFECT:
+            return Check("image", PASSED, effect, _LEAST_IMAGE_EFFECT)
+        if not effects and (
+            not other
+            or not self.has_media_in_every_row
+            or any(span.count(self.policy.placeholders) for span in passes.spans)
+        ):
+            raise CannotCheck("no scored token follows a placeholder, so the batch's images may be dummies")
+        if zeroed := self._weights_that_start_at_zero():
+            return Check(
+                "image", WARNING, effect, _LEAST_IMAGE_EFFECT, f"{zeroed[0]} is all zeros, and will be trained."
+            )
+        return Check(
+            "image", FAILED, effect, _LEAST_IMAGE_EFFECT, "" if effects else "The prompts have no placeholder."
+        )
+
+    def _weights_that_start_at_zero(self) -> list[str]:
+        """Returns the trainable projections and gates that are zero, as new ones may be on purpose."""
+        return [
+            name
+            for name, weight in self.policy.model.named_parameters()
+            if weight.requires_grad and "lora" not in name and (weight.ndim > 1 or name.endswith("gate"))
+            if type(weight.data) is torch.Tensor and weight.numel() and not weight.any()
+        ]
+
+    def attention(self) -> Check:
+        passes = self.passes
+        try:
+            single, span, targets, found = self._scored_alone()
+            with eager_attention(self.policy.core):
+                right = passes.alone(single, span, targets)
+        except CannotCheck:
+            found = passes.scores
+            with eager_attention(self.policy.core), sharing.within(is_off=True):
+                right = passes.run(self.call, passes.targets).scores()
+        figure = passes.gap(found, right)
+        tolerance = passes.allowance(figure, passes.tolerance)
+        if not found:
+            raise CannotCheck(passes.obstacle)
+        return at_most("attention", figure, tolerance, ", ".join(kernels_in_use(self.policy.core)))
+
+    def batch_logps(self) -> Tensor:
+        return self.passes.run(self.call, self.passes.targets).logps
+
+    def _opening(self) -> tuple[ModelCall, Targets]:
+        """Returns the call for one sample up to a few tokens after its images, and those tokens."""
+        try:
+            single, span, targets = self.passes.single()
+        except CannotCheck:
+            if not self.passes.targets:
+                raise
+            return self.call, self.passes.targets
+        start = 1 + max([0, *(at for at, token in enumerate(span.tokens) if token in self.policy.placeholders)])
+        if (
+            are_tickets(single.inputs.get("pixel_values"))
+            or (start == 1 and media_in(single.inputs))
+            or single.has_embeddings
+        ):
+            start = span.columns.index(min(targets)[1])  # these need their whole prompt
+        end = min(start + _GRADIENT_TOKENS, len(span.tokens))
+        return opening_of(single, end), {(0, at): span.tokens[at] for at in range(min(start, end - 1), end)}
 
     def gradients(self) -> Check:
-        if self.is_sharded:
-            raise CannotCheck("with sharded weights it needs the step's own backward pass")
-        single = self._alone(self._row, _GRADIENT_TOKENS)
-        score = functools.partial(logps_alone, single)
-        replays = is_checkpointed(self.policy)
-        with steady(self.policy):
-            found = right = sampled_gradients(self.policy, score)
+        if self.policy.is_sharded:
+            raise CannotCheck("with sharded weights it needs a step's own backward pass")
+        model, tolerance, opening = self.policy.model, self.passes.gradient_tolerance, self._opening()
+        replays = is_checkpointed(model)
+        with self.passes.by_itself():
+            found = right = self._gradients(*opening, with_noise=True)
             if replays:
-                with without_checkpointing(self.policy, self.trainer.accelerator.device):
-                    right = sampled_gradients(self.policy, score)
+                with without_checkpointing(model, self.policy.devices[0]):
+                    right = self._gradients(*opening, with_noise=True)
             missing = [name for name in right if name not in found][::-1]
-            missing += cut_off(self.policy, {*found, *right}, score)
-        figure, tolerance = distance(found, right), self.gradient_tolerance
+            missing += cut_off(model, {*found, *right}, lambda: self.passes.run(*opening).logps)
+        figure = distance(found, right)
         if missing:
             return Check("gradients", FAILED, figure, tolerance, named(missing))
         if not all(values.isfinite().all() for values in right.values()):
-            raise CannotCheck("the unscaled gradients overflow")
+            if self.passes.precision == torch.float16:
+                raise CannotCheck("the unscaled gradients overflow")
+            return Check("gradients", FAILED, detail="They are not finite.")
         return at_most("gradients", figure, tolerance, "" if replays else "checkpointing is off")
 
+    def tolerance_of_the_real_pass(self) -> float | None:
+        """Returns how far the step's own pass may be from the extra one. It is None if that could not be made."""
+        try:
+            with torch.no_grad():
+                return self.passes.tolerance + 4 * self.passes.dropout_noise
+        except Exception as error:
+            if self.policy.is_in_lockstep and not isinstance(error, CannotCheck):
+                raise
+            return None
+
+    def _gradients(self, call: ModelCall, targets: Targets, with_noise: bool = False) -> dict[str, Tensor]:
+        # The random state moves on from the forward to the backward pass, as it does in a step.
+        with self.passes.without_a_trace(with_noise):
+            return sampled_gradients(self.policy.model, lambda: score(self.policy, call, targets).logps)
+
     def shared(self) -> Check:
-        mask, logps = completion_mask(self.call), self._logps
+        passes, scores = self.passes, self.passes.scores
         with sharing.within(is_off=True):
-            figure = self._gap(logps, self._scored(), mask)
-        if not self._shared:
+            figure = passes.gap(passes.run(self.call, passes.targets).scores(), scores)
+        if not passes.shared:
             raise CannotCheck("nothing in the micro-batch is shared")
-        if not self.is_sharded:
-            found, right = (self._gradients_of_the_batch(is_off) for is_off in (False, True))
+        if not self.policy.is_sharded:
+            found = self._gradients(self.call, passes.targets)
+            with sharing.within(is_off=True):
+                right = self._gradients(self.call, passes.targets)
             # The sums change their order, which checkpointing's do not.
-            if (gap := distance(found, right)) > (tolerance := 4 * self.gradient_tolerance):
+            if (gap := distance(found, right)) > (tolerance := 4 * passes.gradient_tolerance):
                 return Check("shared", FAILED, gap, tolerance, "The gradients differ.")
-        return at_most("shared", figure, self._tolerance(self.policy), ", ".join(sorted(self._shared)))
-
-    def _gradients_of_the_batch(self, is_off: bool) -> dict[str, Tensor]:
-        with steady(self.policy), sharing.within(is_off=is_off):
-            return sampled_gradients(
-                self.policy, lambda: self.call.run()[0].float().where(completion_mask(self.call), 0)
-            )
-
-    @property
-    def _reference(self) -> Module | None:
-        return getattr(self.trainer, "ref_model", None)
+        return at_most("shared", figure, passes.tolerance, ", ".join(sorted(passes.shared)))
 
     def reference(self) -> Check:
-        if (logps := self.batch.get("ref_per_token_logps")) is None:
-            has_one = getattr(self.trainer, "beta", 0) and not hasattr(self.trainer, "teacher_model")
+        trainer = self.online.trainer if self.online else None
+        turns = self.online.turns_with("ref_per_token_logps") if self.online else []
+        if trainer is None or not any(self.policy.of_each_rank(bool(turns))):
+            has_one = getattr(trainer, "beta", 0) and not hasattr(trainer, "teacher_model")
             raise CannotCheck("the batch holds no reference log-probs" if has_one else "there is no reference model")
-        if self.trainer.state.global_step:
+        if trainer.state.global_step:
             raise CannotCheck("the run is resumed")
-        tolerance = self._tolerance(self.policy, self._reference or self.policy) + 4 * self._dropout_noise
-        figure = self._gap(logps.float(), self._logps, completion_mask(self.call))
+        reference = precision_of(getattr(trainer, "ref_model", None) or self.policy.model, self.policy.mixed_precision)
+        tolerance = max(self.passes.tolerance, LOGP_TOLERANCE[reference] / min(self.policy.temperature, 1))
+        tolerance += 4 * self.passes.dropout_noise
+        if (figure := self.against(turns)) is None:
+            raise CannotCheck("every completion is masked out")
         return at_most("reference", figure, tolerance, otherwise=WARNING)
-
-    def rotary(self) -> Check:
-        models = {"": self.policy} | ({"reference": self._reference} if self._reference else {})
-        buffers = [pair for prefix, model in models.items() for pair in model.named_buffers(prefix)]
-        frequencies = {name: value for name, value in buffers if name.endswith("inv_freq")}
-        if not frequencies:
-            raise CannotCheck("the model keeps no rotary frequencies")
-        rounded = [name for name, value in frequencies.items() if is_rounded(value)]
-        return at_most("rotary", len(rounded), 0, f"The first is {rounded[0]}." if rounded else "")
-
-
-def run_check(checks: Checks, name: str) -> Check:
-    try:
-        with torch.no_grad():
-            return getattr(checks, name)()
-    except CannotCheck as reason:
-        return Check(name, NOT_CHECKED, detail=str(reason))
-    except Exception as error:
-        if checks.is_sharded:  # the other ranks are inside a collective: going on would hang them
-            raise
-        text = " ".join(str(error).split())
-        is_memory = isinstance(error, MemoryError) or "out of memory" in text or "can't allocate memory" in text
-        return Check(
-            name, NOT_CHECKED, detail="too little memory" if is_memory else f"{type(error).__name__}: {text[:200]}"
-        )

@@ -13,22 +13,29 @@ from vlfix._seams.upstream import Module, Tensor, Trainer
 
 def on_the_placeholders(types: Tensor, is_image: Tensor) -> Tensor:
     """Moves token types onto the placeholders. Marks of another count mean something else, and stay."""
-    return is_image.to(types.dtype) if types.count_nonzero() == is_image.sum() else types
+    # PaliGemma's mark the answer, and so run on to the last token.
+    is_of_images = types.count_nonzero() == is_image.sum() and not (types[:, -1].any() and not is_image[:, -1].any())
+    return is_image.to(types.dtype) if is_of_images else types
+
+
+def are_misplaced(inputs: Mapping[str, Any], image_id: int | None) -> dict[str, Tensor]:
+    """Returns the right token types, for each input whose marks lie beside the image's placeholders."""
+    ids, found = inputs.get("input_ids"), {}
+    for name in ("token_type_ids", "mm_token_type_ids"):
+        types: Any = inputs.get(name)
+        if image_id is not None and ids is not None and getattr(ids, "ndim", 0) == getattr(types, "ndim", 0) == 2:
+            right = on_the_placeholders(types, ids == image_id)
+            if right is not types and not right.bool().equal(types[:, : ids.shape[1]].bool()):
+                found[name] = right
+    return found
 
 
 @contextlib.contextmanager
 def watching_token_types(model: Module, image_id: int | None, misplaced: list[str], fixes: bool) -> Iterator[None]:
     def look(_: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
-        ids: Any = kwargs.get("input_ids", args[0] if args else None)
-        for name in ("token_type_ids", "mm_token_type_ids"):
-            types: Any = kwargs.get(name)
-            if image_id is None or getattr(ids, "ndim", 0) != 2 or getattr(types, "ndim", 0) != 2:
-                continue
-            right = on_the_placeholders(types, ids == image_id)
-            if right is not types and not right.bool().equal(types[:, : ids.shape[1]].bool()):
-                misplaced.append(name)
-                kwargs = kwargs | {name: right} if fixes else kwargs
-        return args, kwargs
+        right = are_misplaced(dict(zip(["input_ids"], args, strict=False)) | kwargs, image_id)
+        misplaced.extend(right)
+        return args, kwargs | right if fixes else kwargs
 
     with contextlib.ExitStack() as stack:
         for module in {model, *(part for part in submodules(model) if is_model(type(part)))}:
@@ -62,7 +69,7 @@ def watching_patch_positions(model: Module, clashes: list[int]) -> Iterator[None
 def unseen_columns(trainer: Trainer, rows: Sequence[Mapping[str, object]]) -> list[str]:
     """Returns the columns that hold media, where no prompt has any and no reward function names them."""
     has_own_way = any(getattr(trainer, name, None) for name in ("rollout_func", "environments", "tools"))
-    if has_own_way or not hasattr(trainer.processing_class, "image_processor"):
+    if has_own_way or not hasattr(vars(trainer).get("processing_class"), "image_processor"):
         return []
     if any(sample_of(row.get("prompt"), []).kinds for row in rows):
         return []

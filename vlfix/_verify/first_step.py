@@ -1,197 +1,156 @@
-"""Steps into the trainer's first training step, runs the checks, and steps out again."""
+"""Steps into any trainer's first optimizer step, examines its micro-batches, and steps out again."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
-from accelerate.utils import gather_object
-
-from vlfix._engine import registry
-from vlfix._engine.call import Call
-from vlfix._engine.report import in_force
-from vlfix._engine.selection import status
-from vlfix._seams.models import submodules, uses_fsdp
-from vlfix._seams.trainers.parts import uses_liger
-from vlfix._seams.trainers.rows import Row, images_of
-from vlfix._seams.upstream import Module, Tensor, Trainer
-from vlfix._verify.checks import ROW, Checks, pad_id, run_check
+from vlfix._seams.trainers.rows import Row, rows_of
+from vlfix._seams.upstream import Module, Trainer
+from vlfix._verify.collating import collate_some_rows
 from vlfix._verify.conclusion import conclude
-from vlfix._verify.evidence import unseen_columns
-from vlfix._verify.gradients import named, noting_severed_layers
-from vlfix._verify.own_sample import noting_samples
+from vlfix._verify.examination import Examination
+from vlfix._verify.online import Online
+from vlfix._verify.policy import Policy, of_all_ranks, wrappers_of
 from vlfix._verify.resuming import check_loaded
-from vlfix._verify.rollout import RolloutRecord
-from vlfix._verify.scoring import call_from_batch, call_of_the_loss, completion_mask, has_pixels, noting_results
-from vlfix._verify.sharded_gradients import RecordedPass
-from vlfix._verify.state import overridden, same_bookkeeping, same_randomness, steady
-from vlfix._verify.verdicts import (
-    EVERY_RUN,
-    FAILED,
-    PASSED,
-    Check,
-    Verification,
-    VerificationError,
-    worst_of_ranks,
-)
-from vlfix._verify.vllm_rollout import noting_other_prompts
-
-_ROLLOUT = "_generate_and_score_completions"
+from vlfix._verify.state import looking_at
+from vlfix._verify.verdicts import FAILED, Check, Verification, VerificationError, worst
 
 
-def _unwrapped(model: Module) -> Module:
-    while not type(model).__module__.startswith("peft") and "module" in model._modules:
-        model = model._modules["module"]
-    return model
+def policy_of(trainer: Trainer, model: Module) -> Policy:
+    processor = vars(trainer).get("processing_class") or vars(trainer).get("tokenizer")
+    temperature = getattr(trainer, "temperature", None)
+    temperature = temperature if isinstance(temperature, int | float) and temperature > 0 else 1.0
+    is_known = temperature == 1 or hasattr(trainer, "num_iterations")  # GRPO and RLOO
+    return Policy(model, processor, temperature, str(trainer.accelerator.mixed_precision), is_known)
 
 
-def _of_all_ranks(results: dict[str, Check]) -> list[Check]:
-    return worst_of_ranks(gather_object([list(results.values())]))
+def rows_in(inputs: object) -> list[Row]:
+    """Returns the dataset's rows, where a trainer is given those and not tensors."""
+    if isinstance(inputs, Mapping):
+        return rows_of(inputs) if isinstance(inputs.get("prompt"), list) else []
+    return list(inputs) if isinstance(inputs, list) and all(isinstance(row, Mapping) for row in inputs) else []
+
+
+def obstacle_in(trainer: Trainer, policy: Policy) -> str | None:
+    config = getattr(trainer.accelerator, "parallelism_config", None)
+    sizes = [getattr(config, name, None) for name in ("cp_size", "sp_size", "tp_size")]
+    sizes += [getattr(owner, "sequence_parallel_size", None) for owner in (trainer.args, vars(trainer).get("template"))]
+    is_spread = any(isinstance(size, int) and size > 1 for size in sizes)
+    return "each pass is spread over several ranks" if is_spread else policy.obstacle
+
+
+class Hooks:
+    """Wraps some of a trainer's methods on the instance, until `remove` is called."""
+
+    def __init__(self, trainer: Trainer, **hooks: Callable[..., object]) -> None:
+        self._trainer, self._are_removed = trainer, False
+        self._before = {name: vars(trainer)[name] for name in hooks if name in vars(trainer)}
+        self._wrappers = {name: self._wrapper(name, hook) for name, hook in hooks.items() if hasattr(trainer, name)}
+        vars(trainer).update(self._wrappers)
+
+    def _wrapper(self, name: str, hook: Callable[..., object]) -> Callable[..., object]:
+        @functools.wraps(getattr(self._trainer, name))
+        def wrapper(*args: object, **kwargs: object) -> object:
+            # The class is asked each time, since a library may patch it after the trainer is built.
+            stock = self._before.get(name) or getattr(type(self._trainer), name).__get__(self._trainer)
+            return stock(*args, **kwargs) if self._are_removed else hook(stock, *args, **kwargs)
+
+        return wrapper
+
+    def remove(self) -> None:
+        # A wrapper that the user has put over one since then stays, and ours beneath it does nothing.
+        self._are_removed = True
+        for name in [name for name, wrapper in self._wrappers.items() if vars(self._trainer).get(name) is wrapper]:
+            del vars(self._trainer)[name]
+            vars(self._trainer).update({name: self._before[name]} if name in self._before else {})
 
 
 class FirstStep:
-    """For GRPO and RLOO. Other trainers differ in their hooks, and in how they score."""
+    def __init__(self, trainer: Trainer, on_failure: str) -> None:
+        self.trainer, self.on_failure, self.verification = trainer, on_failure, Verification()
+        self._examination: Examination | None = None
+        self._resume: list[Check] = []
+        self.is_done = False
+        self._hooks = Hooks(trainer, **self._own_hooks())
 
-    ATTRIBUTE = "_vlfix_first_step"
+    def _own_hooks(self) -> dict[str, Callable[..., object]]:
+        return {"training_step": self._step, "train": self._train, "_load_from_checkpoint": self._load}
 
-    def __init__(self, trainer: Trainer, base: Any) -> None:
-        self.trainer, self.base, self.on_failure = trainer, base, "raise"
-        self.verification = Verification()
-        self._record, self._resume = RolloutRecord(1.0), dict[str, Check]()
-        self._armed = contextlib.ExitStack()
-        self._after_backward: contextlib.ExitStack | None = None
-        self._hooks = self._own_hooks() | {"_load_from_checkpoint": self._load_then_check}
-        self._stock = {name: getattr(trainer, name) for name in self._hooks}
-        self._armed.enter_context(overridden(trainer, **self._hooks, **{self.ATTRIBUTE: self}))
-        self._is_done = False
+    def _begin(self, policy: Policy, inputs: object) -> Examination:
+        examination = Examination(policy, Online(self.trainer))
+        examination.arrival.rows = rows_in(inputs)
+        if not obstacle_in(self.trainer, policy) and policy.sees_images and not examination.arrival.rows:
+            examination.arrival.collated = collate_some_rows(self.trainer)
+        return examination
 
-    def _own_hooks(self) -> dict[str, object]:
-        return {"training_step": self._step, _ROLLOUT: self._watch_rollout, "compute_loss": self._check_then_compute}
+    def _tell(self, policy: Policy) -> None:
+        conclude(self.verification, policy, self.trainer, self.on_failure)
 
-    def _new_record(self) -> RolloutRecord:
-        return RolloutRecord(getattr(self.trainer, "temperature", None) or 1.0)
-
-    def _load_then_check(self, folder: str, *args: object, **kwargs: object) -> object:
-        result = self._stock["_load_from_checkpoint"](folder, *args, **kwargs)
-        if not self._is_done and not (self.trainer.is_deepspeed_enabled or self.trainer.is_fsdp_enabled):
-            self._resume = {"resume": check_loaded(_unwrapped(self.trainer.model), folder)}
+    def _load(self, stock: Any, folder: str, *args: object, **kwargs: object) -> object:
+        result = stock(folder, *args, **kwargs)
+        if not (self.trainer.is_deepspeed_enabled or self.trainer.is_fsdp_enabled):
+            self._resume = [check_loaded(wrappers_of(self.trainer.model)[-1], folder)]
         return result
 
-    def _step(self, *args: object, **kwargs: object) -> Any:
-        try:
-            with contextlib.ExitStack() as self._after_backward:
-                return self._stock["training_step"](*args, **kwargs)
-        finally:
-            self._after_backward = None
+    def _train(self, stock: Any, *args: object, **kwargs: object) -> object:
+        result = stock(*args, **kwargs)
+        if not self.is_done:
+            self._examination = self._examination or Examination(policy_of(self.trainer, self.trainer.model))
+            self._conclude("train() ended without a call to training_step")
+        return result
 
-    @contextlib.contextmanager
-    def _recording(self, rows: Sequence[Row]) -> Iterator[None]:
-        self._record = record = self._new_record()
-        record.has_images, record.unseen_columns = any(map(images_of, rows)), unseen_columns(self.trainer, rows)
-        generator = next(module for module in submodules(self.trainer.model) if hasattr(type(module), "_sample"))
-        with record.watching(generator), noting_other_prompts(self.trainer, record.other_prompts):
-            yield
-
-    def _watch_rollout(self, inputs: Any) -> object:
-        if self._is_done or not self.trainer.model.training:
-            return self._stock[_ROLLOUT](inputs)
-        with self._recording(inputs), noting_samples(self.trainer, self._record.samples):
-            batch = self._stock[_ROLLOUT](inputs)
-        # The number follows its row through the trainer's shuffling and splitting.
-        return batch | {ROW: torch.arange(len(batch["completion_ids"]), device=batch["completion_ids"].device)}
-
-    def _disarm(self) -> None:
-        """Removes the hooks."""
-        # A wrapper that the user has put over one since then stays, and ours beneath it does nothing.
-        self._is_done = True
-        later = {
-            name: vars(self.trainer)[name] for name, hook in self._hooks.items() if vars(self.trainer)[name] != hook
-        }
-        self._armed.close()
-        vars(self.trainer).update(later)
-
-    def _check_then_compute(self, model: Module, inputs: dict[str, object], *args: object, **kwargs: object) -> object:
-        if self._is_done or not self.trainer.model.training:
-            return self._stock["compute_loss"](model, inputs, *args, **kwargs)
-        self._disarm()
-        trainer, policy = self.trainer, _unwrapped(self.trainer.model)
-        batches = [inputs, *(getattr(trainer, "_buffered_inputs", None) or ())]
-        batch = dict(max(batches, key=self._how_telling))
-        rows = inputs.get(ROW)
-        for each in batches:
-            each.pop(ROW, None)
-        is_sharded = trainer.is_deepspeed_enabled or uses_fsdp(model)
-        checks, results = self._run_checks(model, batch, is_sharded)
-        # The ranks must agree on whether to go on. The real loss could crash, and hide what has been found.
-        if any(check.verdict == FAILED for check in _of_all_ranks(results)):
-            self._conclude(results)
-            return self._stock["compute_loss"](model, inputs, *args, **kwargs)
-        severed: list[str] = []
-        watched = RecordedPass(policy) if is_sharded and self._after_backward else None
-        watching = watched.forward() if watched else noting_severed_layers(policy, severed)
-        with watching, noting_results(trainer) as scored:
-            loss = self._stock["compute_loss"](model, inputs, *args, **kwargs)
-        if severed:
-            results["gradients"] = Check("gradients", FAILED, detail=named(severed))
-        if scored and results["rollout"].verdict == PASSED:
-            results["rollout"] = checks.rollout_in_the_step(results["rollout"], inputs, rows, scored[0])
-        if watched:
-            self._conclude_after_backward(watched, checks, results, loss)
-        else:
-            self._conclude(results)
-        return loss
-
-    def _how_telling(self, batch: dict[str, Any]) -> tuple[bool, int]:
-        """Ranks a micro-batch as evidence: most faults need an image, and many need padding."""
-        return has_pixels(batch), int((batch["prompt_ids"] == pad_id(self.trainer)).sum(1).max())
-
-    def _run_checks(self, model: Module, batch: dict[str, object], is_sharded: bool) -> tuple[Checks, dict[str, Check]]:
-        policy = _unwrapped(self.trainer.model)
-        shares = not {fault.id for fault in registry.faults() if fault.kind == "speed-up"}.isdisjoint(
-            in_force(status())
-        )
-        with same_randomness(self.trainer.accelerator.device), same_bookkeeping(policy):
-            call, is_the_loss_call = self._scoring_call(model if is_sharded else policy, batch)
-            checks = Checks(self.trainer, policy, call, batch, self._record, is_the_loss_call, is_sharded)
-            return checks, {name: run_check(checks, name) for name in (*EVERY_RUN, *["shared"] * shares)} | self._resume
-
-    def _conclude_after_backward(
-        self, watched: RecordedPass, checks: Checks, results: dict[str, Check], loss: Tensor
-    ) -> None:
-        trainer, policy, pending = self.trainer, checks.policy, self._after_backward
-        assert pending is not None
+    def _step(self, stock: Any, *args: Any, **kwargs: Any) -> object:
+        trainer = self.trainer
+        given = dict(zip(("model", "inputs"), args, strict=False)) | kwargs
+        model, inputs = given.get("model", trainer.model), given.get("inputs")
+        if self._examination is None:
+            self._examination = self._begin(policy := policy_of(trainer, model), inputs)
+            if obstacle := obstacle_in(trainer, policy):
+                self._conclude(obstacle)
+                return stock(*args, **kwargs)
         engine = getattr(trainer, "deepspeed", None)
-        with same_randomness(trainer.accelerator.device), same_bookkeeping(policy), steady(policy):
-            mask = completion_mask(checks.call)
-            watched.find_cut_off(loss, lambda: checks.call.run()[0].float().where(mask, 0))
+        try:
+            with contextlib.ExitStack() as watching:
+                watching.enter_context(self._examination.micro_batch(inputs))
+                if self._examination.online:
+                    watching.enter_context(self._examination.online.watching(rows_in(inputs)))
+                is_open = [True]
 
-        @pending.push
-        def finish(error: object, *_: object) -> None:
-            if error is not None:  # the other ranks may never come to the exchange
-                return
-            try:
-                self._conclude(results | {"gradients": watched.verdict(checks.gradient_tolerance)})
-            except VerificationError:
-                if engine:  # ZeRO-3 cannot gather or save weights that a backward pass still holds
-                    engine.empty_partition_cache()
-                raise
+                def end(changes_weights: bool, *_: object, **__: object) -> None:
+                    if is_open and is_open.pop():
+                        watching.close()
+                        self._end_micro_batch(changes_weights)
 
-        pending.enter_context(watched.backward())
-        if engine:  # it changes the weights before the training step returns
+                # DeepSpeed changes the weights before the training step returns, and so may a trainer's own step.
+                watching.enter_context(
+                    looking_at(engine or trainer.optimizer, "step", functools.partial(end, not engine))
+                )
+                result = stock(*args, **kwargs)
+                end(False)
+            return result
+        except VerificationError:
+            if engine:  # ZeRO-3 cannot gather or save weights that a backward pass still holds
+                engine.empty_partition_cache()
+            raise
+        except Exception:
+            # What has been found may be the cause. Other ranks may never come to an exchange.
+            if not self.is_done and self._has_failed() and trainer.accelerator.num_processes == 1:
+                self._conclude()
+            raise
 
-            def step(*args: object, **kwargs: object) -> Any:
-                pending.close()
-                return engine.step(*args, **kwargs)
+    def _has_failed(self) -> bool:
+        found = [*self._resume, *(self._examination.results.values() if self._examination else ())]
+        return any(check.verdict == FAILED for check in found)
 
-            pending.enter_context(overridden(engine, step=step))
+    def _end_micro_batch(self, changes_weights: bool) -> None:
+        if changes_weights or self.trainer.accelerator.sync_gradients or any(of_all_ranks(self._has_failed())):
+            self._conclude()
 
-    def _scoring_call(self, model: Module, batch: dict[str, Any]) -> tuple[Call, bool]:
-        """Returns a scoring call for this batch, and whether the loss takes its log-probs that way."""
-        trainer, call = self.trainer, None
-        if not uses_liger(trainer):
-            call = call_of_the_loss(trainer, self.base, lambda: self._stock["compute_loss"](model, dict(batch)), model)
-        return call or call_from_batch(trainer, self.base, batch, model), bool(call)
-
-    def _conclude(self, results: dict[str, Check]) -> None:
-        self.verification.checks, self._record = _of_all_ranks(results), RolloutRecord(1.0)
-        conclude(self.verification, self.trainer, self.on_failure)
+    def _conclude(self, obstacle: str | None = None) -> None:
+        examination, self._examination, self.is_done = self._examination, None, True
+        assert examination is not None
+        self._hooks.remove()
+        own = [*examination.finish(getattr(self.trainer, "ref_model", None), obstacle), *self._resume]
+        self.verification.checks = [worst(same) for same in zip(*of_all_ranks(own), strict=False)]
+        self._tell(examination.policy)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from vlfix._seams.checkpointing import FLAG, FUNCTION, is_flagged, layers_behind
+from vlfix._seams.checkpointing import FLAG, FUNCTION, is_flagged
 from vlfix._seams.models import submodules
 from vlfix._seams.upstream import Device, Module, Tensor
 from vlfix._verify.state import overridden
@@ -68,6 +68,10 @@ def sampled_gradients(model: Module, score: Callable[[], Tensor]) -> dict[str, T
         with contextlib.ExitStack() as stack, torch.enable_grad():
             for name, weight in weights.items():
                 weight.grad = None
+                # An optimizer such as LOMO or layerwise GaLore steps in these hooks.
+                for hooks in filter(None, (weight._backward_hooks, weight._post_accumulate_grad_hooks)):
+                    stack.callback(hooks.update, dict(hooks))
+                    hooks.clear()
                 stack.enter_context(weight.register_post_accumulate_grad_hook(functools.partial(take, name)))
             if (logps := score()).requires_grad:
                 logps.sum().backward()
@@ -148,22 +152,3 @@ def cut_off(model: Module, with_gradient: set[str], score: Callable[[], Tensor])
 def named(weights: Sequence[str]) -> str:
     more = f" and {len(weights) - 4} more" if len(weights) > 4 else ""
     return f"No gradient reaches {', '.join(weights[:4])}{more}." if weights else ""
-
-
-@contextlib.contextmanager
-def noting_severed_layers(model: Module, severed: list[str]) -> Iterator[None]:
-    """Watches a real forward for checkpointed layers that drop out of the graph. It needs no backward of its own."""
-    names = {module: name for name, module in model.named_modules()}
-
-    def watched(checkpoint: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        output = checkpoint(function, *args, **kwargs)
-        outputs = output if isinstance(output, tuple) else (output,)
-        if torch.is_grad_enabled() and not any(getattr(value, "requires_grad", False) for value in outputs):
-            for layer in layers_behind(function):
-                severed.extend(name for name, p in layer.named_parameters(names.get(layer, "")) if p.requires_grad)
-        return output
-
-    with contextlib.ExitStack() as stack:
-        for module, name in list(_checkpointers(model)):
-            stack.enter_context(overridden(module, **{name: functools.partial(watched, vars(module)[name])}))
-        yield

@@ -3,19 +3,24 @@
 import contextlib
 import functools
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from vlfix._seams.models import beneath_peft, takes, token_id
+from vlfix._engine.stack import is_loaded_within
+from vlfix._seams.models import token_id
 from vlfix._seams.trainers.continuation import has_two_way_prefix
 from vlfix._seams.trainers.parts import bare_model
 from vlfix._seams.trainers.redeeming import inputs_taken
+from vlfix._seams.trainers.rollout import outside_the_rollout
 from vlfix._seams.trainers.rows import images_of
 from vlfix._seams.trainers.samples import Sample, sample_of
-from vlfix._seams.upstream import Module, Processor, Tensor, Trainer
+from vlfix._seams.upstream import Processor, Tensor, Trainer
+from vlfix._verify.calls import ModelCall, Targets
+from vlfix._verify.rollout import Match
+from vlfix._verify.spans import Span
 from vlfix._verify.state import overridden
+from vlfix._verify.verdicts import CannotCheck
 
 _MOST_TOKENS = 64
 _INPUT_STEPS = ("_generate", "_tokenize_prompts", "_generate_single_turn")
@@ -32,7 +37,11 @@ def noting_samples(trainer: Trainer, samples: list[Sample]) -> Iterator[None]:
     """Records the rows as the stock code gets them, after a subclass's edits. It records none if that may do more."""
     owners = [next((cls for cls in type(trainer).__mro__ if name in vars(cls)), None) for name in _INPUT_STEPS]
     has_own_steps = any(owner and not owner.__module__.startswith("trl.") for owner in owners)
-    if has_own_steps or any(getattr(trainer, name, None) for name in ("tools", "rollout_func")):
+    if (
+        has_own_steps
+        or not is_loaded_within("trl", ">=0.20")
+        or any(getattr(trainer, name, None) for name in ("tools", "rollout_func"))
+    ):
         yield
         return
     name = "_generate" if hasattr(trainer, "_generate") else "_calculate_rewards"
@@ -50,7 +59,7 @@ def noting_samples(trainer: Trainer, samples: list[Sample]) -> Iterator[None]:
         yield
 
 
-def _encodings(processor: Processor, sample: Sample) -> Iterator[dict[str, Any]]:
+def encodings(processor: Processor, sample: Sample) -> Iterator[dict[str, Any]]:
     """Yields the sample's encodings with and without a BOS, since trainers differ on that."""
     text, images = sample.prompt, list(sample.images)
     if not isinstance(sample.prompt, str):
@@ -66,26 +75,6 @@ def _encodings(processor: Processor, sample: Sample) -> Iterator[dict[str, Any]]
 def _without_pads(ids: list[int], pad: int | None) -> list[int]:
     real = [place for place, token in enumerate(ids) if token != pad]
     return ids[real[0] : real[-1] + 1] if real else []
-
-
-@dataclass(frozen=True)
-class OwnSample:
-    inputs: dict[str, Any]
-    """Of the prompt, and of all but the last of the tokens."""
-    tokens: Tensor
-    attended_pads: int
-    """How many the trainer's prompt has beyond the processor's."""
-
-    def logps(self, trainer: Trainer, model: Module, temperature: float, head: Module | None = None) -> Tensor:
-        """Returns the tokens' log-probs. With `head`, they come from that layer's output, before any scale or cap."""
-        count, seen = len(self.tokens), []
-        is_sparing = takes(type(beneath_peft(bare_model(trainer))), "forward", "logits_to_keep")
-        with contextlib.ExitStack() as stack, trainer.accelerator.autocast():
-            if head is not None:
-                stack.enter_context(head.register_forward_hook(lambda *hooked: seen.append(hooked[2])))
-            logits = model(**self.inputs, use_cache=False, **{"logits_to_keep": count} if is_sparing else {}).logits
-        scores = (seen[0] if seen else logits)[0, -count:].float() / temperature
-        return scores.log_softmax(-1).gather(1, self.tokens[:, None].to(scores.device)).T
 
 
 def _continued(trainer: Trainer, encoded: dict[str, Any], tokens: Tensor) -> tuple[dict[str, Any], Tensor]:
@@ -116,19 +105,32 @@ def _placed(trainer: Trainer, inputs: dict[str, object]) -> dict[str, Any]:
     return dict(trainer._prepare_input(kept))
 
 
-def encode(trainer: Trainer, sample: Sample, prompt: Tensor, tokens: Tensor) -> OwnSample | None:
-    """Encodes a sample."""
-    # Returns None unless that gives the trainer's prompt, but for pads, and the same pixels twice.
+def call_for(
+    trainer: Trainer, sample: Sample, call: ModelCall, span: Span, match: Match, targets: Targets
+) -> tuple[ModelCall, Span, Targets, int]:
+    """Returns a sample's call, its span and targets, and how many pads the trainer's prompt has beyond the processor's.
+
+    It needs the processor to give the trainer's prompt, but for pads, and the same pixels twice.
+    """
     processor, config = trainer.processing_class, bare_model(trainer).config
+    column, step = min(match.steps.items())
+    start = span.columns.index(column) - step  # the first tokens that were drawn may be pads
+    prompt, tokens = span.tokens[:start], span.tokens[start:]
     markers = {token_id(config, kind) for kind in ("image", "video")}
-    if not hasattr(processor, "image_processor") or not len(tokens) or not markers.isdisjoint(tokens.tolist()):
-        return None
-    pad, theirs = processor.tokenizer.pad_token_id, prompt.tolist()
-    for encoded, again in zip(_encodings(processor, sample), _encodings(processor, sample), strict=True):
-        ours = encoded["input_ids"][0].tolist()
-        if _without_pads(ours, pad) == _without_pads(theirs, pad) and len(theirs) >= len(ours):
+    if not hasattr(processor, "image_processor") or not markers.isdisjoint(tokens):
+        raise CannotCheck
+    pad = processor.tokenizer.pad_token_id
+    with outside_the_rollout():  # the call is ours, and no fix of the rollout may edit it
+        pairs = zip(encodings(processor, sample), encodings(processor, sample), strict=True)
+        for encoded, again in pairs:
+            ours = encoded["input_ids"][0].tolist()
+            if _without_pads(ours, pad) != _without_pads(prompt, pad) or len(prompt) < len(ours):
+                continue
             if not all(value.equal(again[name]) for name, value in encoded.items() if torch.is_tensor(value)):
-                return None
-            inputs, tokens = _continued(trainer, encoded, tokens)
-            return OwnSample(_placed(trainer, inputs), tokens, len(theirs) - len(ours))
-    return None
+                break
+            inputs, kept = _continued(trainer, encoded, torch.tensor(tokens))
+            columns = span.columns[start - len(ours) : start + len(kept)]
+            scored = {place: token for place, token in targets.items() if place[1] in columns[len(ours) :]}
+            single = ModelCall(call.module, _placed(trainer, inputs) | {"use_cache": False})
+            return single, Span(span.row, columns, []), scored, len(prompt) - len(ours)
+    raise CannotCheck

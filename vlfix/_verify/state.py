@@ -1,14 +1,17 @@
 """Keeps the checks' extra passes from leaving a trace, and from differing by chance."""
 
 import contextlib
+import functools
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy
 import torch
 
 from vlfix._seams.models import dropout_rates, submodules
 from vlfix._seams.upstream import Device, Module
+
+_LARGEST_COUNTER = 4096
 
 
 @contextlib.contextmanager
@@ -25,9 +28,32 @@ def overridden(owner: object, **values: object) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def same_randomness(device: Device) -> Iterator[None]:
+def looking_at(
+    owner: object, name: str, before: Callable[..., None] | None = None, after: Callable[..., None] | None = None
+) -> Iterator[None]:
+    """Shows a method's arguments to `before`, and its result and arguments to `after`. The owner may lack it."""
+    if not callable(stock := getattr(owner, name, None)):
+        yield
+        return
+
+    @functools.wraps(stock)
+    def watched(*args: object, **kwargs: object) -> object:
+        if before:
+            before(*args, **kwargs)
+        result = stock(*args, **kwargs)
+        if after:
+            after(result, *args, **kwargs)
+        return result
+
+    with overridden(owner, **{name: watched}):
+        yield
+
+
+@contextlib.contextmanager
+def same_randomness(*used: Device) -> Iterator[None]:
     python_state, numpy_state = random.getstate(), numpy.random.get_state()
-    devices = {"devices": []} if device.type in ("cpu", "mps") else {"devices": [device], "device_type": device.type}
+    cards = [device for device in used if device.type not in ("cpu", "mps")]
+    devices = {"devices": cards, "device_type": cards[0].type} if cards else {"devices": []}
     try:
         with torch.random.fork_rng(**devices):
             yield
@@ -48,12 +74,27 @@ def same_bookkeeping(model: Module) -> Iterator[None]:
         for module in submodules(model)
         if type(module).__module__.partition(".")[0] not in ("torch", "deepspeed")
     ]
+    # Counters and running averages are changed in place.
+    small = [buffer for buffer in model.buffers() if buffer.numel() <= _LARGEST_COUNTER and not buffer.is_inference()]
+    copies = [(buffer, buffer._version, buffer.clone()) for buffer in small]
     try:
         yield
     finally:
+        for buffer, version, copy in copies:
+            if buffer._version != version:
+                buffer.data.copy_(copy)
         for module, attributes, buffers in saved:
             module.__dict__.update(attributes)
             module._buffers.update(buffers)
+
+
+def _noise_of(module: Module) -> list[str]:
+    """Returns the names of the module's rates of dropout and of NEFTune's noise that are above zero."""
+    return dropout_rates(module) + [name for name in ("neftune_noise_alpha", "jitter_noise") if vars(module).get(name)]
+
+
+def has_noise(model: Module) -> bool:
+    return any(module.training and _noise_of(module) for module in submodules(model))
 
 
 @contextlib.contextmanager
@@ -63,6 +104,6 @@ def steady(model: Module, with_dropout: bool = False) -> Iterator[None]:
         for module in submodules(model):
             if isinstance(module, torch.nn.modules.batchnorm._BatchNorm):
                 stack.enter_context(overridden(module, training=False))
-            elif not with_dropout and (rates := dropout_rates(module)):
+            elif not with_dropout and (rates := _noise_of(module)):
                 stack.enter_context(overridden(module, **dict.fromkeys(rates, 0.0)))
         yield

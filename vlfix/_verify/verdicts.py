@@ -20,12 +20,14 @@ CHECKS = {
     "rollout": ("The rollout and the loss give different log-probs", f"{_DECODING} {_SCORING}"),
     "alone": (
         "A sample scores differently alone and in its batch",
-        f"{_SCORING} prompt-padding merger-mismatch tower-attention padded-images dropped-video",
+        f"{_SCORING} prompt-padding merger-mismatch tower-attention padded-images dropped-video "
+        "packed-samples packed-overlays",
     ),
     "image": (
         "The image does not reach the completion's log-probs as it should",
-        "ignored-images unseen-columns pixel-routing inline-pictures patch-positions",
+        "ignored-images unseen-columns pixel-routing inline-pictures patch-positions dropped-video",
     ),
+    "attention": ("The attention in use disagrees with eager attention", "tower-attention packed-samples"),
     "gradients": ("Gradients are wrong or missing", "reentrant-gradients checkpoint-replay"),
     "reference": ("The reference model disagrees with the policy", f"rotary-precision {_SCORING}"),
     "rotary": ("Rotary frequencies have been rounded", "rotary-precision"),
@@ -33,6 +35,10 @@ CHECKS = {
     "resume": ("Trained weights of the checkpoint were not loaded", "resume-weights"),
 }
 """Each check's complaint, and the known faults that would cause it."""
+
+
+class CannotCheck(Exception):
+    """Its text says why."""
 
 
 @dataclass(frozen=True)
@@ -49,8 +55,9 @@ def at_most(name: str, figure: float, tolerance: float, detail: str = "", otherw
     return Check(name, PASSED if figure <= tolerance else otherwise, figure, tolerance, detail)
 
 
-def worst_of_ranks(ranks: Sequence[Sequence[Check]]) -> list[Check]:
-    return [max(same, key=lambda c: (_SEVERITY.index(c.verdict), c.figure or 0)) for same in zip(*ranks, strict=True)]
+def worst(results: Sequence[Check]) -> Check:
+    """Returns the worst of one check's results, on several calls or ranks."""
+    return max(results, key=lambda c: (_SEVERITY.index(c.verdict), (c.figure or 0) * (-1 if c.name == "image" else 1)))
 
 
 @dataclass

@@ -91,11 +91,14 @@ def _are_equal(one: dict[Any, Any], other: dict[Any, Any]) -> bool:
     return one.keys() == other.keys() and all(value.equal(other[key]) for key, value in one.items())
 
 
-def side_by_side(stock: Judged, patched: Judged) -> dict[str, Any]:
-    """Returns both verdicts and, where both are right, whether vlfix kept stock's bits and TRL's own batch."""
+def side_by_side(stock: Judged, patched: Judged, in_stocks_mode: Recorded | None = None) -> dict[str, Any]:
+    """Returns both verdicts and, where both are right, whether vlfix kept stock's bits and TRL's own batch.
+
+    Some releases switch to reentrant checkpointing unasked, and the two modes differ in their last bits. A patched step
+    `in_stocks_mode` then stands in for the comparison.
+    """
     case: dict[str, Any] = {}
-    if (before := stock.seen) and (after := patched.seen):
-        # The two modes of checkpointing add gradients up in different orders.
+    if (before := stock.seen) and (after := patched.seen and (in_stocks_mode or patched.seen)):
         is_same = before.was_reentrant != after.was_reentrant or _are_equal(before.gradient, after.gradient)
         case["same bits"] = is_same and _are_equal(before.loss, after.loss)
         case["same batch"] = before.batch_keys == after.batch_keys and _are_equal(before.pixels, after.pixels)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.stack import is_loaded_within
 from vlfix._seams import places
@@ -68,6 +69,7 @@ def _stock_output(rollout: Rollout, call: Call, rows: int) -> Any:
         output = None
     rollout.is_carried = is_carried
     rollout.takes_media_route = output is None or not (is_carried and is_carried(output))
+    acted("dropped-inputs", rollout.takes_media_route)
     return output
 
 

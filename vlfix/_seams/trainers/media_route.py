@@ -8,6 +8,7 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.records import Fix
 from vlfix._seams import places
@@ -51,6 +52,7 @@ def _needs_tickets(rollout: Rollout, inputs: Mapping[str, Any]) -> bool:
     # TRL counts tiles with the image processor's defaults, which the processor may have overridden.
     tiles, pixels = inputs.get("num_tiles"), inputs.get("pixel_values")
     if rollout.samples and tiles is not None and pixels is not None and sum(tiles) != len(pixels):
+        acted("dropped-inputs", not rollout.takes_media_route)
         rollout.takes_media_route = True
     return rollout.takes_media_route
 
@@ -154,6 +156,7 @@ def media_route(is_needed: Callable[[Rollout], bool], place: places.Rollout) -> 
     def decide(call: Call) -> object:
         if (rollout := current_rollout(call.instance)) and rollout.samples and not rollout.takes_media_route:
             rollout.takes_media_route = is_needed(rollout)
+            acted(is_needed.__module__, bool(rollout.takes_media_route))
         return call.run()
 
     return [*_FIXES, AtTrainer("planning", around=decide, place=place)]

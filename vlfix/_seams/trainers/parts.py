@@ -1,8 +1,16 @@
 """Finds a trainer's model, and what its classes' code mentions."""
 
+import dis
+import functools
+import itertools
+
+from vlfix._engine.wrappers import reachable, stock_function
 from vlfix._seams.models import names_used
 from vlfix._seams.trainers.specs import ONLINE_DPO, spec_of
 from vlfix._seams.upstream import Module, Trainer
+
+_LIKENESS_OF_A_COPY = 0.6
+"""The share of the names in TRL's method that it still has."""
 
 
 def bare_model(trainer: Trainer) -> Module:
@@ -45,6 +53,43 @@ def names_in_effect(trainer: Trainer, method: str) -> set[str]:
     return found
 
 
+@functools.lru_cache(256)
+def _calls_the_next(cls: type, method: str) -> bool:
+    """Says whether an override passes its call on, by itself, through another method, or as a wrapper."""
+    if method in names_used(cls, method):
+        return True
+    if any(name != method and {"super", method} <= names_used(cls, name) - _own_calls(cls, name) for name in vars(cls)):
+        return True
+    inherited = {id(vars(base)[method]) for base in cls.__mro__[1:] if method in vars(base)}
+    return any(id(function) in inherited for function in reachable(vars(cls)[method], cls))
+
+
+def _own_calls(cls: type, name: str) -> set[str]:
+    """Returns the attributes that a method takes straight from `self`."""
+    code = getattr(stock_function(vars(cls)[name]), "__code__", None)
+    pairs = itertools.pairwise(dis.get_instructions(code)) if code else ()
+    return {
+        second.argval
+        for first, second in pairs
+        if first.argval == "self" and isinstance(second.argval, str) and second.opname in ("LOAD_ATTR", "LOAD_METHOD")
+    }
+
+
+def replacing_class(trainer: Trainer, method: str, original: type) -> type | None:
+    """Returns the subclass whose method takes the place of the one that the original class has."""
+    bases = type(trainer).__mro__
+    before = bases[: bases.index(original)] if original in bases else ()
+    return next((cls for cls in before if method in vars(cls) and not _calls_the_next(cls, method)), None)
+
+
+def copy_of_the_rollout(trainer: Trainer) -> type | None:
+    """Returns the subclass that replaces TRL's rollout method with a copy, edited or not."""
+    original, method = bound_class_of(trainer), spec_of(trainer).method("rollout") or ""
+    cls, names = replacing_class(trainer, method, original), names_used(original, method)
+    is_alike = cls and names and len(names & names_used(cls, method)) >= _LIKENESS_OF_A_COPY * len(names)
+    return cls if is_alike else None
+
+
 def names_in_the_rollout(trainer: Trainer) -> set[str]:
-    """Returns what TRL's method that builds the loss's batch mentions. Online DPO has no such method."""
-    return names_used(bound_class_of(trainer), spec_of(trainer).method("rollout") or "")
+    """Returns what the method that builds the loss's batch mentions: TRL's, or its copy. Online DPO has none."""
+    return names_used(copy_of_the_rollout(trainer) or bound_class_of(trainer), spec_of(trainer).method("rollout") or "")

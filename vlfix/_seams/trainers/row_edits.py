@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.records import Fix
 from vlfix._seams import places
@@ -26,6 +27,7 @@ def _replace_cells(call: Call, edit: Edit) -> None:
     rows = rows_of(inputs)
     if not any(changes := edit(call.instance, rows)):
         return
+    acted(edit.__module__)
     state = state_of(call.instance)
     written = state.cells_as_written = state.cells_as_written or [{} for _ in rows]
     for cells, row, changed in zip(written, rows, changes, strict=True):

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._seams.trainers import tickets
 from vlfix._seams.trainers.binding import AtTrainer
@@ -36,7 +37,9 @@ def _after_a_tool(call: Call) -> None:
     rollout, fields = current_rollout(call.instance), call.get("multimodal_fields")
     if not rollout or not rollout.samples:
         return
-    rollout.takes_media_route |= rollout.needs_route_for_tools and _has_a_tools_image(rollout, call)
+    is_needed = rollout.needs_route_for_tools and _has_a_tools_image(rollout, call)
+    acted("dropped-inputs", is_needed and not rollout.takes_media_route)
+    rollout.takes_media_route |= is_needed
     if not should_issue_tickets(rollout) or not fields or tickets.are_tickets(fields.get("pixel_values")):
         return
     if not getattr(call.instance, "tools", None):  # this is the processor's own output, which `generate` can take
