@@ -107,6 +107,17 @@ def test_an_optimizer_in_the_weights_hooks_takes_no_extra_step(patched):
     assert len(steps) == 1
 
 
+def test_a_loss_that_a_hook_collects_keeps_its_bits(patched):
+    def weights(verifies):
+        trainer, outputs = trainer_of("plain"), []
+        trainer.model.model.multi_modal_projector.register_forward_hook(lambda *hooked: outputs.append(hooked[2]))
+        trainer.compute_loss = lambda model, inputs, **_: model(**inputs).loss + sum(each.mean() for each in outputs)
+        assert_passes(trainer) if verifies else trained(trainer)
+        return [weight.tolist() for weight in trainer.model.parameters()]
+
+    assert weights(True) == weights(False)
+
+
 def test_a_contrast_without_pixels_is_no_fault(patched):
     trainer = trainer_of("plain")
     trainer.compute_loss = lambda model, inputs, **_: (

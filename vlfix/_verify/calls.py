@@ -153,7 +153,13 @@ def score(policy: Policy, call: ModelCall, targets: Targets) -> Scored:
 
     with policy.head.register_forward_hook(lambda _, __, output: dtypes.append(output.dtype)):
         with policy.head.register_forward_pre_hook(pick):
-            output = call.module(**call.inputs)
+            # A model or a hook may edit these in place, and the step's own call is yet to come.
+            copies = {
+                name: call.inputs[name].clone()
+                for name in ("input_ids", "attention_mask")
+                if torch.is_tensor(call.inputs.get(name))
+            }
+            output = call.module(**call.inputs | copies)
         logits = output if torch.is_tensor(output) else getattr(output, "logits", None)
         if not torch.is_tensor(logits):
             logits = getattr(output, "last_hidden_state", None) if isinstance(output, Mapping) else output[0]

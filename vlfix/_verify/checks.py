@@ -149,7 +149,11 @@ class Checks:
     def _with_the_models_positions(self) -> float:
         """Returns the gap when the model works the positions out, where the caller has given others."""
         single, span, targets, _ = self._scored_alone()
-        if "position_ids" in single.inputs and not single.has_embeddings and not self.policy.is_in_lockstep:
+        # A hook may take away the ids that the model would need for that, as ms-swift's does.
+        models = single.module, *self.policy.round_the_decoder
+        homes = [str(getattr(hook, "__module__", "")) for each in models for hook in each._forward_pre_hooks.values()]
+        is_as_given = all(home.startswith(("vlfix.", "torch.")) for home in homes) and not single.has_embeddings
+        if "position_ids" in single.inputs and is_as_given and not self.policy.is_in_lockstep:
             with contextlib.suppress(Exception):  # it may need inputs for that which the caller had no use for
                 return self.passes.gap(self.passes.alone(single.with_inputs(position_ids=None), span, targets))
         return 0.0

@@ -21,7 +21,14 @@ from vlfix._verify.precision import GRADIENT_TOLERANCE, LOGP_TOLERANCE, precisio
 from vlfix._verify.rollout import Match, Turn, turns_in
 from vlfix._verify.rows import sample_alone
 from vlfix._verify.spans import MOST_TARGETS, Span, spans_of, spread, targets_of
-from vlfix._verify.state import has_noise, overridden, same_bookkeeping, same_randomness, steady
+from vlfix._verify.state import (
+    has_noise,
+    overridden,
+    same_bookkeeping,
+    same_randomness,
+    steady,
+    without_collecting_hooks,
+)
 from vlfix._verify.verdicts import CannotCheck
 
 _Made = TypeVar("_Made")
@@ -86,7 +93,8 @@ class Passes:
         model = self.policy.model
         with same_randomness(*self.policy.devices), same_bookkeeping(model), steady(model, with_noise), uncounted():
             try:
-                yield
+                with without_collecting_hooks(model):
+                    yield
             finally:
                 torch.clear_autocast_cache()  # it would hand the next pass weights that were cast without gradients
 

@@ -1,7 +1,9 @@
 """Keeps the checks' extra passes from leaving a trace, and from differing by chance."""
 
 import contextlib
+import dis
 import functools
+import itertools
 import random
 from collections.abc import Callable, Iterator
 
@@ -12,6 +14,7 @@ from vlfix._seams.models import dropout_rates, submodules
 from vlfix._seams.upstream import Device, Module
 
 _LARGEST_COUNTER = 4096
+_KNOWN_HOOKS = ("torch.", "deepspeed.", "transformers.", "vlfix._verify.")
 
 
 @contextlib.contextmanager
@@ -86,6 +89,37 @@ def same_bookkeeping(model: Module) -> Iterator[None]:
         for module, attributes, buffers in saved:
             module.__dict__.update(attributes)
             module._buffers.update(buffers)
+
+
+def _only_collects(hook: object) -> bool:
+    """Says whether a hook adds to a list and returns nothing, as one that gathers an auxiliary loss does."""
+    function = getattr(hook, "func", hook)
+    code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
+    home = str(getattr(function, "__module__", ""))
+    if code is None or home.startswith(_KNOWN_HOOKS) or {"append", "extend"}.isdisjoint(code.co_names):
+        return False
+    pairs = itertools.pairwise(dis.get_instructions(code))
+    returned = [before for before, step in pairs if step.opname == "RETURN_VALUE"]
+    is_one_call = code.co_name == "<lambda>" and all(step.opname.startswith("CALL") for step in returned)
+    return is_one_call or all(step.opname == "LOAD_CONST" and step.argval is None for step in returned)
+
+
+@contextlib.contextmanager
+def without_collecting_hooks(model: Module) -> Iterator[None]:
+    """Keeps the extra passes' outputs out of lists that the step's loss may be made from."""
+    muted = [
+        (module._forward_hooks, key, hook)
+        for module in submodules(model)
+        for key, hook in module._forward_hooks.items()
+        if _only_collects(hook)
+    ]
+    for hooks, key, _ in muted:
+        hooks[key] = lambda *_: None
+    try:
+        yield
+    finally:
+        for hooks, key, hook in muted:
+            hooks[key] = hook
 
 
 def _noise_of(module: Module) -> list[str]:
