@@ -38,6 +38,8 @@ def unfilled_placeholders(policy: Policy, call: ModelCall, rollouts: Rollouts) -
     if call.has_embeddings or are_tickets(call.inputs.get("pixel_values")) or ids is None:
         return None
     lacks_videos = "pixel_values_videos" in inputs_taken(policy.core) and not any("video" in name for name in media)
+    # Some families have one id for both.
+    lacks_videos &= token_id(policy.core.config, "video") != token_id(policy.core.config, "image")
     for kind, lacks in (("image", not media), ("video", lacks_videos)):
         marker = token_id(policy.core.config, kind)
         # A model may sample a placeholder, and a text may mention one.

@@ -49,7 +49,8 @@ class Policy:
 
     @functools.cached_property
     def head(self) -> Module:
-        return self.core.get_output_embeddings()
+        heads = (each.get_output_embeddings() for each in submodules(self.core) if is_model(type(each)))
+        return next((head for head in heads if head is not None), None)  # type: ignore[arg-type]
 
     @functools.cached_property
     def round_the_decoder(self) -> list[Module]:
