@@ -50,7 +50,7 @@ class Policy:
     @functools.cached_property
     def head(self) -> Module:
         heads = (each.get_output_embeddings() for each in submodules(self.core) if is_model(type(each)))
-        return next((head for head in heads if head is not None), None)  # type: ignore[arg-type]
+        return next((head for head in heads if head is not None), None)  # type: ignore[return-value]
 
     @functools.cached_property
     def round_the_decoder(self) -> list[Module]:
