@@ -2,21 +2,18 @@
 
 import functools
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from vlfix._lab.case import relative_gap
-from vlfix._lab.models import Hardware
 from vlfix._lab.ranks import on_two_ranks
 from vlfix._lab.steps.alone import Reference, gradient_gap
 from vlfix._lab.steps.plan import Plan
 from vlfix._lab.steps.recorded import take_step
+from vlfix._lab.steps.rounding import flat, in_half_precision
 from vlfix._seams.upstream import Tensor
 
 RATE = 64.0  # so that the move is larger than the rounding of a bf16 weight
-MOST_TIMES_THE_ROUNDING = 2.0
 SGD = {"optim": "sgd", "learning_rate": RATE, "lr_scheduler_type": "constant"}
 # The first half goes to rank 0.
 MIXES = {"video": ("qwen2_5_vl", "v s - -"), "tiles": ("llava_onevision", "- - sw t")}
@@ -37,24 +34,11 @@ def whole_weights(trainer: Any) -> dict[str, Tensor]:
         return {name: getattr(w, "full_tensor", w.detach)().clone() for name, w in weights.items()}
 
 
-def _flat(weights: Iterable[Tensor]) -> Tensor:
-    return torch.cat([weight.flatten().float() for weight in weights])
-
-
 def _step(plan: Any, settings: Any, prepare: Any, weights_of: Any, _rank: int) -> Any:
     trainers: list[Any] = []
     sizes = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 1}
     seen = take_step(plan(settings=SGD | sizes | settings()), lambda own: [trainers.append(own), prepare(own)])  # type: ignore[func-returns-value]
     return seen.rows, seen.advantages, {name: value.tolist() for name, value in weights_of(trainers[0]).items()}
-
-
-def _gradient_in_bf16(plan: Plan, row_of: dict[int, int], advantages: dict[int, float]) -> dict[str, Tensor]:
-    reference = Reference(plan)
-    for weight in reference.model.parameters():  # `.to()` would round the rotary frequencies too
-        weight.data = weight.data.bfloat16()
-    with torch.autocast(Hardware.device, torch.bfloat16):
-        logps = {draw: reference.logps(row, draw).float() for draw, row in row_of.items()}
-    return reference.gradient(logps, advantages)
 
 
 def step_error(
@@ -69,7 +53,7 @@ def step_error(
     """`prepare` gets each rank's trainer before it starts, and `settings` is called on each rank.
 
     In fp32 the result is the worst weight's relative gap. In bf16 it is the gap of all weights over the one that
-    rounding gives the reference itself, so two errors of that size in unrelated directions come to 1.4.
+    rounding gives the reference itself.
     """
     family, rows = MIXES.get(mix, IMAGES)
     plan = functools.partial(Plan, family, rows.split(), source="messages" if mix in MIXES else "column", **options)
@@ -83,5 +67,6 @@ def step_error(
     ]
     if not in_bf16:
         return max(gradient_gap(move, right) for move in moves)
-    error = max(relative_gap(_flat(move.values()), _flat(right.values())) for move in moves)
-    return error / relative_gap(_flat(_gradient_in_bf16(plan(), row_of, advantages).values()), _flat(right.values()))
+    error = max(relative_gap(flat(move.values()), flat(right.values())) for move in moves)
+    _, rounded = in_half_precision(plan(), row_of, advantages, has_bf16_weights=True)
+    return error / relative_gap(flat(rounded.values()), flat(right.values()))

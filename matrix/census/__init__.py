@@ -14,6 +14,8 @@ from ..stacks import Stack
 
 STACKS = tuple(map(Stack.parse, ("5.27.1+1.20.0", "5.17.0+1.10.0", "4.57.6+0.24.0", "4.53.2+0.20.0")))
 SAME_GRADIENT = 1e-5
+EXTRAS = ("timm", "scipy", "bitsandbytes")
+"""Some towers need the first two."""
 NEED_MORE_PACKAGES = ("fast_vlm", "gemma3n", "perception_lm")
 """Their towers come from timm."""
 
@@ -94,7 +96,7 @@ def problems(stack: Stack, entries: dict[str, Any]) -> list[str]:
 
 def run(stacks: Sequence[Stack], families: Sequence[str]) -> int:
     for stack in stacks or STACKS:
-        python = environments.build(stack, ("timm", "scipy"))  # some towers need them
+        python = environments.build(stack, EXTRAS)
         command = [str(python), "-m", "matrix.census.cell", str(path_of(stack)), *families]
         print(f"The census on {stack}", flush=True)
         subprocess.run(command, env=environments.variables(), check=True)

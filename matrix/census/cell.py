@@ -27,10 +27,11 @@ from vlfix._lab.steps.cases import (
 )
 from vlfix._lab.steps.plan import Plan
 from vlfix._lab.steps.recorded import Recorded, take_step
-from vlfix._lab.verdicts import NOT_RUN
+from vlfix._lab.verdicts import NOT_RUN, RIGHT
 from vlfix._seams import sharing
 
 from .. import provenance
+from .gpu_rules import IN_ONE_MICRO_BATCH, RULES
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,27 @@ def _with_speedups(plan: Plan) -> tuple[Recorded | Judged, dict[str, Any]]:
     return attempt.step, found | {"disabled": reasons}
 
 
+def _keep_only_for_the_reference(family: str) -> None:
+    keep_only(fault for fault, families in FAULTS_OF_ONE_SAMPLE.items() if family in families)
+
+
+def under_a_rule(family: str, name: str) -> dict[str, Any]:
+    """Returns the patched step's verdict under one of a GPU's rules. Stock takes it only if that is not right."""
+    plan, found = RULES[name].plan(family), dict[str, Any]()
+    for side in ("patched", "stock"):
+        vlfix.undo()
+        if side == "patched":
+            vlfix.apply(strict=True, speedups=RULES[name].has_speedups)
+        attempt = _verified(plan) if side == "patched" else _Attempt(attempted(plan), None)
+        _keep_only_for_the_reference(family)
+        (outcome,) = judged(plan, [attempt.step])
+        found |= {side: outcome.verdict} | ({f"{side} detail": outcome.detail} if outcome.detail else {})
+        found |= {"verify": attempt.stops} if attempt.stops else {}
+        if outcome.verdict in (RIGHT, NOT_RUN):
+            break
+    return found
+
+
 def examine(family: str, cases: Sequence[str] = tuple(CASES), with_speedups: bool = True) -> dict[str, Any]:
     """Returns the family's entry. Call it inside `test_bench`, with no fix applied."""
     try:
@@ -80,12 +102,10 @@ def examine(family: str, cases: Sequence[str] = tuple(CASES), with_speedups: boo
     vlfix.apply(strict=True)
     patched = {name: _verified(plan) for name, plan in plans.items()}
     in_stocks_mode = {name: _in_stocks_mode(plan, stock[name].step, patched[name].step) for name, plan in plans.items()}
-    # In one micro-batch, so that there is something to share.
-    sizes = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 1}
-    in_one_batch = Plan(family, **CASES["unequal images"], settings=sizes)
+    in_one_batch = Plan(family, **CASES["unequal images"], settings=IN_ONE_MICRO_BATCH)
     sped_up = _with_speedups(in_one_batch) if with_speedups else None
 
-    keep_only(fault for fault, families in FAULTS_OF_ONE_SAMPLE.items() if family in families)
+    _keep_only_for_the_reference(family)
     entry: dict[str, Any] = {"cases": {}}
     for name, plan in plans.items():
         stops = {"stock": stock[name].stops, "patched": patched[name].stops}
@@ -101,7 +121,11 @@ def examine(family: str, cases: Sequence[str] = tuple(CASES), with_speedups: boo
 
 
 def _named_entry(family: str) -> tuple[str, dict[str, Any]]:
-    return family, examine(family)
+    entry = examine(family)
+    if cases := entry.get("cases"):
+        due = [name for name, rule in RULES.items() if cases[rule.case]["patched"] == RIGHT]
+        entry["rules"] = {name: under_a_rule(family, name) for name in due}
+    return family, entry
 
 
 def main(output: str, *named: str) -> None:

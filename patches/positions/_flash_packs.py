@@ -4,6 +4,7 @@ from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.records import EachClass, Wrap
 from vlfix._seams import places
+from vlfix._seams.attention import FLASH_FORWARD
 from vlfix._seams.models import names_used, takes
 from vlfix.patches.positions._packs import additive
 
@@ -73,11 +74,15 @@ def _keeps_lengths(cls: type) -> bool:
     return _is_tower_attention(cls) and "max_seqlen" not in names_used(cls, "forward")
 
 
-_FLASH = "transformers.modeling_flash_attention_utils:_flash_attention_forward"
 _ONLY_4_53_0 = {"transformers": ">=4.53,<4.53.1"}
 FLASH_FIXES = [
-    Wrap(_FLASH, around=split_samples, needs=("query_states", "attention_mask", "query_length", "position_ids")),
-    Wrap(_FLASH, prepare=split_images, only_on=_ONLY_4_53_0),
+    Wrap(
+        FLASH_FORWARD,
+        around=split_samples,
+        place=places.Flash.PACKS,
+        needs=("query_states", "attention_mask", "query_length", "position_ids"),
+    ),
+    Wrap(FLASH_FORWARD, prepare=split_images, only_on=_ONLY_4_53_0),
     EachClass(
         "forward",
         where=_is_tower_attention,

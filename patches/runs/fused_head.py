@@ -14,14 +14,14 @@ from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.messages import announce
 from vlfix._engine.records import Fault, Wrap
-from vlfix._engine.wrappers import reachable
-from vlfix._seams.models import is_model, names_used, submodules, takes
+from vlfix._seams import places
+from vlfix._seams.models import names_used, submodules, takes
 from vlfix._seams.trainers.redeeming import names_media
 from vlfix._seams.trainers.specs import GRPO, RLOO
 from vlfix._seams.upstream import Module, Tensor, Trainer
+from vlfix.patches.runs._fused_forward import UTILS, for_a_copy, has_the_fused_forward
 
 _OWN_HEAD = "_vlfix_scores_with_its_own_head"
-_UTILS = "trl.trainer.utils"
 _SCALES_THAT_TRL_KNOWS = ("logit_scale", "output_multiplier", "lm_head_multiplier", "logits_scaling")
 
 
@@ -71,17 +71,7 @@ def _from_the_logits(output: Any, labels: Tensor, support: Tensor, kept: int, te
         "entropy": entropy,
         "label_mask": mask,
     }
-    return sys.modules[_UTILS].FusedCausalLMOutput(**fields, aux_loss=getattr(output, "aux_loss", None))
-
-
-def _for_a_copy(forward: Any, model: Module, caller: Module) -> Any:
-    """Binds a `forward` to the model that is being called."""
-    # `deepcopy` binds the outermost `forward` to the copy, and leaves those beneath it bound to the original.
-    if getattr(forward, "__self__", None) is model:
-        return types.MethodType(forward.__func__, caller)
-    if isinstance(forward, functools.partial) and forward.args[:1] == (model,):  # accelerate's hook
-        return functools.partial(forward.func, caller, *forward.args[1:], **forward.keywords)
-    return forward
+    return sys.modules[UTILS].FusedCausalLMOutput(**fields, aux_loss=getattr(output, "aux_loss", None))
 
 
 def score_from_the_models_logits(call: Call) -> object:
@@ -103,23 +93,22 @@ def _use_the_models_head(model: Module, plain: Any, temperature: float) -> None:
     def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
         is_plain = all(kwargs.get(name) is None for name in ("shift_labels", "score_ids", "num_items_in_batch"))
         if not kwargs.get("fused_lm_head") or not is_plain:
-            return _for_a_copy(fused, model, self)(*args, **kwargs)
+            return for_a_copy(fused, model, self)(*args, **kwargs)
         acted(__name__)
         labels, support = kwargs.pop("labels"), kwargs.pop("support_ids", None)
         kept = labels.shape[1] - max(int((labels != -100).any(0).long().argmax()), 1)
         kwargs = {name: value for name, value in kwargs.items() if name != "fused_lm_head"} | {"use_cache": False}
         kwargs |= {"logits_to_keep": kept + 1} if takes(type(model), "forward", "logits_to_keep") else {}
-        return _from_the_logits(_for_a_copy(plain, model, self)(*args, **kwargs), labels, support, kept, temperature)
+        return _from_the_logits(for_a_copy(plain, model, self)(*args, **kwargs), labels, support, kept, temperature)
 
     model.forward = types.MethodType(forward, model)
 
 
 def catch_up(model: Module, trainer: Trainer | None) -> None:
     """Fixes a model to which the trainer's constructor added TRL's head before `apply()`."""
-    if trainer is None or not is_model(type(model)) or "forward" not in vars(model) or _OWN_HEAD in vars(model):
+    if trainer is None or _OWN_HEAD in vars(model) or not has_the_fused_forward(model):
         return
-    names = [getattr(getattr(each, "__code__", None), "co_name", "") for each in reachable(model.forward, model)]
-    if "_fused_forward" in names and hasattr(trainer, "_get_per_token_logps_and_entropies"):
+    if hasattr(trainer, "_get_per_token_logps_and_entropies"):
         _use_the_models_head(model, model.forward, trainer.temperature)
 
 
@@ -136,9 +125,10 @@ FAULT = Fault(
     catch_up=catch_up,
     fixes=[
         Wrap(
-            f"{_UTILS}:add_fused_lm_head",
+            f"{UTILS}:add_fused_lm_head",
             trainer=spec.name,
             around=score_from_the_models_logits,
+            place=places.FusedHead.OWN_HEAD,
             needs=("model", "temperature", "outputs"),
         )
         for spec in (GRPO, RLOO)

@@ -10,6 +10,7 @@ from vlfix._engine.call import Call
 from vlfix._engine.records import EachClass, Fix
 from vlfix._engine.wrappers import stock_function
 from vlfix._seams import places
+from vlfix._seams.attention import uses_flash
 from vlfix._seams.models import class_of, is_model, names_used, submodules
 from vlfix._seams.sharing import Scope
 from vlfix._seams.upstream import Module, Tensor
@@ -69,7 +70,7 @@ def decoder_hazard(call: Call, scope: Scope) -> str | None:
     if len(attentions) != len(layers) or not all(map(_is_stock, layers + attentions)):
         return "another library has replaced the decoder's layers or their attention"
     backend = str(decoder.config._attn_implementation)
-    if backend not in ("sdpa", "eager", "flash_attention_2"):
+    if backend not in ("sdpa", "eager") and not uses_flash(decoder.config):
         return f"attention by {backend} is not proved; use sdpa"
     for name in ("output_router_logits", "output_hidden_states", "output_attentions"):
         if call.get(name) or (call.get(name) is None and getattr(decoder.config, name, False)):

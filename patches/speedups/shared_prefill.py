@@ -46,10 +46,15 @@ def mark_the_prefill(call: Call) -> None:
     call.kwargs[_KEYWORD] = _Prefill(scope)
 
 
+def _rows(values: Tensor, chosen: Tensor, axis: int = 0) -> Tensor:
+    """Selects on the values' own device: under a `device_map`, a layer moves its inputs after this has seen them."""
+    return values.index_select(axis, chosen.to(values.device))
+
+
 def _for_every_row(cache: Cache, distinct: Tensor, source: Tensor) -> Overlay:
     def update(keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
-        stored = cache.update(keys[source], values[source], *args, **kwargs)
-        return tuple(states[distinct] for states in stored)
+        stored = cache.update(_rows(keys, source), _rows(values, source), *args, **kwargs)
+        return tuple(_rows(states, distinct) for states in stored)
 
     return Overlay(cache, update=update)
 
@@ -71,13 +76,11 @@ def run_distinct_rows(call: Call) -> object:
     distinct, source = (item.to(states.device) for item in prefill.rows)
     for name, axis in (("attention_mask", 0), ("position_ids", -2)):
         if (value := call.kwargs.get(name)) is not None and value.shape[axis] == len(states):
-            call.kwargs[name] = value.index_select(axis, distinct.to(value.device))
+            call.kwargs[name] = _rows(value, distinct, axis)
     for name in [name for name in _decoders.CACHE_NAMES if call.kwargs.get(name) is not None]:
         call.kwargs[name] = _for_every_row(call.kwargs[name], distinct, source)
     cache = next((value._beneath for value in call.kwargs.values() if isinstance(value, Overlay)), None)
-    output = _decoders.run_on(
-        call, lambda item: item.index_select(-3, distinct.to(item.device)), lambda item: item[source]
-    )
+    output = _decoders.run_on(call, lambda item: _rows(item, distinct, -3), lambda item: _rows(item, source))
     # Older layers hand the cache back.
     return (
         tuple(cache if isinstance(item, Overlay) else item for item in output) if isinstance(output, tuple) else output

@@ -47,6 +47,13 @@ def build(family: str, attention: str | None = None) -> Module:
     return randomise_weights(model).to(Hardware.device).train()
 
 
+def with_bf16_weights(model: Module) -> Module:
+    """Casts the weights as loading does. `.to()` would round the rotary frequencies too."""
+    for weight in model.parameters():
+        weight.data = weight.data.bfloat16()
+    return model
+
+
 def placed(batch: Batch, model: Module) -> Batch:
     """Returns a copy on the model's device: some releases write to their inputs."""
     device = next(model.parameters()).device

@@ -161,6 +161,20 @@ class Forward(IntEnum):
     SHARED_PROMPT = auto()
 
 
+class Flash(IntEnum):
+    """`_flash_attention_forward`."""
+
+    PRECISION = auto()
+    PACKS = auto()
+
+
+class FusedHead(IntEnum):
+    """`add_fused_lm_head`."""
+
+    DEVICE = auto()
+    OWN_HEAD = auto()
+
+
 class RopeIndex(IntEnum):
     """`get_rope_index`."""
 

@@ -45,11 +45,17 @@ def activations_on_the_host(model: Module) -> Any:
     # A tensor in a weight's shape stays where it is: it is that weight, or its transpose or its cast.
     shapes = {tuple(sorted(weight.shape)) for weight in model.parameters()}
 
-    def pack(tensor: Tensor) -> tuple[Any, Tensor]:
-        is_a_weight = tuple(sorted(tensor.shape)) in shapes
-        return tensor.device, tensor.detach() if is_a_weight else tensor.detach().to("cpu", copy=True)
+    def pack(tensor: Tensor) -> Callable[[], Tensor]:
+        tensor = tensor.detach()
+        if tuple(sorted(tensor.shape)) in shapes or tensor.layout != torch.strided or not tensor.numel():
+            return lambda: tensor
+        # `.to()` would make a view dense, and CUDA's sdpa refuses a mask that has lost its aligned strides.
+        device, shape, strides = tensor.device, tensor.shape, tensor.stride()
+        span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+        kept = tensor.as_strided((span,), (1,)).to("cpu", copy=True)
+        return lambda: kept.to(device).as_strided(shape, strides)
 
-    return torch.autograd.graph.saved_tensors_hooks(pack, lambda packed: packed[1].to(packed[0]))
+    return torch.autograd.graph.saved_tensors_hooks(pack, lambda restore: restore())
 
 
 def sampled_gradients(model: Module, score: Callable[[], Tensor]) -> dict[str, Tensor]:

@@ -12,6 +12,7 @@ from stacks import needs
 
 import vlfix
 from matrix import mixed_ranks
+from vlfix._lab.steps.rounding import MOST_TIMES_THE_ROUNDING
 
 SAMPLE = {("DDP", True, False), ("ZeRO-3", True, False), ("FSDP1", False, True), ("FSDP2", True, True)}
 GRID = itertools.product(("DDP", "ZeRO-2", "ZeRO-3", "FSDP1", "FSDP2"), (False, True), (False, True))
@@ -34,7 +35,7 @@ def test_the_step_is_that_of_one_sample_at_a_time(patched, recipe, is_lora, in_b
     error = mixed_ranks.step_error(
         "images", lambda _: None, mixed_ranks.whole_weights, lambda: arguments(recipe, in_bf16), **options
     )
-    assert error < (mixed_ranks.MOST_TIMES_THE_ROUNDING if in_bf16 else 1e-3)
+    assert error < (MOST_TIMES_THE_ROUNDING if in_bf16 else 1e-3)
 
 
 @needs(trl=">=0.24")

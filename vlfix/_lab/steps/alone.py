@@ -47,7 +47,7 @@ class Reference:
         # On some releases, layers share keys and values only through the cache.
         shares = bool(getattr(self.bare.config.get_text_config(), "num_kv_shared_layers", 0))
         length = len(letters(draw)) + 1
-        logits = self.bare(**batch, use_cache=shares).logits[0, -length - 1 : -1]
+        logits = self.bare(**batch, use_cache=shares).logits[0, -length - 1 : -1].float()
         return logits.log_softmax(-1).gather(1, batch["input_ids"][0, -length:, None])[:, 0]
 
     def of_the_base(self, row: int, draw: int) -> Tensor:

@@ -11,6 +11,7 @@ from vlfix._lab.steps.alone import Reference, checked_reference
 from vlfix._lab.steps.judge import compare
 from vlfix._lab.steps.plan import Plan
 from vlfix._lab.steps.recorded import Recorded, take_step
+from vlfix._lab.steps.rounding import MOST_TIMES_THE_ROUNDING, times_the_rounding
 from vlfix._lab.verdicts import CRASH, NOT_RUN, REFUSED, RIGHT, WRONG
 
 CASES: dict[str, dict[str, Any]] = {
@@ -66,10 +67,17 @@ def keep_only(fault_ids: Iterable[str]) -> None:
         selection.apply(only=chosen)
 
 
+def _in_half_precision(step: Recorded, times: float) -> Judged:
+    verdict = RIGHT if times < MOST_TIMES_THE_ROUNDING else WRONG
+    return Judged(verdict, f"{times:.2f} times the rounding", step)
+
+
 def _verdict(plan: Plan, step: Recorded | Judged, reference: Reference) -> Judged:
     if isinstance(step, Judged):
         return step
     try:
+        if plan.precision != "fp32":
+            return _in_half_precision(step, times_the_rounding(plan, step, reference))
         gaps = compare(plan, step, reference)
     except Exception as error:
         return _ended_by(error)

@@ -1,12 +1,12 @@
 """What a judged step is made of: its rows, its settings, and the completions that its rollout is steered to."""
 
+import contextlib
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy
-import torch
 from PIL import Image
 
 from vlfix._lab.shrinking import tiny
@@ -62,6 +62,10 @@ class Plan:
     spelling: Spelling = Spelling()
     subclass: Callable[[Any], Any] | None = None
     """Gets TRL's trainer class, and gives the one that takes the step."""
+    precision: Literal["fp32", "autocast", "bf16"] = "fp32"
+    """The last two set `bf16=True`, with fp32 and with bf16 weights."""
+    conditions: Callable[[Module], contextlib.AbstractContextManager[Module]] = contextlib.nullcontext
+    """Gets the model on its device, and holds while the step is taken. The reference is taken without it."""
 
     def build(self) -> tuple[Module, Any]:
         return self.maker() if self.maker else tiny(self.family)
@@ -86,5 +90,6 @@ def adapters(model: Module) -> Any:
     import peft
 
     wanted = re.compile(r"\.\d+\..*(q|v|qkv|fc1|q_b|up|query|query_key_value)(_proj)?(\.linear)?$")
-    names = [name for name, module in model.named_modules() if type(module) is torch.nn.Linear and wanted.search(name)]
+    linear = [name for name, module in model.named_modules() if type(module).__name__ in ("Linear", "Linear4bit")]
+    names = list(filter(wanted.search, linear))
     return peft.LoraConfig(r=4, target_modules=[name for name in names if "audio" not in name])

@@ -15,7 +15,7 @@ import torch
 import transformers
 
 from vlfix._lab.case import Unavailable
-from vlfix._lab.models import Hardware
+from vlfix._lab.models import Hardware, with_bf16_weights
 from vlfix._lab.shrinking import randomise
 from vlfix._lab.shrinking.configs import EOS
 from vlfix._lab.shrinking.processors import with_tool_calls
@@ -86,7 +86,8 @@ def trainer_for(plan: Plan, model: Module, processor: Processor, folder: str, **
     fields = {each.name for each in dataclasses.fields(config)}
     draws = len(plan.rows) * (2 if plan.trainer in ("GRPO", "RLOO") else 1) // int(os.environ.get("WORLD_SIZE", 1))
     size = draws if plan.trainer == "OnlineDPO" else 2 - draws % 2
-    settings: dict[str, Any] = {"report_to": "none", "save_strategy": "no", "logging_strategy": "no", "bf16": False}
+    settings: dict[str, Any] = {"report_to": "none", "save_strategy": "no", "logging_strategy": "no"}
+    settings |= {"bf16": plan.precision != "fp32"}
     settings |= {"use_cpu": Hardware.device == "cpu", "disable_tqdm": True, "remove_unused_columns": False}
     settings |= {"max_steps": 1, "learning_rate": 0.0, "max_grad_norm": 0.0, "temperature": 1.0, "top_k": 0}
     settings |= {"per_device_train_batch_size": size, "gradient_accumulation_steps": draws // size}
@@ -203,9 +204,10 @@ def take_step(plan: Plan, prepare: Callable[[Any], object] = lambda _: None) -> 
             if torch.distributed.is_initialized():  # newer releases save on the first rank only
                 torch.distributed.broadcast_object_list(folders)
             model.config._name_or_path = folders[0]
-        trainer = trainer_for(plan, model.to(Hardware.device), processor, folder)
-        recorder = _Recorder(plan, trainer, model)
-        prepare(trainer)
-        with needing_a_kernel():
+        model = (with_bf16_weights(model) if plan.precision == "bf16" else model).to(Hardware.device)
+        with plan.conditions(model) as model, needing_a_kernel():
+            trainer = trainer_for(plan, model, processor, folder)
+            recorder = _Recorder(plan, trainer, model)
+            prepare(trainer)
             trainer.train()
     return recorder.seen

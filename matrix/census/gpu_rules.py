@@ -1,0 +1,38 @@
+"""The census's steps under a GPU's rules. Each changes one of the plain cases."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from trl import GRPOConfig
+
+from vlfix._lab.steps.cases import CASES
+from vlfix._lab.steps.conditions import on_cards, with_flash, with_qlora
+from vlfix._lab.steps.plan import Plan
+
+IN_ONE_MICRO_BATCH = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 1}
+"""So that the speed-ups have something to share."""
+
+
+@dataclass(frozen=True)
+class Rule:
+    change: Callable[[Plan], Plan]
+    case: str = "unequal images"
+    has_speedups: bool = False
+
+    def plan(self, family: str) -> Plan:
+        return self.change(Plan(family, **CASES[self.case], settings=IN_ONE_MICRO_BATCH if self.has_speedups else {}))
+
+
+RULES = {
+    "one GPU": Rule(lambda plan: on_cards(plan, "one GPU"), "a text-only row"),
+    "2 or 4 GPUs": Rule(lambda plan: on_cards(plan, "2 or 4 GPUs"), "several images"),
+    "3B on 8 GPUs": Rule(lambda plan: on_cards(plan, "3B on 8 GPUs")),
+    "7B on 8 GPUs": Rule(lambda plan: on_cards(plan, "7B on 8 GPUs"), has_speedups=True),
+    "flash": Rule(lambda plan: with_flash(plan, "kernels-community/flash-attn2"), has_speedups=True),
+    "flash, autocast": Rule(lambda plan: with_flash(replace(plan, precision="autocast", is_lora=True))),
+    "autocast": Rule(lambda plan: replace(plan, precision="autocast")),
+    "bf16 weights": Rule(lambda plan: replace(plan, precision="bf16")),
+    "QLoRA": Rule(with_qlora),
+}
+if "pad_to_multiple_of" in GRPOConfig.__dataclass_fields__:
+    RULES["padded to 128"] = Rule(lambda plan: replace(plan, settings={"pad_to_multiple_of": 128}), "several images")

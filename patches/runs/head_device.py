@@ -1,0 +1,70 @@
+"""Under a `device_map`, accelerate's hook on the model sends its outputs back to the device of its inputs.
+
+TRL's fused head goes round that hook, so the log-probs stay on the head's GPU, and the loss mixes two devices.
+"""
+
+import functools
+import types
+from typing import Any
+
+from vlfix._engine.activity import acted
+from vlfix._engine.call import Call
+from vlfix._engine.records import ErrorPattern, Fault, Wrap
+from vlfix._seams import errors, places
+from vlfix._seams.upstream import Module, Trainer
+from vlfix.patches.runs._fused_forward import UTILS, for_a_copy, has_the_fused_forward
+
+_IS_FIXED = "_vlfix_sends_log_probs_back"
+
+
+def _send_back(model: Module) -> None:
+    if not getattr(vars(model).get("_hf_hook"), "io_same_device", False):
+        return
+    from accelerate.utils import find_device, send_to_device
+
+    setattr(model, _IS_FIXED, True)
+    fused = model.forward
+
+    @functools.wraps(type(model).forward)
+    def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
+        output = for_a_copy(fused, model, self)(*args, **kwargs)
+        if not kwargs.get("fused_lm_head") or (device := find_device([args, kwargs])) is None:
+            return output
+        acted(__name__, output.loss.device != device)
+        return send_to_device(output, device)
+
+    model.forward = types.MethodType(forward, model)
+
+
+def send_the_log_probs_back(call: Call) -> object:
+    result = call.run()
+    _send_back(call.get("model"))
+    return result
+
+
+def catch_up(model: Module, _: Trainer | None) -> None:
+    if _IS_FIXED not in vars(model) and has_the_fused_forward(model):
+        _send_back(model)
+
+
+FAULT = Fault(
+    id="head-device",
+    kind="crash",
+    trigger='Training in one process on several GPUs, where TRL loads the model with device_map="auto".',
+    effect="The loss crashes on tensors of two devices, if the model's head is not on the first GPU.",
+    remedy="The log-probs go back to the device of the inputs.",
+    affects={"trl": ">=1.15"},
+    stock_runs=(),
+    errors=[
+        ErrorPattern("Expected all tensors to be on the same device", inside=errors.IN_THE_LOSS, needs_a_traceback=True)
+    ],
+    catch_up=catch_up,
+    fixes=[
+        Wrap(
+            f"{UTILS}:add_fused_lm_head",
+            around=send_the_log_probs_back,
+            place=places.FusedHead.DEVICE,
+            needs=("model",),
+        )
+    ],
+)

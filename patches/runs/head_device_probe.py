@@ -1,0 +1,18 @@
+"""The probe of head-device. It uses the stand-in for several GPUs."""
+
+from collections.abc import Iterator
+
+from vlfix._lab.case import Case, case
+from vlfix._lab.steps.conditions import on_cards
+from vlfix._lab.steps.judge import judge
+from vlfix._lab.steps.plan import Plan
+from vlfix._lab.training import has_trl
+
+
+def _split_step(family: str, layout: str) -> float:
+    return judge(on_cards(Plan(family, ["s", "s"]), layout)).worst
+
+
+def cases() -> Iterator[Case]:
+    if has_trl(">=1.15"):
+        yield case(_split_step, "qwen2_5_vl", "2 or 4 GPUs")
