@@ -31,7 +31,7 @@ from vlfix._lab.verdicts import NOT_RUN, RIGHT
 from vlfix._seams import sharing
 
 from .. import provenance
-from .gpu_rules import IN_ONE_MICRO_BATCH, RULES
+from .gpu_rules import IN_ONE_MICRO_BATCH, PLAINEST, RULES
 
 
 @dataclass(frozen=True)
@@ -74,9 +74,9 @@ def _keep_only_for_the_reference(family: str) -> None:
     keep_only(fault for fault, families in FAULTS_OF_ONE_SAMPLE.items() if family in families)
 
 
-def under_a_rule(family: str, name: str) -> dict[str, Any]:
+def under_a_rule(family: str, name: str, case: str | None = None) -> dict[str, Any]:
     """Returns the patched step's verdict under one of a GPU's rules. Stock takes it only if that is not right."""
-    plan, found = RULES[name].plan(family), dict[str, Any]()
+    plan, found = RULES[name].plan(family, case), dict[str, Any]()
     for side in ("patched", "stock"):
         vlfix.undo()
         if side == "patched":
@@ -122,9 +122,10 @@ def examine(family: str, cases: Sequence[str] = tuple(CASES), with_speedups: boo
 
 def _named_entry(family: str) -> tuple[str, dict[str, Any]]:
     entry = examine(family)
-    if cases := entry.get("cases"):
-        due = [name for name, rule in RULES.items() if cases[rule.case]["patched"] == RIGHT]
-        entry["rules"] = {name: under_a_rule(family, name) for name in due}
+    right = [name for name, case in entry.get("cases", {}).items() if case["patched"] == RIGHT]
+    for name, rule in RULES.items():
+        if case := next((case for case in (rule.case, PLAINEST, *right) if case in right), None):
+            entry.setdefault("rules", {})[name] = under_a_rule(family, name, case)
     return family, entry
 
 

@@ -5,10 +5,13 @@ from dataclasses import dataclass, replace
 
 from trl import GRPOConfig
 
+from vlfix._engine.stack import is_loaded_within
 from vlfix._lab.steps.cases import CASES
 from vlfix._lab.steps.conditions import on_cards, with_flash, with_qlora
 from vlfix._lab.steps.plan import Plan
 
+PLAINEST = "unequal images"
+_FLASH = "kernels-community/flash-attn2" if is_loaded_within("transformers", ">=4.54") else "flash_attention_2"
 IN_ONE_MICRO_BATCH = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 1}
 """So that the speed-ups have something to share."""
 
@@ -16,11 +19,11 @@ IN_ONE_MICRO_BATCH = {"per_device_train_batch_size": 4, "gradient_accumulation_s
 @dataclass(frozen=True)
 class Rule:
     change: Callable[[Plan], Plan]
-    case: str = "unequal images"
+    case: str = PLAINEST
     has_speedups: bool = False
 
-    def plan(self, family: str) -> Plan:
-        return self.change(Plan(family, **CASES[self.case], settings=IN_ONE_MICRO_BATCH if self.has_speedups else {}))
+    def plan(self, family: str, case: str | None = None) -> Plan:
+        return self.change(Plan(family, **CASES[case or self.case], settings=IN_ONE_MICRO_BATCH if self.has_speedups else {}))
 
 
 RULES = {
@@ -28,7 +31,7 @@ RULES = {
     "2 or 4 GPUs": Rule(lambda plan: on_cards(plan, "2 or 4 GPUs"), "several images"),
     "3B on 8 GPUs": Rule(lambda plan: on_cards(plan, "3B on 8 GPUs")),
     "7B on 8 GPUs": Rule(lambda plan: on_cards(plan, "7B on 8 GPUs"), has_speedups=True),
-    "flash": Rule(lambda plan: with_flash(plan, "kernels-community/flash-attn2"), has_speedups=True),
+    "flash": Rule(lambda plan: with_flash(plan, _FLASH), has_speedups=True),
     "flash, autocast": Rule(lambda plan: with_flash(replace(plan, precision="autocast", is_lora=True))),
     "autocast": Rule(lambda plan: replace(plan, precision="autocast")),
     "bf16 weights": Rule(lambda plan: replace(plan, precision="bf16")),

@@ -80,7 +80,11 @@ def sampled_gradients(model: Module, score: Callable[[], Tensor]) -> dict[str, T
                     hooks.clear()
                 stack.enter_context(weight.register_post_accumulate_grad_hook(functools.partial(take, name)))
             if (logps := score()).requires_grad:
-                logps.sum().backward()
+                # A step leaves autocast before its backward pass. Inside, a reentrant replay would be handed the
+                # weights that were cast without gradients.
+                torch.clear_autocast_cache()
+                with torch.autocast(logps.device.type, enabled=False):
+                    logps.sum().backward()
     finally:
         for name, weight in weights.items():
             weight.grad = earlier[name]
