@@ -4,7 +4,7 @@ MATRIX = $(PYTHON) -m matrix
 TYPED_PYTHON = $(MATRIX) python 5.27.1+1.20.0
 DEMO_PYTHON = $(MATRIX) python 4.53.2+0.20.0
 
-.PHONY: demo test test-vllm test-all lint test-gpu matrix census check-results matrix-add docs bench
+.PHONY: demo test test-vllm test-all lint test-gpu gpu-bundle rehearse-gpu-bundle matrix census check-results matrix-add docs bench
 
 demo:
 	@$(DEMO_PYTHON) -c ""
@@ -17,7 +17,7 @@ test:
 	$(MATRIX) test $(STACKS)
 
 test-vllm:
-	$(MATRIX) test 5.17.0+1.10.0@vllm 5.27.1+1.20.0@vllm
+	$(MATRIX) test 5.17.0+1.10.0@vllm 5.25.1+1.20.0@vllm 5.27.1+1.20.0@vllm
 
 test-all:
 	$(MATRIX) test --all
@@ -31,6 +31,12 @@ lint:
 # Uses the environment that is already there, and installs nothing. DEVICE=cpu runs the same code without a GPU.
 test-gpu:
 	$(PYTHON) -m matrix.on_device $(DEVICE) $(ARGS)
+
+gpu-bundle:
+	$(MATRIX) bundle
+
+rehearse-gpu-bundle: gpu-bundle
+	$(MATRIX) rehearse $(ARGS)
 
 matrix:
 	$(MATRIX) run $(STACKS)

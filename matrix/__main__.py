@@ -4,7 +4,7 @@ import argparse
 import os
 import sys
 
-from . import benchmarks, census, environments, releases, suites
+from . import benchmarks, bundle, census, environments, releases, suites
 from .stacks import Stack
 
 
@@ -34,14 +34,20 @@ def main() -> int:
     test.add_argument("--all", action="store_true", help="also run the tests marked slow")
     bench = commands.add_parser("bench", help="run the benchmarks; the machine should be idle")
     bench.add_argument("names", nargs="*", help="only those whose name holds one of these")
+    commands.add_parser("bundle", help="build dist/gpu-bundle")
+    commands.add_parser("rehearse", help="run that bundle on the CPU; further arguments go to its `run`")
     python = commands.add_parser("python", help="run a stack's Python, or with `tools` the one that has ruff and mypy")
     python.add_argument("stack")
     python.add_argument("arguments", nargs=argparse.REMAINDER)
+    if sys.argv[1:2] == ["rehearse"]:
+        return bundle.rehearse(sys.argv[2:])
     options = parser.parse_args()
 
     if options.command == "add":
         print("\n".join(map(str, releases.add_new())) or "No new releases.")
         return 0
+    if options.command == "bundle":
+        return bundle.build()
     if options.command == "bench":
         return benchmarks.run(options.names)
     if options.command == "test":

@@ -134,4 +134,5 @@ def variables(threads: int | None = 1, stack: Stack | None = None) -> dict[str, 
     chosen |= {"HF_HUB_DISABLE_TELEMETRY": "1", "TOKENIZERS_PARALLELISM": "false"}
     chosen["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # the base declares plugins that a stack's older package lacks
     chosen |= vllm_variables() if stack and stack.has_vllm else {}
+    chosen |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""} if stack and stack.vllm == "0.35.0" else {}
     return chosen | ({"OMP_NUM_THREADS": str(threads)} if threads else {})

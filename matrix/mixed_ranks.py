@@ -16,8 +16,11 @@ from vlfix._seams.upstream import Tensor
 RATE = 64.0  # so that the move is larger than the rounding of a bf16 weight
 SGD = {"optim": "sgd", "learning_rate": RATE, "lr_scheduler_type": "constant"}
 # The first half goes to rank 0.
-MIXES = {"video": ("qwen2_5_vl", "v s - -"), "tiles": ("llava_onevision", "- - sw t")}
-IMAGES = ("qwen2_5_vl", "s w - -")
+_IMAGES = "s w - -"
+MIXES = {
+    "video": ("qwen2_5_vl", "v s - -"),
+    "tiles": ("llava_onevision", "- - sw t"),
+}
 
 
 def whole_weights(trainer: Any) -> dict[str, Tensor]:
@@ -48,17 +51,19 @@ def step_error(
     settings: Callable[[], dict[str, Any]] = dict,
     in_bf16: bool = False,
     on_gpu: bool = False,
+    is_the_only_rank: bool = False,
     **options: Any,
 ) -> float:
-    """`prepare` gets each rank's trainer before it starts, and `settings` is called on each rank.
+    """`mix` is one of `MIXES`, or "images", or a family. On each rank, `prepare` gets the trainer and `settings` is called.
 
     In fp32 the result is the worst weight's relative gap. In bf16 it is the gap of all weights over the one that
     rounding gives the reference itself.
     """
-    family, rows = MIXES.get(mix, IMAGES)
-    plan = functools.partial(Plan, family, rows.split(), source="messages" if mix in MIXES else "column", **options)
-    results = on_two_ranks(functools.partial(_step, plan, settings, prepare, weights_of), on_gpu=on_gpu)
-    row_of, advantages = ({**results[0][part], **results[1][part]} for part in (0, 1))
+    family, rows = MIXES.get(mix, ("qwen2_5_vl" if mix == "images" else mix, _IMAGES))
+    plan = functools.partial(Plan, family, rows.split(), source="column" if rows == _IMAGES else "messages", **options)
+    step = functools.partial(_step, plan, settings, prepare, weights_of)
+    results = [step(0)] if is_the_only_rank else on_two_ranks(step, on_gpu=on_gpu)
+    row_of, advantages = ({**results[0][part], **results[-1][part]} for part in (0, 1))
     reference = Reference(plan())
     right = reference.gradient({draw: reference.logps(row, draw) for draw, row in row_of.items()}, advantages)
     before = {name: weight.detach() for name, weight in reference.model.named_parameters()}

@@ -16,8 +16,11 @@ def fingerprint(root: Path = ROOT) -> str:
     # `vlfix/patches` is a link to `patches`, which only some Pythons follow here.
     paths = {path.resolve() for folder in ("vlfix", "patches") for path in (root / folder).rglob("*.py")}
     digest = hashlib.sha256()
-    for path in sorted(paths):
-        digest.update(f"{path.relative_to(root.resolve()).as_posix()}\n{path.read_text('utf-8')}".encode())
+    # The GPU bundle holds a copy in the link's place.
+    for name, path in sorted(
+        (p.relative_to(root.resolve()).as_posix().replace("vlfix/patches/", "patches/"), p) for p in paths
+    ):
+        digest.update(f"{name}\n{path.read_text('utf-8')}".encode())
     return digest.hexdigest()[:12]
 
 

@@ -4,8 +4,10 @@ from dataclasses import dataclass
 
 OLD_TORCH = ("torch==2.6.0", "torchvision==0.21.0")
 NEW_TORCH = ("torch==2.9.1", "torchvision==0.24.1")
-VLLM_TORCH = ("torch==2.11.0", "torchvision==0.26.0")
-VLLM = "0.26.0"
+_WITH_VLLM = {
+    "0.26.0": ("torch==2.11.0", "torchvision==0.26.0", "vllm==0.26.0"),
+    "0.35.0": ("vllm==0.35.0", "numpy==2.3.5"),  # Triton's interpreter, in which its kernels run, needs this numpy
+}
 LATEST_TORCH = ("torch", "torchvision")
 
 
@@ -43,8 +45,13 @@ class Stack:
         return "+".join(filter(None, (self.transformers, self.trl))) + "".join(options)
 
     @property
+    def vllm(self) -> str | None:
+        """The newest vLLM needs transformers below 5.26."""
+        return ("0.35.0" if self.transformers == "5.25.1" else "0.26.0") if self.has_vllm else None
+
+    @property
     def versions(self) -> dict[str, str | None]:
-        return {"transformers": self.transformers, "trl": self.trl, "vllm": VLLM if self.has_vllm else None}
+        return {"transformers": self.transformers, "trl": self.trl, "vllm": self.vllm}
 
     @property
     def name(self) -> str:
@@ -60,8 +67,8 @@ class Stack:
     @property
     def torch(self) -> tuple[str, ...]:
         """What its base environment holds, beside the shared packages."""
-        if self.has_vllm:
-            return (*VLLM_TORCH, f"vllm=={VLLM}")
+        if self.vllm:
+            return _WITH_VLLM[self.vllm]
         if self.latest_torch:
             return LATEST_TORCH
         return NEW_TORCH if release(self.transformers) >= (4, 57) else OLD_TORCH

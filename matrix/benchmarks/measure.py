@@ -14,7 +14,6 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from vlfix._lab.doctor import hardware
-from vlfix._lab.models import Hardware
 
 Row = dict[str, Any]
 Action = Callable[[], Any]
@@ -75,6 +74,5 @@ def peak_bytes(action: Action) -> int:
 
 if __name__ == "__main__":
     module, function = sys.argv[1].split(":")
-    Hardware.device = "cuda" if function == "on_a_gpu" else "cpu"
     rows = list(getattr(importlib.import_module(f"matrix.benchmarks.{module}"), function)())
     print("\n" + json.dumps({"hardware": f"{hardware()}, {os.cpu_count()} cores", "rows": rows}))

@@ -62,8 +62,8 @@ def _timed(figures: dict[str, float]) -> Iterator[None]:
     figures["seconds"] = time.perf_counter() - start
 
 
-def _steps(trainer: Any, turns: Sequence[tuple[bool, Meter]]) -> list[dict[str, float]]:
-    """One optimizer step for each turn, which says whether the speed-ups are on. `decoding` is in seconds."""
+def _steps(trainer: Any, turns: Sequence[tuple[bool | None, Meter]]) -> list[dict[str, float]]:
+    """One optimizer step for each turn, which may turn the speed-ups on or off. `decoding` is in seconds."""
     results: list[dict[str, float]] = []
     model = next(part for part in trainer.model.modules() if hasattr(type(part), "_sample"))
     draws: list[float] = []
@@ -71,7 +71,8 @@ def _steps(trainer: Any, turns: Sequence[tuple[bool, Meter]]) -> list[dict[str, 
     class Turns(transformers.TrainerCallback):
         def on_step_begin(self, *_: Any, **__: Any) -> None:
             is_on, meter = turns[len(results)]
-            vlfix.apply(only=SPEEDUPS) if is_on else vlfix.apply(skip=SPEEDUPS)
+            if is_on is not None:
+                vlfix.apply(only=SPEEDUPS) if is_on else vlfix.apply(skip=SPEEDUPS)
             results.append({})
             draws.clear()
             stack.enter_context(meter(results[-1]))
@@ -194,17 +195,25 @@ def _of_three_billion_weights() -> tuple[Any, Any]:
     return large, processor
 
 
-def on_a_gpu() -> Iterator[Row]:
+def three_ways() -> tuple[str, dict[str, dict[str, float]]]:
+    """Returns what was measured, and a step's seconds and peak bytes on stock, patched and with the speed-ups.
+
+    Each side has its own trainer on the same weights, and its first step warms it up. A CPU gets the tiny model.
+    """
     import peft
 
-    vlfix.apply(strict=True)
-    model, processor = _of_three_billion_weights()
+    on_gpu, figures = Hardware.device == "cuda", {}
+    model, processor = _of_three_billion_weights() if on_gpu else tiny("qwen2_5_vl")
+    side, tokens = (896, 64) if on_gpu else (112, 8)
     model = peft.get_peft_model(model, peft.LoraConfig(r=8, target_modules=["q_proj", "v_proj"]))
-    for tokens in (16, 128):
-        trainer = _trainer(model, processor, 896, None, bf16=True, **_settings(8, tokens))
-        _, _, *timed = _steps(trainer, [(is_on, _timed) for is_on in (True, False, True, False, False, True)])
-        fast, slow = ({name: timed[a][name] + timed[b][name] for name in timed[0]} for a, b in ((0, 3), (1, 2)))
-        what = f"Qwen2.5-VL-3B's sizes, 1,024 image tokens, a group of 8, {tokens} tokens"
-        yield row(f"{what}: times faster", slow["seconds"] / fast["seconds"])
-        yield row("The same: peak memory, with the weights", fast["memory"] / slow["memory"])
-        yield row("The same: decoding's share of the faster step", fast["decoding"] / fast["seconds"])
+    for name in ("stock", "patched", "speed-ups"):
+        vlfix.undo()
+        if name != "stock":
+            vlfix.apply(strict=True, speedups=name == "speed-ups")
+        trainer = _trainer(model, processor, side, None, bf16=True, **_settings(8, tokens))
+        first, *timed = _steps(trainer, [(None, _timed if on_gpu else _counted), *[(None, _timed)] * 3])
+        peak = max(own.get("memory", first["memory"]) for own in timed)
+        figures[name] = {"seconds": statistics.median(own["seconds"] for own in timed), "bytes": peak}
+        model = trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)
+    sizes = "Qwen2.5-VL-3B's sizes" if on_gpu else "A tiny Qwen2.5-VL"
+    return f"{sizes}, LoRA, {(side // 28) ** 2} image tokens, a group of 8, {tokens} tokens", figures

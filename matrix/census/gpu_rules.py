@@ -23,7 +23,9 @@ class Rule:
     has_speedups: bool = False
 
     def plan(self, family: str, case: str | None = None) -> Plan:
-        return self.change(Plan(family, **CASES[case or self.case], settings=IN_ONE_MICRO_BATCH if self.has_speedups else {}))
+        return self.change(
+            Plan(family, **CASES[case or self.case], settings=IN_ONE_MICRO_BATCH if self.has_speedups else {})
+        )
 
 
 RULES = {

@@ -1,130 +1,123 @@
-"""Runs everything in processes of its own, several at once. `--results` keeps a record of them."""
+"""Runs the stages one after another, and each stage's checks in several processes at once."""
 
 import argparse
 import concurrent.futures
+import contextlib
 import importlib.util
 import json
 import os
 import signal
 import subprocess
 import sys
+import threading
 import time
-from dataclasses import asdict
+from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-from vlfix._engine import registry, stack
-from vlfix._lab.doctor import Outcome, hardware
-from vlfix._lab.verdicts import CRASH, NOT_RUN, OK
+from vlfix._lab.verdicts import BAD, CRASH, NOT_RUN, OK
 
-from .runs import Run, runs
+from .. import provenance
+from ..environments import ROOT
+from .record import Record
+from .stages import Check, stages
 
-_PACKAGES = ("transformers", "trl", "torch", "peft", "accelerate", "deepspeed", "liger_kernel", "flash_attn", "vllm")
-
-
-def _python(deadline: float, *arguments: str) -> tuple[str, str]:
-    """Its output and its errors. At the deadline it is ended, with the ranks that it started."""
-    if time.monotonic() > deadline:
-        return "", "the time was up before it began"
-    pipes: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen([sys.executable, *arguments], start_new_session=True, **pipes) as process:
-        try:
-            return process.communicate(timeout=deadline - time.monotonic())
-        except subprocess.TimeoutExpired:
-            os.killpg(process.pid, signal.SIGKILL)
-            return "", f"{process.communicate()[1]}\nit did not finish in time"
+_DEVICES = ("cuda", "cpu")
 
 
-def _last_json(output: str) -> Any:
-    start = f"\n{output}".rfind("\n{")
-    return json.JSONDecoder().raw_decode(output, start)[0] if start >= 0 else None
+def _end(process: subprocess.Popen[str]) -> None:
+    """Ends a worker, with the ranks that it has started."""
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
 
 
-def _take(name: str, run: Run, on_gpu: bool, deadline: float) -> Outcome:
-    missing = [package for package in ("trl", *run.packages) if not importlib.util.find_spec(package)]
-    if missing or (run.needs_a_gpu and not on_gpu):
-        outcome, errors = Outcome(NOT_RUN, detail=f"it needs {' and '.join(missing) or 'a GPU'}"), ""
-    else:
-        output, errors = _python(deadline, "-m", "matrix.on_device.runs", name)
-        found = _last_json(output)
-        outcome = Outcome(**found) if found else Outcome(CRASH, detail=errors.strip()[-200:])
-    figure = f" ({outcome.distance:.2g})" if outcome.verdict == OK else ""
-    print(f"{name}: {outcome}{figure} {outcome.detail}".strip(), flush=True)
-    if outcome.is_bad:
-        print(f"{name}:\n{errors[-9000:]}", file=sys.stderr, flush=True)
-    return outcome
+def _work(record: Record, stage: str, names: list[str], deadline: float) -> None:
+    """Makes these checks in one process. If that dies, its check has crashed, and another takes the rest."""
+    log = record.path.with_suffix(f".{stage}.log")
+    while names and time.monotonic() < deadline:
+        command = [sys.executable, "-m", "matrix.on_device.worker", stage, *names]
+        with (
+            log.open("a") as errors,
+            subprocess.Popen(
+                command, stdout=subprocess.PIPE, stderr=errors, text=True, start_new_session=True
+            ) as worker,
+        ):
+            (timer := threading.Timer(deadline - time.monotonic(), _end, [worker])).start()
+            try:
+                while names and worker.stdout and (line := worker.stdout.readline()):
+                    record.add(stage, names.pop(0), json.loads(line))
+            finally:
+                timer.cancel()
+                _end(worker)
+        if names and time.monotonic() < deadline:
+            record.add(stage, names.pop(0), {"verdict": CRASH, "detail": f"its process died; see {log.name}"})
+    for name in names:
+        record.add(stage, name, {"verdict": NOT_RUN, "detail": "the stage's time was up before it ended"})
 
 
-def _probe(faults: list[str], deadline: float) -> dict[str, Any]:
-    """For each fault, how many cases ran, and the names of those that fail on each side."""
-    output, errors = _python(deadline, "-m", "vlfix", "doctor", "--json", *faults)
-    if not (findings := (_last_json(output) or {}).get("faults")):
-        print(f"The probes of {', '.join(faults)} did not finish: {errors[-1000:]}", flush=True)
-        return {fault: {"cases": 0, "stock": [], "patched": ["did not finish"]} for fault in faults}
-    cells = {}
-    for finding in findings:
-        cases = [case for case in finding["cases"] if case["patched"]["verdict"] != NOT_RUN]
-        bad = {side: [case for case in cases if Outcome(**case[side]).is_bad] for side in ("stock", "patched")}
-        cells[finding["id"]] = {"cases": len(cases)} | {side: [case["name"] for case in bad[side]] for side in bad}
-        for case in bad["patched"]:
-            print(f"{finding['id']} ({case['name']}): {Outcome(**case['patched'])} {case['patched']['detail']}")
-    return cells
+def _run_stage(record: Record, stage: str, checks: Sequence[Check], options: argparse.Namespace) -> bool:
+    """Says whether the stage ended in time."""
+    deadline, due = time.monotonic() + 60 * options.minutes, []
+    for check in checks:
+        missing = [package for package in check.packages if not importlib.util.find_spec(package)]
+        if missing := missing + ["a GPU"] * (check.needs_a_gpu and options.device == "cpu"):
+            record.add(stage, check.name, {"verdict": NOT_RUN, "detail": f"it needs {' and '.join(missing)}"})
+        else:
+            due.append(check)
+    together = [check.name for check in due if not check.is_apart]
+    shares = [together[start :: options.jobs] for start in range(options.jobs)]
+    shares += [[check.name] for check in due if check.is_apart]
+    with concurrent.futures.ThreadPoolExecutor(options.jobs) as pool:
+        list(pool.map(lambda names: _work(record, stage, names, deadline), shares))
+    return time.monotonic() < deadline
 
 
-def _benchmark(deadline: float) -> list[dict[str, Any]] | None:
-    """It needs the GPU to itself, and 40 GB of it. None when it fails."""
-    output, errors = _python(deadline, "-m", "matrix.benchmarks.measure", "sharing:on_a_gpu")
-    rows = json.loads(output.splitlines()[-1])["rows"] if '{"hardware"' in output else None
-    print("\n".join(f"{row['what']}: {row['figure']}" for row in rows) if rows else f"The benchmark: {errors[-3000:]}")
-    return rows
+def _options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="run" if (ROOT / "run").exists() else "make test-gpu")
+    parser.add_argument("stages", nargs="*", help=f"some of {', '.join(stages())}; all of them by default")
+    parser.add_argument("--device", choices=_DEVICES, default=os.environ.get("DEVICE") or "cuda")
+    parser.add_argument("--list", action="store_true", help="print the stages and their checks")
+    parser.add_argument("--jobs", type=int, default=min(os.cpu_count() or 1, 8))
+    parser.add_argument("--minutes", type=float, default=7.5, help="the limit of each stage")
+    parser.add_argument("--only", action="append", help="only the checks whose name holds this")
+    parser.add_argument("--skip", action="append", default=[], help="none whose name holds this")
+    parser.add_argument("--results", type=Path, default=ROOT / "results", help="a folder for the record and the logs")
+    options = parser.parse_intermixed_args()
+    options.device = next((word for word in options.stages if word in _DEVICES), options.device)
+    options.stages = [word for word in options.stages if word not in _DEVICES] or list(stages())
+    if unknown := [name for name in options.stages if name not in stages()]:
+        parser.error(f"there is no stage {unknown[0]!r}; the stages are {', '.join(stages())}")
+    if options.jobs < 1:
+        parser.error("--jobs must be at least 1")
+    return options
 
 
-def _write(folder: Path, outcomes: dict[str, Any], cells: dict[str, Any], rows: Any) -> None:
-    """A part of the tests adds to the record that is there."""
-    versions = {package: version for package in _PACKAGES if (version := stack.version_of(package))}
-    path = folder / f"transformers-{versions['transformers']}_trl-{versions.get('trl')}.json"
-    earlier = json.loads(path.read_text()) if path.exists() else {"runs": {}, "faults": {}, "benchmark": []}
-    record = {"hardware": hardware(), "versions": versions, "runs": earlier["runs"] | outcomes}
-    record |= {"faults": dict(sorted((earlier["faults"] | cells).items())), "benchmark": rows or earlier["benchmark"]}
-    path.write_text(json.dumps(record, indent=1) + "\n")
+def _is_chosen(name: str, options: argparse.Namespace) -> bool:
+    return any(part in name for part in options.only or [""]) and not any(part in name for part in options.skip)
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="make test-gpu")
-    parser.add_argument("device", nargs="?", choices=("cuda", "cpu"), default="cuda")
-    parser.add_argument("--jobs", type=int, default=min(os.cpu_count() or 1, 8))
-    parser.add_argument("--minutes", type=float, default=9.5)
-    parser.add_argument("--only", action="append", help="only the runs and faults whose name holds this")
-    parser.add_argument("--skip", action="append", default=[], help="none whose name holds this")
-    parser.add_argument("--results", type=Path, help="a folder for the record")
-    options = parser.parse_args()
-    deadline = time.monotonic() + 60 * options.minutes
-    os.environ.update(HF_HUB_OFFLINE="1", **({"CUDA_VISIBLE_DEVICES": "-1"} if options.device == "cpu" else {}))
-    on_gpu = bool(importlib.util.find_spec("torch") and importlib.import_module("torch").cuda.is_available())
-    if not on_gpu and options.device != "cpu":
-        print("The GPU tests did not run: torch sees no GPU here. `make test-gpu DEVICE=cpu` runs what a CPU can.")
+    options = _options()
+    chosen = {stage: [each for each in stages()[stage] if _is_chosen(each.name, options)] for stage in options.stages}
+    if options.list:
+        print("\n".join(f"{stage}: {check.name}" for stage, checks in chosen.items() for check in checks))
+        return 0
+    paths = [ROOT, ROOT / "tests/support", *filter(None, [os.environ.get("PYTHONPATH")])]
+    os.environ.update(HF_HUB_OFFLINE="1", PYTHONPATH=os.pathsep.join(map(str, paths)))
+    if options.device == "cpu":
+        os.environ.update(CUDA_VISIBLE_DEVICES="-1", DS_ACCELERATOR="cpu")
+    elif not (importlib.util.find_spec("torch") and importlib.import_module("torch").cuda.is_available()):
+        print("The GPU tests did not run: torch sees no GPU here. With DEVICE=cpu they run what a CPU can.")
         return 2
-
-    def is_chosen(name: str) -> bool:
-        return any(part in name for part in options.only or [""]) and not any(part in name for part in options.skip)
-
-    faults = [fault.id for fault in registry.faults() if is_chosen(fault.id)]
-    with concurrent.futures.ThreadPoolExecutor(options.jobs) as pool:
-        taken = {
-            name: pool.submit(_take, name, run, on_gpu, deadline) for name, run in runs().items() if is_chosen(name)
-        }
-        shares = [faults[start :: options.jobs] for start in range(min(options.jobs, len(faults)))]
-        cells = {
-            name: cell for share in pool.map(_probe, shares, [deadline] * len(shares)) for name, cell in share.items()
-        }
-    outcomes = {name: future.result() for name, future in taken.items()}
-    rows = _benchmark(deadline) if on_gpu and is_chosen("benchmark") else []
-    on_stock, remaining = (sum(bool(cell[side]) for cell in cells.values()) for side in ("stock", "patched"))
-    failed = sum(outcome.is_bad for outcome in outcomes.values())
-    print(f"On {hardware()}: {failed} runs failed. Faults shown: {on_stock} on stock, {remaining} after patching.")
-    if options.results:
-        _write(options.results, {name: asdict(outcome) for name, outcome in outcomes.items()}, cells, rows)
-    return int(bool(failed or remaining or rows is None))
+    options.results.mkdir(parents=True, exist_ok=True)
+    record = Record(options.results, options.device, provenance.fingerprint())
+    late = [stage for stage, checks in chosen.items() if not _run_stage(record, stage, checks, options)]
+    counts = Counter(record.stages[stage][check.name]["verdict"] for stage, own in chosen.items() for check in own)
+    failed = sum(counts[verdict] for verdict in BAD)
+    print(f"{counts[OK]} checks passed, {failed} failed and {counts[NOT_RUN]} were not run. See {record.path}.")
+    if late:
+        print(f"The time was up in {', '.join(late)}. Give more with --minutes.")
+    return 1 if failed else 2 if late or not counts[OK] else 0
 
 
 sys.exit(main())

@@ -1,22 +1,29 @@
-"""The whole runs. Each gets a process, and returns its distance from a reference."""
+"""Whole runs. Each returns its distance from a reference."""
 
 import functools
-import json
+import importlib
 import os
-import socket
 import sys
-import traceback
-from collections.abc import Callable
-from dataclasses import asdict, dataclass
 from typing import Any
 
 import vlfix
-from vlfix._lab.case import Case, Unavailable, relative_gap
-from vlfix._lab.doctor import measure, test_bench
+from vlfix._lab.case import Unavailable, refusal, relative_gap
 from vlfix._seams.upstream import Tensor
 
 _AUTO = dict.fromkeys(("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"), "auto")
-RECIPES = ("DDP", "ZeRO-2", "ZeRO-3", "FSDP1", "FSDP2")
+
+
+def _is_on_a_gpu() -> bool:
+    import torch
+
+    return torch.cuda.is_available()
+
+
+def _past_the_gates(name: str) -> dict[str, Any]:
+    """On a CPU, DeepSpeed and FSDP start only with the tests' stand-ins for their device gates."""
+    if name.startswith("ZeRO"):
+        importlib.import_module("zero").config(int(name[-1]))
+    return importlib.import_module("fsdp").arguments(int(name[-1])) | {"use_cpu": False} if "FSDP" in name else {}
 
 
 def recipe(name: str, in_bf16: bool) -> dict[str, Any]:
@@ -31,7 +38,7 @@ def recipe(name: str, in_bf16: bool) -> dict[str, Any]:
         own = {"use_orig_params": True} if name == "FSDP1" else {"reshard_after_forward": True}
         versions = dict.fromkeys(("version", "fsdp_version"), int(name[-1]))
         settings |= {"fsdp": "full_shard auto_wrap", "fsdp_config": own | versions}
-    return settings
+    return settings if _is_on_a_gpu() else settings | _past_the_gates(name)
 
 
 def verified(attention: str, sharding: str = "", half: str = "bfloat16") -> float:
@@ -63,30 +70,51 @@ def verified(attention: str, sharding: str = "", half: str = "bfloat16") -> floa
     return verification["rollout"].figure or 0
 
 
-def _one_step(*families: str) -> float:
+def one_step(family: str) -> float:
     from vlfix._lab.steps.judge import judge
     from vlfix._lab.steps.plan import Plan
 
-    plans = [
-        Plan(name, ["sw", "t", "-"], is_lora=lora, is_reentrant=lora) for name in families for lora in (False, True)
-    ]
-    return max(judge(plan).worst for plan in plans)
+    return max(judge(Plan(family, ["sw", "t", "-"], is_lora=lora, is_reentrant=lora)).worst for lora in (False, True))
 
 
-def _two_ranks(name: str, is_lora_in_bf16: bool) -> float:
+def verified_step(family: str, precision: Any, with_torchs_flash: bool = False) -> float:
+    """Returns the error of a LoRA step in units of the reference's rounding. `verify` must pass too."""
+    from vlfix._lab.steps.alone import checked_reference
+    from vlfix._lab.steps.conditions import with_flash
+    from vlfix._lab.steps.plan import Plan
+    from vlfix._lab.steps.recorded import take_step
+    from vlfix._lab.steps.rounding import times_the_rounding
+
+    plan = Plan(family, ["sw", "t"], is_lora=True, precision=precision)
+    plan = with_flash(plan, uses_torchs_kernel=True) if with_torchs_flash else plan
+    return times_the_rounding(plan, take_step(plan, vlfix.verify), checked_reference(plan))
+
+
+def flash_is_refused(family: str) -> float:
+    return refusal(lambda: verified_step(family, "bf16", with_torchs_flash=True), "Flash", "cannot")
+
+
+def sharded_step(family: str, name: str) -> float:
+    """One rank, which must be this process."""
+    from matrix.mixed_ranks import step_error, whole_weights
+
+    return step_error(family, vlfix.verify, whole_weights, lambda: recipe(name, False), is_the_only_rank=True)
+
+
+def two_ranks(name: str, is_lora_in_bf16: bool = False) -> float:
     from matrix.mixed_ranks import step_error, whole_weights
 
     settings = functools.partial(recipe, name, is_lora_in_bf16)
-    options = {"is_lora": is_lora_in_bf16, "has_reference": True, "in_bf16": is_lora_in_bf16, "on_gpu": True}
+    options = {"is_lora": is_lora_in_bf16, "has_reference": True, "in_bf16": is_lora_in_bf16, "on_gpu": _is_on_a_gpu()}
     return step_error("images", id, whole_weights, settings, **options)
 
 
-def _two_ranks_sharing(name: str) -> float:
+def two_ranks_sharing(name: str) -> float:
     vlfix.apply(speedups=True, strict=True)
-    return _two_ranks(name, False)
+    return two_ranks(name)
 
 
-def _resumed(sharding: str) -> float:
+def resumed(sharding: str) -> float:
     import torch
 
     from matrix.mixed_ranks import whole_weights
@@ -101,7 +129,7 @@ def _resumed(sharding: str) -> float:
     return resume_error(trainer, 2, weights)
 
 
-def _with_liger() -> float:
+def with_liger() -> float:
     """Against the ordinary loss, which comes first because Liger replaces classes for good."""
     from vlfix._lab.training import RecordingTrainer, dataset, has_trl
 
@@ -114,76 +142,10 @@ def _with_liger() -> float:
     return relative_gap(runs[1].recorder.steps[0], runs[0].recorder.steps[0])
 
 
-def _with_vllm() -> float:
+def with_vllm() -> float:
     from vlfix._lab.steps.plan import Plan
     from vlfix._lab.vllm_runs import vllm_trainer, worst_gap
 
     sys.stdout = sys.__stdout__  # vLLM needs a real file there
     settings = {"max_steps": 2, "learning_rate": 1e-2, "vllm_gpu_memory_utilization": 0.1}
     return worst_gap(vllm_trainer(Plan("qwen2_5_vl", ["sw", "-"], settings=settings)))
-
-
-@dataclass(frozen=True)
-class Run:
-    measure: Callable[[], float]
-    tolerance: float = 1e-3
-    packages: tuple[str, ...] = ()
-    needs_a_gpu: bool = True
-    is_a_rank: bool = False
-
-
-def _sharded(name: str, measure: Callable[[], float], tolerance: float, is_a_rank: bool = False) -> Run:
-    return Run(measure, tolerance, ("deepspeed",) * name.startswith("ZeRO"), is_a_rank=is_a_rank)
-
-
-def runs() -> dict[str, Run]:
-    """The longest come first."""
-    bind = functools.partial
-    found = {"vLLM's log-probs against the loss's": Run(_with_vllm, 0.03, ("vllm",), needs_a_gpu=False)}
-    for name in RECIPES:
-        found[f"Two NCCL ranks, {name}, fp32"] = _sharded(name, bind(_two_ranks, name, False), 1e-3)
-        found[f"Two NCCL ranks, {name}, LoRA in bf16"] = _sharded(
-            name, bind(_two_ranks, name, True), 2.0
-        )  # in units of rounding
-    for name in ("ZeRO-3", "FSDP2"):
-        found[f"Two NCCL ranks, {name}, with speed-ups"] = _sharded(name, bind(_two_ranks_sharing, name), 1e-3)
-    found["Liger's loss against the ordinary one"] = Run(_with_liger, packages=("liger_kernel",))
-    found["One step of four families"] = Run(
-        bind(_one_step, "qwen2_5_vl", "idefics3", "gemma3", "llava"), needs_a_gpu=False
-    )
-    found["verify in bf16"] = Run(bind(verified, "sdpa"), 0.2, needs_a_gpu=False)
-    found["verify in fp16"] = Run(bind(verified, "sdpa", half="float16"), 0.03)
-    found["verify with flash-attn"] = Run(bind(verified, "flash_attention_2"), 0.2, ("flash_attn",))
-    found["verify under zero.Init"] = _sharded("ZeRO-3", bind(verified, "sdpa", "ZeRO-3"), 0.2, is_a_rank=True)
-    for name in ("DDP", "ZeRO-3", "FSDP2"):
-        found[f"A resume, {name}"] = _sharded(name, bind(_resumed, name), 1e-3, is_a_rank=True)
-    return found
-
-
-def _as_the_only_rank() -> None:
-    with socket.socket() as spare:
-        spare.bind(("127.0.0.1", 0))
-        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(spare.getsockname()[1]), NCCL_SOCKET_IFNAME="lo")
-    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
-
-
-def main(name: str) -> None:
-    run = runs()[name]
-
-    def with_its_traceback() -> float:
-        try:
-            vlfix.apply(strict=True)
-            return run.measure()
-        except Exception:
-            traceback.print_exc()
-            raise
-
-    if run.is_a_rank:
-        _as_the_only_rank()
-    with test_bench():
-        outcome = measure(Case(name, with_its_traceback, run.tolerance))
-    print("\n" + json.dumps(asdict(outcome)))
-
-
-if __name__ == "__main__":
-    main(sys.argv[1])

@@ -18,13 +18,24 @@ from vlfix._seams.trainers.specs import VLLM
 from vlfix._seams.trainers.state import announce_once, state_of
 from vlfix._seams.upstream import Trainer
 from vlfix._seams.vllm import at_the_engine
+from vlfix.patches.vllm import _device_normalisation as on_the_device
 from vlfix.patches.vllm._settings import settings_for_vllm, settings_unlike
 
-_CHANGING_EVERY_PIXEL = {"image_mean", "image_std", "do_normalize", "do_rescale", "rescale_factor", "resample"}
+_CHANGING_EVERY_PIXEL = on_the_device.SETTINGS | {"resample"}
+_SAVE_THEM = "Save the processor, with these settings, into the model's folder"
 
 
 def _has_images(row: object) -> bool:
     return isinstance(row, dict) and "image" in (row.get("multi_modal_data") or ())
+
+
+def _normalise_as_the_trainer_does(engine: Any, trainer: Trainer) -> None:
+    settings = trainer.processing_class.image_processor.to_dict() | image_options(trainer)
+    if not on_the_device.set_normalisation(engine, settings):
+        raise ValueError(
+            "vlfix: the trainer's processor rescales or normalises images in its own way, and vLLM does that inside "
+            f"this model, where it cannot be changed. {_SAVE_THEM}. (vllm-settings)"
+        )
 
 
 def send_the_image_settings(rollout: Rollout, call: Call) -> object:
@@ -33,6 +44,8 @@ def send_the_image_settings(rollout: Rollout, call: Call) -> object:
         return call.run()
     if settings := settings_for_vllm(rollout.trainer):
         acted(__name__)
+        if settings.keys() & on_the_device.SETTINGS and on_the_device.normalises_on_the_device(call.instance):
+            _normalise_as_the_trainer_does(call.instance, rollout.trainer)
         announce_once(rollout.trainer, f"vLLM's processor takes {', '.join(settings)} from the trainer's")
         call.set("prompts", [{"mm_processor_kwargs": settings} | row if _has_images(row) else row for row in rows])
     return call.run()
@@ -56,7 +69,7 @@ def refuse_what_a_server_cannot_get(call: Call) -> object:
     if has_a_server and "image" in state.kinds and state.is_first(refuse_what_a_server_cannot_get):
         settings = _settings_of_the_served_folder(trainer) if trainer.accelerator.is_main_process else {}
         named = f"the trainer's processor has its own {', '.join(settings)}, which cannot be sent to a vLLM server."
-        remedy = "Save the processor, with these settings, into the model's folder, and serve that folder."
+        remedy = f"{_SAVE_THEM}, and serve that folder."
         stop_together(trainer, "vllm-settings", [f"{named} {remedy}"] * bool(settings.keys() & _CHANGING_EVERY_PIXEL))
         if settings:
             warn(f"{named} {remedy} If they change none of your images, all is well.")

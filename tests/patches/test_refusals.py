@@ -30,6 +30,7 @@ from vlfix._lab.families.parts import FIRST_WORD, IMAGE
 from vlfix._lab.models import build, logits
 from vlfix._lab.ranks import on_two_ranks
 from vlfix._lab.samples import Clip, ImageGrid, packed, padded, samples, two_prompts
+from vlfix.patches.images.flash_masks_probe import flash_error
 from vlfix.patches.positions.packed_samples_probe import alone
 from vlfix.patches.runs.tied_head_probe import save_the_old_way
 
@@ -485,6 +486,11 @@ def a_rotary_layer_that_cannot_be_built_again(is_wrong):
     return gap(model.extra(torch.arange(1000)), PrivateRotaryEmbedding(500.0)(torch.arange(1000)))
 
 
+@refusal("flash_masks:_refuse", "Flash attention", transformers=">=4.50,<5.27")
+def an_image_in_gemma3_with_flash_attention(is_wrong):
+    return flash_error("gemma3", has_an_image=is_wrong)
+
+
 @pytest.mark.parametrize("entry", REFUSALS, ids=lambda entry: entry.case.__name__)
 def test_a_refusal(entry):
     if not has(**entry.releases):
@@ -508,7 +514,7 @@ def test_a_refusal(entry):
 WITH_VLLM = {"vllm_markers:in_the_request", "vllm_prompts:_check_lengths", "vllm_prompts:_check"}
 WITH_VLLM |= {"vllm_prompts:_refuse_videos", "vllm_prompts:place_the_features"}
 WITH_VLLM |= {"vllm_settings:refuse_what_a_server_cannot_get", "vllm_stale_features:check_the_server"}
-WITH_VLLM |= {"dropped_inputs:refuse_pairs_without_images"}
+WITH_VLLM |= {"dropped_inputs:refuse_pairs_without_images", "vllm_settings:_normalise_as_the_trainer_does"}
 
 
 REFUSING_HELPERS = ("assert_in_graph", "stop_together")

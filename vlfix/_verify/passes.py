@@ -22,6 +22,7 @@ from vlfix._verify.rollout import Match, Turn, turns_in
 from vlfix._verify.rows import sample_alone
 from vlfix._verify.spans import MOST_TARGETS, Span, spans_of, spread, targets_of
 from vlfix._verify.state import (
+    forget_the_order_of_modules,
     has_noise,
     overridden,
     same_bookkeeping,
@@ -97,6 +98,7 @@ class Passes:
                     yield
             finally:
                 torch.clear_autocast_cache()  # it would hand the next pass weights that were cast without gradients
+                forget_the_order_of_modules(self.policy.wrapped)
 
     def run(self, call: ModelCall, targets: Targets, with_noise: bool = False, is_redrawn: bool = False) -> Scored:
         with self.without_a_trace(with_noise):

@@ -1,9 +1,13 @@
 """Stand-ins, in plain torch, for three kernels of vLLM's CPU worker: slot mapping, the KV store and paged attention."""
 
 import torch
-from vllm import _custom_ops as ops
 from vllm.model_executor.custom_op import CustomOp
 from vllm.v1.worker.cpu_worker import CPUWorker
+
+try:
+    from vllm import _cpu_ops as ops
+except ImportError:  # 0.26 keeps them with the others
+    from vllm import _custom_ops as ops
 
 
 def slots(starts, positions, table, out, size):

@@ -1,0 +1,75 @@
+"""Turns a probe, or a whole run, into an entry of the record."""
+
+import contextlib
+import functools
+import traceback
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from typing import Any
+
+import vlfix
+from vlfix._engine import registry
+from vlfix._lab import doctor
+from vlfix._lab.case import Case, gap, relative_gap
+from vlfix._lab.verdicts import NOT_RUN
+
+
+def _with_its_traceback(case: Case) -> doctor.Outcome:
+    return doctor.measure(case, traceback.print_exception)
+
+
+def patched_run(measure: Callable[[], float], tolerance: float) -> dict[str, Any]:
+    vlfix.undo()
+    vlfix.apply(strict=True)
+    return asdict(_with_its_traceback(Case("", measure, tolerance)))
+
+
+def _autocast() -> contextlib.AbstractContextManager[object]:
+    import torch
+
+    from vlfix._lab.models import Hardware
+
+    return torch.autocast(Hardware.device, torch.bfloat16, cache_enabled=False)  # a cache would outlive a step
+
+
+@functools.cache
+def _rounding() -> float:
+    """Returns how far bf16 moves the logits or the gradient of stock's tiny models, on one plain sample."""
+    from vlfix._lab.families import MAIN, present
+    from vlfix._lab.models import backward, build, logits
+    from vlfix._lab.samples import two_prompts
+
+    gaps = []
+    for family in present(*MAIN):
+        model, inputs = build(family), two_prompts(family)[0].inputs
+        with _autocast():
+            rounded = logits(model, inputs)
+        exact = logits(model, inputs)
+        gaps += [gap(rounded, exact), relative_gap(backward(model, rounded), backward(model, exact))]
+    return max(gaps)
+
+
+def _in_bf16(case: Case) -> Case:
+    from vlfix._lab.steps.rounding import MOST_TIMES_THE_ROUNDING
+
+    def measure() -> Any:
+        with _autocast():
+            return case.measure()
+
+    return replace(case, measure=measure, tolerance=max(case.tolerance, MOST_TIMES_THE_ROUNDING * _rounding()))
+
+
+def both_sides(fault_id: str, in_bf16: bool) -> dict[str, Any]:
+    """The verdict is that of the worst patched case. Stock's stands beside it."""
+    (fault,) = (fault for fault in registry.faults() if fault.id == fault_id)
+    vlfix.undo()
+    cases = [_in_bf16(case) if in_bf16 else case for case in doctor.cases_of(fault)]
+    stock = [doctor.measure(case) for case in cases]
+    vlfix.apply(strict=True, speedups=fault.kind == "speed-up")
+    patched = {case.name: _with_its_traceback(case) for case in cases}
+    return asdict(doctor.worst(list(patched.values()))) | {
+        "stock": doctor.worst(stock).verdict,
+        "cases": sum(outcome.verdict != NOT_RUN for outcome in patched.values()),
+        "cases not run": [name for name, outcome in patched.items() if outcome.verdict == NOT_RUN],
+        "failing": [name for name, outcome in patched.items() if outcome.is_bad],
+    }

@@ -1,0 +1,90 @@
+"""The checks, in stages. The most telling come first."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from vlfix._engine import registry
+from vlfix._seams.trainers.specs import SEVERAL_RANKS, VLLM
+
+from . import probes, runs, speed
+
+FOUNDING = ("rollout-checkpointing", "checkpoint-replay", "merger-mismatch", "packed-samples", "rollout-uneven-ranks")
+FAMILIES = ("qwen2_5_vl", "qwen3_vl", "gemma3", "idefics3")
+_ROUNDINGS = 2.0
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    make: Callable[[], dict[str, Any]]
+    """Returns the record's entry, which has a `verdict`."""
+    packages: tuple[str, ...] = ()
+    needs_a_gpu: bool = False
+    is_apart: bool = False
+    """It changes its process for good, so it shares that with no other check."""
+    is_a_rank: bool = False
+
+
+def _run(name: str, measure: Callable[..., float], *arguments: object, tolerance: float = 1e-3, **needs: Any) -> Check:
+    packages = ("trl", *needs.pop("packages", ()), *["deepspeed"] * ("ZeRO" in name))
+    make = functools.partial(probes.patched_run, functools.partial(measure, *arguments), tolerance)
+    return Check(name, make, packages, **needs)
+
+
+def _probes(faults: Sequence[str], in_bf16: bool = False) -> list[Check]:
+    label = ", bf16" * in_bf16
+    return [Check(fault + label, functools.partial(probes.both_sides, fault, in_bf16)) for fault in faults]
+
+
+def _steps() -> list[Check]:
+    found = []
+    for family in FAMILIES:
+        found.append(_run(f"{family}, fp32", runs.one_step, family))
+        for precision in ("autocast", "bf16"):
+            name, step = f"{family}, {precision}, with verify", (runs.verified_step, family, precision)
+            found.append(_run(name, *step, tolerance=_ROUNDINGS))
+            if family != "gemma3":
+                found.append(_run(f"{name} and torch's flash kernel", *step, True, tolerance=_ROUNDINGS))
+    return [
+        *found,
+        _run("gemma3 with flash attention is refused", runs.flash_is_refused, "gemma3"),
+        _run("verify in fp16", runs.verified, "sdpa", "", "float16", tolerance=0.03, needs_a_gpu=True),
+        _run("verify with flash-attn", runs.verified, "flash_attention_2", tolerance=0.2, packages=["flash_attn"]),
+        _run("Liger's loss", runs.with_liger, packages=["liger_kernel"], needs_a_gpu=True, is_apart=True),
+        _run("vLLM's log-probs", runs.with_vllm, tolerance=0.03, packages=["vllm"], is_apart=True),
+    ]
+
+
+def _on_one_rank() -> list[Check]:
+    rank = functools.partial(_run, is_apart=True, is_a_rank=True)
+    return [
+        *(rank(f"{each}, {name}", runs.sharded_step, each, name) for each in FAMILIES for name in ("ZeRO-3", "FSDP2")),
+        rank("verify under zero.Init and ZeRO-3", runs.verified, "sdpa", "ZeRO-3", tolerance=0.2),
+        *(rank(f"a resume, {name}", runs.resumed, name) for name in ("ZeRO-3", "FSDP2")),
+    ]
+
+
+def _on_two_ranks() -> list[Check]:
+    run, found = functools.partial(_run, is_apart=True), []
+    for name in ("DDP", "ZeRO-2", "ZeRO-3", "FSDP1", "FSDP2"):
+        found.append(run(f"two ranks, {name}, fp32", runs.two_ranks, name))
+        found.append(run(f"two ranks, {name}, LoRA in bf16", runs.two_ranks, name, True, tolerance=_ROUNDINGS))
+    return found + [run(f"two ranks, {name}, speed-ups", runs.two_ranks_sharing, name) for name in ("ZeRO-3", "FSDP2")]
+
+
+def stages() -> dict[str, list[Check]]:
+    others = [fault for fault in registry.faults() if fault.id not in FOUNDING]
+    apart = [fault.id for fault in others if fault.feature in (SEVERAL_RANKS, VLLM)]
+    plain = [fault.id for fault in others if fault.id not in apart]
+    return {
+        "founding": _probes(FOUNDING) + _probes(FOUNDING[:-1], in_bf16=True),  # the last starts ranks of its own
+        "steps": _steps(),
+        "probes": _probes(plain),
+        "probes-bf16": _probes(plain, in_bf16=True),
+        "sharded": _on_one_rank(),
+        "speed": [Check("a step's seconds and peak memory", speed.of_one_step, ("trl",), is_apart=True)],
+        "two-ranks": _on_two_ranks(),
+        "probes-apart": _probes(apart),
+    }
