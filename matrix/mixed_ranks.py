@@ -54,7 +54,9 @@ def step_error(
     is_the_only_rank: bool = False,
     **options: Any,
 ) -> float:
-    """`mix` is one of `MIXES`, or "images", or a family. On each rank, `prepare` gets the trainer and `settings` is called.
+    """Returns the step's error. `mix` is one of `MIXES`, or "images", or a family.
+
+    On each rank, `settings` is called, and `prepare` gets the trainer before it starts.
 
     In fp32 the result is the worst weight's relative gap. In bf16 it is the gap of all weights over the one that
     rounding gives the reference itself.

@@ -13,7 +13,8 @@ from pathlib import Path
 from . import environments, sample
 from .stacks import MAIN, Stack
 
-_FLASH = {"extras": ("einops", "wheel", "psutil", "ninja"), "source_only": ("flash-attn==2.7.4.post1",)}
+_FLASH = {"extras": ("einops", "wheel", "psutil", "ninja"), "source_only": ("flash-attn==2.8.3",)}
+_FOUR_BITS = ("bitsandbytes",)
 _DEEPSPEED_NEEDS = ("hjson", "msgpack", "py-cpuinfo", "pydantic", "nvidia-ml-py")
 _WITH_OWN_FLASH_FAULTS = (Stack("4.53.0"), Stack("4.55.0"))
 _PATHS = {
@@ -46,7 +47,8 @@ def _contracts(has_vllm: bool) -> list[Suite]:
 def _on(stack: Stack) -> list[Suite]:
     if stack.has_vllm:
         return [Suite("vllm", stack), *(suite for suite in _contracts(has_vllm=True) if suite.stack == stack)]
-    return [Suite("stack", stack), Suite("contract", stack), Suite("no_harm", stack), Suite("flash", stack, **_FLASH)]
+    plain = [Suite(name, stack) for name in ("contract", "no_harm")]
+    return [Suite("stack", stack, _FOUR_BITS), *plain, Suite("flash", stack, **_FLASH)]
 
 
 def _with_deepspeed(stack: str, version: str) -> Suite:
@@ -57,19 +59,23 @@ def _with_deepspeed(stack: str, version: str) -> Suite:
 def default(everything: bool) -> list[Suite]:
     """The longest come first, so that the workers finish together. The first two install different torches."""
     newest, last_of_4, older, oldest = MAIN
+    today = dataclasses.replace(newest, latest_torch=True)
     in_ci = [
-        *(Suite("stack", stack) for stack in (newest, older)),
+        *(Suite("stack", stack, _FOUR_BITS) for stack in (today, older)),
         Suite("core"),
-        _with_deepspeed("5.27.1+1.20.0", "0.20.3"),
+        _with_deepspeed("5.27.1+1.20.0@latest-torch", "0.20.4"),
         *_contracts(has_vllm=False),
-        Suite("no_harm", dataclasses.replace(newest, latest_torch=True)),
+        Suite("no_harm", today),
         Suite("no_harm", last_of_4),
         Suite("stack", oldest),
         Suite("liger", last_of_4, ("liger-kernel==0.6.4",)),
+        # TRL 1.20 no longer has Liger's loss.
+        Suite("liger", Stack.parse("5.17.0+1.10.0@latest-torch"), ("liger-kernel==0.8.7",)),
         *(Suite("flash", stack, **_FLASH) for stack in (newest, *_WITH_OWN_FLASH_FAULTS)),
     ]
     others = [
-        Suite("stack", last_of_4),
+        *(Suite("stack", stack, _FOUR_BITS) for stack in (newest, last_of_4)),
+        _with_deepspeed("5.27.1+1.20.0", "0.20.3"),
         _with_deepspeed("4.57.6+0.24.0", "0.18.2"),
         _with_deepspeed("4.49.0", "0.16.9"),
         *(Suite("no_harm", stack) for stack in (newest, older, oldest)),

@@ -17,9 +17,9 @@ MACHINE = (
     *("timm", "pyarrow==23.0.1", "pandas", "xxhash", "pytest", "wrapt"),
 )
 """What that machine is known to have."""
-_WHEELS = """trl==1.20.0 datasets==4.8.5 dill==0.4.1 multiprocess==0.70.19 liger-kernel==0.8.7 num2words hjson py-cpuinfo
+_WHEELS = """trl==1.20.0 datasets==4.8.5 dill==0.4.1 multiprocess==0.70.19 liger-kernel==0.8.7 num2words hjson
 einops nvidia-ml-py pydantic==2.12.5 annotated-types typing-inspection requests urllib3 charset-normalizer
-pydantic-core==2.41.5 msgpack"""
+pydantic-core==2.41.5 msgpack py-cpuinfo"""
 _PYTHONS = ("3.11", PYTHON, "3.13")
 _DEEPSPEED = "deepspeed==0.20.4"
 _SOURCES = (

@@ -35,12 +35,12 @@ def _autocast() -> contextlib.AbstractContextManager[object]:
 @functools.cache
 def _rounding() -> float:
     """Returns how far bf16 moves the logits or the gradient of stock's tiny models, on one plain sample."""
-    from vlfix._lab.families import MAIN, present
+    from vlfix._lab.families import present
     from vlfix._lab.models import backward, build, logits
     from vlfix._lab.samples import two_prompts
 
     gaps = []
-    for family in present(*MAIN):
+    for family in present("qwen2_5_vl", "llava", "gemma3"):
         model, inputs = build(family), two_prompts(family)[0].inputs
         with _autocast():
             rounded = logits(model, inputs)

@@ -52,7 +52,7 @@ def _steps() -> list[Check]:
         _run("gemma3 with flash attention is refused", runs.flash_is_refused, "gemma3"),
         _run("verify in fp16", runs.verified, "sdpa", "", "float16", tolerance=0.03, needs_a_gpu=True),
         _run("verify with flash-attn", runs.verified, "flash_attention_2", tolerance=0.2, packages=["flash_attn"]),
-        _run("Liger's loss", runs.with_liger, packages=["liger_kernel"], needs_a_gpu=True, is_apart=True),
+        _run("with Liger", runs.with_liger, packages=["liger_kernel"], needs_a_gpu=True, is_apart=True),
         _run("vLLM's log-probs", runs.with_vllm, tolerance=0.03, packages=["vllm"], is_apart=True),
     ]
 

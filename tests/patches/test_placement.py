@@ -5,7 +5,6 @@ import copy
 import accelerate
 import pytest
 import torch
-from cards import Cards, with_the_decoder_on_card_1
 from sampling import sampled
 from second_device import SecondDevice
 from stacks import affected, needs
@@ -18,6 +17,7 @@ from vlfix._lab.case import gap
 from vlfix._lab.families import M_ROPE, MAIN, present
 from vlfix._lab.models import build, logits
 from vlfix._lab.samples import packed, padded, two_prompts
+from vlfix._lab.stand_ins.cards import LAYOUTS, on_cards
 from vlfix._lab.verdicts import NOT_RUN
 
 GPU = torch.device("cuda:0")
@@ -90,23 +90,22 @@ def test_the_stand_in_keeps_each_copy_on_its_side():
 def test_a_model_whose_embeddings_are_on_another_card(family):
     """Whatever stock gets through there, vlfix does too, with the logits of one card."""
 
-    def programs(place):
-        model, rows = place(build(family, "eager")).eval(), two_prompts(family)
+    def programs(layout):
+        model, rows = build(family, "eager").eval(), two_prompts(family)
         batches = [padded(rows), rows[0].inputs, *([packed(rows, 4), packed(rows, 1)] if family in M_ROPE else [])]
-        on_card_0 = [{name: value.to("cpu:0") for name, value in batch.items()} for batch in batches]
         found = []
-        for batch in on_card_0:
-            try:
-                found.append(model(**batch, use_cache=False).logits.cpu())
-            except (RuntimeError, ValueError) as error:
-                found.append(error)
+        with on_cards(model, LAYOUTS[layout]):
+            for batch in [{name: value.to("cpu:0") for name, value in batch.items()} for batch in batches]:
+                try:
+                    found.append(model(**batch, use_cache=False).logits.cpu())
+                except (RuntimeError, ValueError) as error:
+                    found.append(error)
         return found
 
-    with Cards():
-        stock = programs(with_the_decoder_on_card_1)
-        vlfix.apply(strict=True)
-        patched = programs(with_the_decoder_on_card_1)
-    pairs = zip(patched, programs(lambda model: model), stock, strict=True)
+    stock = programs("7B on 8 GPUs")
+    vlfix.apply(strict=True)
+    patched = programs("7B on 8 GPUs")
+    pairs = zip(patched, programs("one GPU"), stock, strict=True)
     compared = [(found, right) for found, right, on_stock in pairs if torch.is_tensor(on_stock)]
     if not compared:
         pytest.skip(f"stock cannot take this layout: {stock[0]}")

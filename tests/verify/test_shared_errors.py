@@ -187,3 +187,11 @@ def test_weights_are_not_copied_to_the_host():
     with activations_on_the_host(layer):
         node = layer(inputs).grad_fn
     assert node._saved_mat2.data_ptr() == layer.weight.data_ptr() and node._saved_self.data_ptr() != inputs.data_ptr()
+
+
+def test_activations_come_back_with_their_strides():
+    mask = torch.arange(32.0).view(2, 1, 1, 16)[..., 1:6].expand(2, 3, 5, 5)
+    with activations_on_the_host(torch.nn.Linear(7, 7)):
+        product = torch.ones(2, 3, 5, 5, requires_grad=True) * mask
+    saved = product.grad_fn._saved_other
+    assert saved.equal(mask) and saved.stride() == mask.stride() and saved.data_ptr() != mask.data_ptr()

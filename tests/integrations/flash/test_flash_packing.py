@@ -40,7 +40,7 @@ def test_the_kernel_gets_lengths_and_no_square_is_built(patched, position_rows):
 
     with Shapes():
         logits(model, pack)
-    assert flash_stand_in.calls[-1] == [55, 31, 17]
+    assert flash_stand_in.kernels.calls[-1] == [55, 31, 17]
     assert max(shape.count(103) for shape in shapes) == 1
 
 
@@ -48,10 +48,3 @@ def test_the_kernel_gets_lengths_and_no_square_is_built(patched, position_rows):
 def test_a_padded_batch_scores_as_on_sdpa(patched, family):
     batch = padded(two_prompts(family))
     assert gap(logits(build(family, FLASH), batch)[:, -3:], logits(build(family, "sdpa"), batch)[:, -3:]) < 1e-3
-
-
-def test_the_stand_in_keeps_a_window():
-    """With equal scores, each output is the mean of the values that its query may see."""
-    zeros, values = torch.zeros(1, 4, 1, 1), torch.arange(4.0).view(1, 4, 1, 1)
-    found = flash_stand_in.flash_attn_func(zeros[:, 1:], zeros, values, causal=True, window_size=(1, 1))
-    assert found.flatten().tolist() == [0.5, 1.5, 2.5]

@@ -10,14 +10,17 @@ import vlfix
 from vlfix._lab.case import relative_gap
 from vlfix._lab.models import build
 from vlfix._lab.ranks import on_two_ranks
-from vlfix._lab.training import RecordingTrainer, dataset
+from vlfix._lab.training import RecordingTrainer, dataset, has_trl
+
+SWITCH = "use_liger_kernel" if has_trl(">=0.25") else "use_liger_loss"
 
 
 def gradient_gap(family, counts, loss_type, ranks, _rank=0):
     settings = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8 // ranks, "loss_type": loss_type}
+    settings["liger_kernel_config"] = dict.fromkeys(("rope", "rms_norm", "layer_norm", "swiglu", "geglu"), False)
     with torch.compiler.set_stance("force_eager"):
         runs = [
-            RecordingTrainer(family, dataset(counts), use_liger_loss=is_on, **settings).run() for is_on in (True, False)
+            RecordingTrainer(family, dataset(counts), **{SWITCH: is_on}, **settings).run() for is_on in (True, False)
         ]
     return relative_gap(*(run.recorder.steps[0] for run in runs))
 
