@@ -44,7 +44,7 @@ def _is_needed_there(fault: Fault, fix: Wrap | EachClass, name: str, spec: Train
     steps = {method.step for method in spec.methods if method.name == name}
     homes = {getattr(getattr(fix, phase), "__module__", None) for phase in PHASES}
     return bool(steps.intersection(_FOLLOWING_A_ROLLOUT)) or (
-        registry.modules()[fault.id] in homes and "rewards" not in steps
+        registry.modules().get(fault.id) in homes and "rewards" not in steps
     )
 
 

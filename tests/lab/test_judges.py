@@ -1,6 +1,7 @@
 """Each judge fails on a planted fault, and the census's record still describes the present code."""
 
 import math
+import re
 
 import pytest
 import torch
@@ -57,7 +58,7 @@ def test_the_census_fails_on_a_harmful_fix(name, monkeypatch):
     with doctor.test_bench():
         entry = examine("llava", ["one image"], with_speedups=False)
     (problem,) = census.problems(STACK, {"llava": entry})
-    assert any(words in problem for words in complaint.split("|"))
+    assert re.search(complaint, problem), entry
 
 
 @pytest.mark.parametrize("distance", [gap, relative_gap, lambda found, right: gradient_gap({0: found}, {0: right})])
