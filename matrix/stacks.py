@@ -85,6 +85,7 @@ class Stack:
         trl = [f"trl=={self.trl}"] if self.trl else []
         if (1, 15) <= release(self.trl or "0") < (1, 18):
             companions.append("numpy<2.4")  # their scoring kernel runs in Triton's interpreter, which needs it
+        companions += ["bitsandbytes"] * (version >= (5, 27) and bool(self.trl) and not self.has_vllm)
         companions += ["pip"] * self.has_vllm  # its server asks pip what is installed
         return [f"transformers=={self.transformers}", *trl, *companions, *self.torch]
 

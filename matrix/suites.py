@@ -19,7 +19,8 @@ _DEEPSPEED_NEEDS = ("hjson", "msgpack", "py-cpuinfo", "pydantic", "nvidia-ml-py"
 _WITH_OWN_FLASH_FAULTS = (Stack("4.53.0"), Stack("4.55.0"))
 _PATHS = {
     "core": ["tests/engine", "tests/cli", "tests/matrix", "tests/distribution"],
-    "stack": ["tests/seams", "tests/patches", "tests/verify", "tests/lab", "--ignore=tests/patches/test_contract.py"],
+    "stack": ["tests/patches", "--ignore=tests/patches/test_contract.py"],
+    "verify": ["tests/seams", "tests/verify", "tests/lab"],
     "contract": ["tests/patches/test_contract.py"],
     "no_harm": ["tests/no_harm"],
     **{name: [f"tests/integrations/{name}"] for name in ("deepspeed", "flash", "liger", "vllm")},
@@ -47,7 +48,7 @@ def _contracts(has_vllm: bool) -> list[Suite]:
 def _on(stack: Stack) -> list[Suite]:
     if stack.has_vllm:
         return [Suite("vllm", stack), *(suite for suite in _contracts(has_vllm=True) if suite.stack == stack)]
-    plain = [Suite(name, stack) for name in ("contract", "no_harm")]
+    plain = [Suite(name, stack) for name in ("verify", "contract", "no_harm")]
     return [Suite("stack", stack, _FOUR_BITS), *plain, Suite("flash", stack, **_FLASH)]
 
 
@@ -61,20 +62,23 @@ def default(everything: bool) -> list[Suite]:
     newest, last_of_4, older, oldest = MAIN
     today = dataclasses.replace(newest, latest_torch=True)
     in_ci = [
-        *(Suite("stack", stack, _FOUR_BITS) for stack in (today, older)),
+        Suite("stack", today),
+        Suite("stack", older, _FOUR_BITS),
+        Suite("verify", today),
+        Suite("verify", older),
         Suite("core"),
         _with_deepspeed("5.27.1+1.20.0@latest-torch", "0.20.4"),
         *_contracts(has_vllm=False),
         Suite("no_harm", today),
         Suite("no_harm", last_of_4),
-        Suite("stack", oldest),
+        *(Suite(name, oldest) for name in ("stack", "verify")),
         Suite("liger", last_of_4, ("liger-kernel==0.6.4",)),
         # TRL 1.20 no longer has Liger's loss.
         Suite("liger", Stack.parse("5.17.0+1.10.0@latest-torch"), ("liger-kernel==0.8.7",)),
         *(Suite("flash", stack, **_FLASH) for stack in (newest, *_WITH_OWN_FLASH_FAULTS)),
     ]
     others = [
-        *(Suite("stack", stack, _FOUR_BITS) for stack in (newest, last_of_4)),
+        *(Suite(name, stack, _FOUR_BITS) for stack in (newest, last_of_4) for name in ("stack", "verify")),
         _with_deepspeed("5.27.1+1.20.0", "0.20.3"),
         _with_deepspeed("4.57.6+0.24.0", "0.18.2"),
         _with_deepspeed("4.49.0", "0.16.9"),

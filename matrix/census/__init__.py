@@ -14,6 +14,16 @@ from ..stacks import Stack
 
 STACKS = tuple(map(Stack.parse, ("5.27.1+1.20.0", "5.17.0+1.10.0", "4.57.6+0.24.0", "4.53.2+0.20.0")))
 SAME_GRADIENT = 1e-5
+POPULAR = {
+    "qwen2_5_vl": "Qwen2.5-VL",
+    "qwen3_vl": "Qwen3-VL",
+    "qwen3_5": "Qwen3.5",
+    "gemma3": "Gemma 3",
+    "gemma4": "Gemma 4",
+    "smolvlm": "SmolVLM",
+    "internvl": "InternVL",
+    "llava": "LLaVA",
+}
 EXTRAS = ("timm", "scipy", "bitsandbytes")
 """Some towers need the first two."""
 NEED_MORE_PACKAGES = ("fast_vlm", "gemma3n", "perception_lm")

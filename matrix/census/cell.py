@@ -1,12 +1,13 @@
 """Runs inside a stack: `python -m matrix.census.cell OUTPUT [FAMILY ...]`. It goes on where it stopped."""
 
 import contextlib
+import functools
 import gc
 import io
 import json
 import multiprocessing
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from typing import Any
 import vlfix
 from vlfix._engine import disabled, registry
 from vlfix._lab import doctor, shrinking
+from vlfix._lab.case import TOLERANCE
 from vlfix._lab.steps.alone import gradient_gap
 from vlfix._lab.steps.cases import (
     CASES,
@@ -21,17 +23,22 @@ from vlfix._lab.steps.cases import (
     Judged,
     attempted,
     brief,
+    ended_by,
     judged,
     keep_only,
     side_by_side,
 )
 from vlfix._lab.steps.plan import Plan
 from vlfix._lab.steps.recorded import Recorded, take_step
-from vlfix._lab.verdicts import NOT_RUN, RIGHT
+from vlfix._lab.steps.tool_calls import tool_step
+from vlfix._lab.training import has_trl
+from vlfix._lab.verdicts import NOT_RUN, RIGHT, WRONG
 from vlfix._seams import sharing
 
 from .. import provenance
+from . import POPULAR
 from .gpu_rules import IN_ONE_MICRO_BATCH, PLAINEST, RULES
+from .tools import TOOL_CASES
 
 
 @dataclass(frozen=True)
@@ -91,6 +98,33 @@ def under_a_rule(family: str, name: str, case: str | None = None) -> dict[str, A
     return found
 
 
+def with_a_tool(family: str, name: str) -> dict[str, str]:
+    """Returns the patched step's verdict. Stock takes the step only if that is not right."""
+    case, found = TOOL_CASES[name], dict[str, str]()
+    for side in ("patched", "stock"):
+        vlfix.undo()
+        if side == "patched":
+            vlfix.apply(strict=True)
+        try:
+            judge = tool_step(family, case.rows, case.returned, case.source, case.is_an_environment)
+        except Exception as error:
+            outcome = ended_by(error)
+        else:
+            _keep_only_for_the_reference(family)
+            outcome = _by_its_gap(functools.partial(judge, case.returned))
+        found |= {side: outcome.verdict} | ({f"{side} detail": outcome.detail} if outcome.detail else {})
+        if outcome.verdict in (RIGHT, NOT_RUN):
+            break
+    return found
+
+
+def _by_its_gap(judge: Callable[[], float]) -> Judged:
+    try:
+        return Judged(RIGHT) if (gap := judge()) < TOLERANCE else Judged(WRONG, f"by {gap:.1g}")
+    except Exception as error:  # the family cannot take that sample even alone
+        return Judged(NOT_RUN, brief(error))
+
+
 def examine(family: str, cases: Sequence[str] = tuple(CASES), with_speedups: bool = True) -> dict[str, Any]:
     """Returns the family's entry. Call it inside `test_bench`, with no fix applied."""
     try:
@@ -123,9 +157,14 @@ def examine(family: str, cases: Sequence[str] = tuple(CASES), with_speedups: boo
 def _named_entry(family: str) -> tuple[str, dict[str, Any]]:
     entry = examine(family)
     right = [name for name, case in entry.get("cases", {}).items() if case["patched"] == RIGHT]
+    # The older stacks take these with the popular families only, but for flash attention, whose masks differ by family.
+    takes_all = bool(right) and (family in POPULAR or has_trl(">=1.20"))
     for name, rule in RULES.items():
-        if case := next((case for case in (rule.case, PLAINEST, *right) if case in right), None):
+        if right and (takes_all or name == "flash"):
+            case = next(case for case in (rule.case, PLAINEST, *right) if case in right)
             entry.setdefault("rules", {})[name] = under_a_rule(family, name, case)
+    if takes_all and has_trl(">=1.1"):
+        entry["tools"] = {name: with_a_tool(family, name) for name in TOOL_CASES}
     return family, entry
 
 

@@ -7,7 +7,7 @@ from vlfix._lab.verdicts import CRASH, NOT_RUN, REFUSED, RIGHT, WRONG
 
 from .. import provenance
 from ..markdown import NOTICE, table
-from . import STACKS, load, verdict
+from . import POPULAR, STACKS, load, verdict
 
 _METHOD = """\
 `make census` builds each architecture in transformers' image-text-to-text mapping tiny, with its real processor class.
@@ -33,16 +33,6 @@ The case of unequal images then runs again with the speed-ups, in one micro-batc
 the one without them."""
 
 
-_POPULAR = {
-    "qwen2_5_vl": "Qwen2.5-VL",
-    "qwen3_vl": "Qwen3-VL",
-    "qwen3_5": "Qwen3.5",
-    "gemma3": "Gemma 3",
-    "gemma4": "Gemma 4",
-    "smolvlm": "SmolVLM",
-    "internvl": "InternVL",
-    "llava": "LLaVA",
-}
 _KINDS_OF_DATA = {
     "one image": "One image a row",
     "unequal images": "Unequal images and prompts",
@@ -87,7 +77,7 @@ def _by_kind(entry: dict[str, Any]) -> list[str]:
 
 
 def _popular(entries: dict[str, dict[str, Any]]) -> str:
-    rows = [(name, *_by_kind(entries[key])) for key, name in _POPULAR.items() if "cases" in entries.get(key, {})]
+    rows = [(name, *_by_kind(entries[key])) for key, name in POPULAR.items() if "cases" in entries.get(key, {})]
     return table(("Family", *_KINDS_OF_DATA.values()), rows)
 
 

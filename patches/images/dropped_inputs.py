@@ -12,13 +12,13 @@ from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.records import ErrorPattern, Fault
 from vlfix._seams import places
-from vlfix._seams.models import token_id
+from vlfix._seams.models import names_used, token_id
 from vlfix._seams.subject import Subject
 from vlfix._seams.trainers.binding import AtTrainer, InOverrides
 from vlfix._seams.trainers.encoder import encoder_of
 from vlfix._seams.trainers.encodings import PER_TOKEN
 from vlfix._seams.trainers.media_route import media_route
-from vlfix._seams.trainers.parts import bare_model, is_online_dpo, names_in_the_rollout
+from vlfix._seams.trainers.parts import bare_model, bound_class_of, is_online_dpo, names_in_the_rollout
 from vlfix._seams.trainers.pixels import entries_by_row, is_laid_out_by_row
 from vlfix._seams.trainers.redeeming import inputs_taken
 from vlfix._seams.trainers.rollout import Rollout, current_rollout
@@ -104,12 +104,43 @@ def _real_output_survives(rollout: Rollout, output: Mapping[str, object]) -> boo
     return _survives(rollout.trainer, [len(sample.media("image")) for sample in rollout.samples], tensors)
 
 
-def _takes_tool_images(trainer: Trainer, output: dict[str, object]) -> bool:
+def _takes_tool_images(trainer: Trainer, output: dict[str, Any]) -> bool:
     """Says whether TRL's tool loop can carry this processor's images."""
     # It passes them to the image processor as one flat list, and finds their tokens by the markers that it knows.
     has_types = any(name.endswith("token_type_ids") for name in output)
     knows_the_marker = getattr(trainer, "_image_pad_token_id", None) == token_id(bare_model(trainer).config, "image")
-    return not is_laid_out_by_row(output) and (knows_the_marker or not has_types)
+    # It adds token types, whether or not the model takes any.
+    added = "mm_token_type_ids" if "image_grid_thw" in output else "token_type_ids"
+    if is_laid_out_by_row(output) or added not in inputs_taken(bare_model(trainer)):
+        return False
+    return (knows_the_marker or not has_types) and _needs_no_options(trainer)
+
+
+@once_per_trainer
+def _needs_no_options(trainer: Trainer) -> bool:
+    """Says whether the image processor, by itself, makes of an image what the whole processor does."""
+    import torch
+
+    whole = encoder_of(trainer).with_a_wide_image
+    try:
+        bare = trainer.processing_class.image_processor(
+            images=[blank("image", 1536, 512)["image"]], return_tensors="pt"
+        )
+        return bare.keys() == whole.keys() - set(PER_TOKEN) and all(torch.equal(bare[k], whole[k]) for k in bare)
+    except Exception:  # TRL's own call would fail alike
+        return False
+
+
+@once_per_trainer
+def _has_lists_of_lists(trainer: Trainer) -> bool:
+    """TRL takes each such input for tokens, so `pad_to_multiple_of` pads it. On an H100 that is 128 by default."""
+    encoder = encoder_of(trainer)
+    try:
+        output = encoder.run([encoder.showing(blank("image"))], is_padded=False)
+    except (ValueError, TypeError):
+        return False
+    lists = [value for name, value in output.items() if name not in encoder.per_token and isinstance(value, list)]
+    return any(value and isinstance(value[0], list) for value in lists)
 
 
 def _takes_ragged_rows(trainer: Trainer) -> bool:
@@ -168,6 +199,9 @@ def would_be_dropped(rollout: Rollout) -> bool:
         rollout.needs_route_for_tools |= not _takes_any_tool_image(trainer)
     if not any(counts := [len(sample.media("image")) for sample in rollout.samples]):
         return False
+    pads_the_rollout = "pad_to_multiple_of" in names_used(bound_class_of(trainer), "_generate_single_turn")
+    if pads_the_rollout and trainer.pad_to_multiple_of and not trainer.use_vllm and _has_lists_of_lists(trainer):
+        return True
     carried = _how_often_carried(trainer, min(max(counts), 2), not all(counts))
     if carried in ("sometimes", "unknown"):
         rollout.is_carried = functools.partial(_real_output_survives, rollout)

@@ -13,6 +13,7 @@ from vlfix._seams import places
 from vlfix._seams.forward import holds_no_values, is_one_graph
 from vlfix._seams.models import is_decoding, is_model, names_used, takes
 from vlfix._seams.upstream import Tensor
+from vlfix.patches.positions._column_scales import COLUMN_SCALES
 
 _PATHS = ("forward", "slow_forward", "torch_forward")
 
@@ -68,11 +69,12 @@ def _masks_its_own_pads(cls: type) -> bool:
 FAULT = Fault(
     id="left-padding",
     kind="wrong",
-    trigger="Training LFM2-VL, Qwen3.5 or Mistral Large 4 on prompts of different lengths.",
+    trigger="Training LFM2-VL, Qwen3.5, Llama 4 or a newer Mistral on prompts of different lengths.",
     effect="A row's result depends on how far it is padded on the left.",
     remedy="Positions count from a row's first token, and layers with a state read zeros before it.",
     affects={"transformers": ">=4.54"},
     fixes=[
+        *COLUMN_SCALES,
         EachClass(
             "forward",
             where=_has_a_layer_that_scales_by_position,

@@ -23,9 +23,30 @@ def _padded_text(family: str, rows: int) -> float:
     return gap(logits(model, {"input_ids": ids, "attention_mask": (ids != PAD).long()})[:, 2:], right)
 
 
+def _past_the_first_step_of_a_scale(family: str) -> float:
+    if family == "llama4_text":
+        own = {
+            "floor_scale": 4,
+            "attn_scale": 1.0,
+            "no_rope_layers": [1, 0],
+            "intermediate_size_mlp": 32,
+            "moe_layers": [],
+        }
+    else:
+        rope = {"rope_type": "default", "rope_theta": 1e4, "original_max_position_embeddings": 4}
+        own = {"rope_parameters": rope | {"llama_4_scaling_beta": 1.0}}
+    config = transformers.AutoConfig.for_model(family, **text_settings(head_dim=12, **own))
+    model = randomise_weights(transformers.AutoModelForCausalLM.from_config(config)).to(Hardware.device).eval()
+    ids = torch.tensor([[PAD, PAD, *range(FIRST_WORD, FIRST_WORD + 9)]] * 2)
+    right = logits(model, {"input_ids": ids[:, 2:]})
+    return gap(logits(model, {"input_ids": ids, "attention_mask": (ids != PAD).long()})[:, 2:], right)
+
+
 def cases() -> Iterator[Case]:
     for family in present("lfm2", "qwen3_5"):
         for rows in (1, 2):
             yield case(_padded_text, family, rows)
+    for family in [family for family in ("llama4_text", "ministral3") if family in transformers.CONFIG_MAPPING]:
+        yield case(_past_the_first_step_of_a_scale, family)
     for family in present("mistral_large4"):
         yield case(batch_error, family, "s w")

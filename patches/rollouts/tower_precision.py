@@ -1,8 +1,11 @@
 """Part of a rollout runs outside the autocast that accelerate puts round the model's `forward`.
 
 Newer releases encode the images before the first forward, and under adapters `generate` calls the inner model, which
-accelerate never wrapped. FSDP1's blocks then compute in half precision, and the layers round them in fp32.
+accelerate never wrapped. FSDP1's blocks then compute in half precision, and the layers round them in fp32. With
+bf16 weights, a tower that does not cast its own input is handed fp32 pixels.
 """
+
+import re
 
 from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
@@ -11,8 +14,10 @@ from vlfix._seams import errors, places
 from vlfix._seams.generate import GENERATE
 from vlfix._seams.models import submodules
 from vlfix._seams.trainers.rollout import FOLLOW_ROLLOUTS, rollout_by
-from vlfix._seams.trainers.specs import SEVERAL_RANKS
+from vlfix._seams.trainers.state import state_of
 from vlfix._seams.upstream import Module
+
+_OF_TWO_DTYPES = re.compile(r"^Input type .* should be the same|have the same dtype|^expected scalar type|^mixed dtype")
 
 
 def _has_two_dtypes(model: Module) -> bool:
@@ -22,10 +27,20 @@ def _has_two_dtypes(model: Module) -> bool:
 
 
 def under_autocast(call: Call) -> object:
-    if (rollout := rollout_by(call.instance)) is None or not _has_two_dtypes(call.instance):
+    if (rollout := rollout_by(call.instance)) is None:
         return call.run()
+    trainer, state = rollout.trainer, state_of(rollout.trainer)
+    if not state.samples_under_autocast and not _has_two_dtypes(call.instance):
+        try:
+            return call.run()
+        except RuntimeError as error:
+            # Only this error tells such a tower from the others, which keep their bits. Nothing is sampled before it.
+            is_sharded = trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled
+            if is_sharded or not trainer.accelerator.native_amp or not _OF_TWO_DTYPES.search(str(error)):
+                raise
+        state.samples_under_autocast = True
     acted(__name__)
-    with rollout.trainer.accelerator.autocast():
+    with trainer.accelerator.autocast():
         return call.run()
 
 
@@ -36,14 +51,14 @@ def beneath_adapters(call: Call) -> object:
 FAULT = Fault(
     id="tower-precision",
     kind="crash",
-    trigger="Training fp32 weights under FSDP1, with bf16=True.",
+    trigger="Setting bf16=True, with fp32 weights under FSDP1, or with bf16 weights in Kimi, Aria or DeepSeek-OCR.",
     effect="The rollout crashes in the vision tower, or with LoRA in any block, on tensors of two dtypes.",
     remedy="That part of the rollout runs under the trainer's autocast.",
     affects={"trl": ">=0.20"},
     errors=[
-        ErrorPattern("mat1 and mat2 must have the same dtype, but got Float and BFloat16", inside=errors.IN_A_ROLLOUT)
+        ErrorPattern("mat1 and mat2 must have the same dtype, but got Float and BFloat16", inside=errors.IN_A_ROLLOUT),
+        ErrorPattern("Input type (float) and bias type (c10::BFloat16) should be the same", inside=errors.IN_A_ROLLOUT),
     ],
-    feature=SEVERAL_RANKS,
     fixes=[
         *FOLLOW_ROLLOUTS,
         EachClass("_prepare_multimodal_encoder_kwargs_for_generation", around=under_autocast),

@@ -9,6 +9,8 @@ from transformers import GenerationMixin
 
 from vlfix._lab.case import Case, case, gap
 from vlfix._lab.ranks import on_two_ranks
+from vlfix._lab.steps.plan import Plan
+from vlfix._lab.steps.rounding import MOST_TIMES_THE_ROUNDING, step_in_roundings
 from vlfix._lab.training import RecordingTrainer
 
 
@@ -29,7 +31,12 @@ def _mixed_precision(family: str, adapters: str | None = None) -> float:
     return float(max(on_two_ranks(functools.partial(_rollout_error, family, adapters), patience=5)))
 
 
+def _bf16_weights(family: str) -> float:
+    return step_in_roundings(Plan(family, ["s", "s"], precision="bf16", is_lora=True))
+
+
 def cases() -> Iterator[Case]:
     yield case(_mixed_precision, "qwen2_5_vl", "text", tolerance=0.2)  # bf16's own noise
     if hasattr(GenerationMixin, "_prepare_multimodal_encoder_kwargs_for_generation"):
         yield case(_mixed_precision, "qwen2_5_vl", tolerance=0.2)
+        yield case(_bf16_weights, "aria", tolerance=MOST_TIMES_THE_ROUNDING)

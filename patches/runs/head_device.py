@@ -11,6 +11,7 @@ from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.records import ErrorPattern, Fault, Wrap
 from vlfix._seams import errors, places
+from vlfix._seams.context import context
 from vlfix._seams.upstream import Module, Trainer
 from vlfix.patches.runs._fused_forward import UTILS, for_a_copy, has_the_fused_forward
 
@@ -27,9 +28,12 @@ def _send_back(model: Module) -> None:
 
     @functools.wraps(type(model).forward)
     def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
-        output = for_a_copy(fused, model, self)(*args, **kwargs)
+        beneath = for_a_copy(fused, model, self)
         if not kwargs.get("fused_lm_head") or (device := find_device([args, kwargs])) is None:
-            return output
+            return beneath(*args, **kwargs)
+        hook = getattr(self.get_output_embeddings(), "_hf_hook", None)
+        with context.having(head_device=getattr(hook, "execution_device", None)):
+            output = beneath(*args, **kwargs)
         acted(__name__, output.loss.device != device)
         return send_to_device(output, device)
 
@@ -40,6 +44,11 @@ def send_the_log_probs_back(call: Call) -> object:
     result = call.run()
     _send_back(call.get("model"))
     return result
+
+
+def beside_the_heads_loss(_: Call, loss: Any) -> object:
+    """The experts' balancing loss is on the first router's device, and TRL adds it to a loss on the head's."""
+    return loss.to(context.head_device) if context.head_device is not None and hasattr(loss, "to") else loss
 
 
 def catch_up(model: Module, _: Trainer | None) -> None:
@@ -60,11 +69,12 @@ FAULT = Fault(
     ],
     catch_up=catch_up,
     fixes=[
+        Wrap("transformers.models.mixtral.modeling_mixtral:load_balancing_loss_func", after=beside_the_heads_loss),
         Wrap(
             f"{UTILS}:add_fused_lm_head",
             around=send_the_log_probs_back,
             place=places.FusedHead.DEVICE,
             needs=("model",),
-        )
+        ),
     ],
 )

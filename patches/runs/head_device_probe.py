@@ -16,3 +16,4 @@ def _split_step(family: str, layout: str) -> float:
 def cases() -> Iterator[Case]:
     if has_trl(">=1.15"):
         yield case(_split_step, "qwen2_5_vl", "2 or 4 GPUs")
+        yield case(_split_step, "glm4v_moe", "7B on 8 GPUs")

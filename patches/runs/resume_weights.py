@@ -5,6 +5,7 @@ beside a folder such as TRL's `ref`, some releases load only that folder. Checkp
 """
 
 import copy
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -108,6 +109,26 @@ def load_the_main_adapter(call: Call) -> object:
     return result
 
 
+def load_an_adapter_under_fsdp1(call: Call) -> object:
+    """PEFT misreads the names of FSDP1's wrappers, and reads them from a state dict that only the first rank has."""
+    model, saved = call.get("model"), call.get("state_dict")
+    if (
+        type(model).__name__ != "FullyShardedDataParallel"
+        or not call.get("adapter_only")
+        or not hasattr(model, "peft_config")
+    ):
+        return DECLINED
+    from accelerate.utils import broadcast_object_list
+
+    (names,) = broadcast_object_list([list(model.state_dict())])
+    adapter = re.compile(rf"(\.modules_to_save)?\.{re.escape(model.active_adapter)}(?=\.|$)")
+    own = {adapter.sub("", name): name for name in names if adapter.search(name)}
+    if not saved.keys() <= {*own, *names}:  # a method whose saved names follow another rule
+        return DECLINED
+    acted(__name__)
+    return model.load_state_dict({own.get(name, name): value for name, value in saved.items()}, strict=False)
+
+
 FAULT = Fault(
     id="resume-weights",
     kind="wrong",
@@ -120,7 +141,15 @@ FAULT = Fault(
     upstream=["https://github.com/huggingface/transformers/issues/43701"],
     feature=RESUMING,
     fixes=[
-        Wrap(f"{TRAINER}.{method}", replace=load_under_the_right_names, around=load_the_main_adapter)
-        for method in ("_load_from_checkpoint", "_load_best_model")
+        *(
+            Wrap(f"{TRAINER}.{method}", replace=load_under_the_right_names, around=load_the_main_adapter)
+            for method in ("_load_from_checkpoint", "_load_best_model")
+        ),
+        Wrap(
+            "accelerate.utils.fsdp_utils:_set_model_state_dict",
+            replace=load_an_adapter_under_fsdp1,
+            needs=("model", "state_dict", "adapter_only"),
+            only_on={"peft": ">=0.20"},
+        ),
     ],
 )

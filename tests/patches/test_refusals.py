@@ -37,7 +37,6 @@ from vlfix.patches.runs.tied_head_probe import save_the_old_way
 if importlib.util.find_spec("trl"):
     from edits import CHANGING, POINTS
     from row_sets import as_a_dataset
-    from tool_calls import tool_step_error
     from turn_ends import share_past_the_turn
 
     from vlfix._lab.resuming import trainer_in, weights
@@ -46,6 +45,7 @@ if importlib.util.find_spec("trl"):
     from vlfix._lab.steps.judge import judge
     from vlfix._lab.steps.plan import Plan, noise_image
     from vlfix._lab.steps.recorded import take_step, trainer_for
+    from vlfix._lab.steps.tool_calls import tool_step_error
     from vlfix._lab.training import RecordingTrainer, dataset
     from vlfix._seams.trainers.rows import in_parts
     from vlfix.patches.runs.head_scale_probe import distillation_error

@@ -12,10 +12,10 @@ if not has(trl=">=0.20"):
 
 from both_sides import PLANS
 from renaming import declared_names, renamed
-from tool_calls import tool_step_error
 
 import vlfix
 from vlfix._lab.steps.cases import FAULTS_OF_ONE_SAMPLE, Judged, attempted, judged, keep_only
+from vlfix._lab.steps.tool_calls import tool_step_error
 from vlfix._lab.verdicts import REFUSED, RIGHT
 from vlfix._seams.trainers.specs import GRPO, RLOO, SPECS
 

@@ -13,11 +13,11 @@ if not has(trl=">=0.24"):
     pytest.skip("needs an SFTTrainer that takes images", allow_module_level=True)
 
 from any_trainer import SCRATCH, Collator, packed, rows, trained, trainer_of, verified, with_verdict
-from tool_calls import tool_step_error
 
 import vlfix
 from vlfix._lab.models import count_hooks
 from vlfix._lab.shrinking import tiny
+from vlfix._lab.steps.tool_calls import tool_step_error
 
 MADE = {"alone", "image", "gradients", "attention"}
 KINDS = [

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from vlfix._seams.upstream import Module, Tensor, Trainer
+from vlfix._seams.upstream import Device, Module, Tensor, Trainer
 
 if TYPE_CHECKING:
     from vlfix._seams.sharing import Scope
@@ -29,6 +29,10 @@ class Context(threading.local):
     """What the watched forwards were given: "text", "placeholder" or "image"."""
     tower_inputs: list[Tensor] | None = None
     """The input of each layer, while Mllama's tower runs."""
+    head_device: "Device | None" = None
+    """While TRL's fused forward runs on a model that is split over devices."""
+    image_marker: int | None = None
+    """That of the model whose `generate` is running."""
     finished_model: Module | None = None
     """The model whose `generate` is done on this rank, and waits for the other ranks."""
     mask_lead: int | None = None

@@ -14,6 +14,7 @@ class Rollout(IntEnum):
     """
 
     # The rows are edited and checked.
+    STORED_ROWS = auto()
     INLINE_IMAGES = auto()
     IMAGE_LOADING = auto()
     EMPTY_CELLS = auto()
@@ -23,6 +24,7 @@ class Rollout(IntEnum):
     SHARDED_ADAPTERS = auto()
     # The context is set, for all that follows. The next three look at the finished batch.
     CONTEXT = auto()
+    BAD_ROWS = auto()
     SHARING = auto()
     UNSEEN_COLUMNS = auto()
     TICKETS_FOR_THE_LOSS = auto()
@@ -39,6 +41,7 @@ class Rollout(IntEnum):
     IGNORED_IMAGES = auto()
     IMAGE_LOG = auto()
     STOP_TOKENS = auto()
+    UNSCORED_REWARDS = auto()  # round the next, whose scale it keeps
     REWARD_SCALING = auto()
     VLLM_SETTINGS = auto()
     ROLLOUT_FUNC = auto()
@@ -69,6 +72,7 @@ class Generate(IntEnum):
     STOP_TOKENS = auto()
     FINISHED_RANK = auto()
     NO_CHECKPOINTING = auto()
+    SEVERAL_RETURNS = auto()
     AUTOCAST = auto()
     SHARING = auto()
     SHARED_PREFILL = auto()
@@ -156,6 +160,8 @@ class Forward(IntEnum):
     VIDEO_EMBEDDINGS = auto()
     SHARED_KEYS = auto()
     LEFT_PADDING = auto()
+    ATTENTION_SCALE = auto()
+    ROUTER_GRADIENTS = auto()
     ATTENTION_OUTPUTS = auto()
     SHARED_PREFILL = auto()
     SHARED_PROMPT = auto()

@@ -17,7 +17,7 @@ from vlfix._lab.ranks import on_two_ranks
 from vlfix._lab.resuming import trainer_in
 from vlfix._lab.steps.rounding import flat
 
-GRID = [(recipe, adapter) for recipe in ("ZeRO-2", "ZeRO-3", "FSDP2") for adapter in ("", "new")]
+GRID = [(recipe, adapter) for recipe in ("ZeRO-2", "ZeRO-3", "FSDP1", "FSDP2") for adapter in ("", "new")]
 
 
 def weights_after(folder, recipe, adapter, checkpoint, _rank):
@@ -29,7 +29,9 @@ def weights_after(folder, recipe, adapter, checkpoint, _rank):
 
 
 @needs(trl=">=1.0")
-@pytest.mark.parametrize(("recipe", "adapter"), sampled(GRID, 0, always=[("ZeRO-3", "new"), ("FSDP2", "")]))
+@pytest.mark.parametrize(
+    ("recipe", "adapter"), sampled(GRID, 0, always=[("ZeRO-3", "new"), ("FSDP1", "new"), ("FSDP2", "")])
+)
 def test_a_resumed_run_ends_with_the_same_weights(patched, recipe, adapter, tmp_path):
     run = functools.partial(weights_after, str(tmp_path), recipe, adapter)
     start, whole = map(torch.tensor, on_two_ranks(functools.partial(run, None))[0])

@@ -17,12 +17,12 @@ from stacks import has, needs
 pytest.importorskip("trl")
 
 from row_sets import as_a_dataset
-from tool_calls import tool_step_error
 
 import vlfix
 from vlfix._lab.case import TOLERANCE
 from vlfix._lab.ranks import on_two_ranks
 from vlfix._lab.steps.plan import noise_image
+from vlfix._lab.steps.tool_calls import tool_step_error
 from vlfix._lab.training import RecordingTrainer, dataset, reward_of
 from vlfix.patches.images._loader import Loader
 from vlfix.patches.images.image_loading_probe import on_a_transparent_page

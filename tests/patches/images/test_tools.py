@@ -5,9 +5,8 @@ from stacks import needs
 
 pytest.importorskip("trl")
 
-from tool_calls import tool_step_error
-
 from vlfix._lab.case import TOLERANCE
+from vlfix._lab.steps.tool_calls import tool_step_error
 
 
 @needs(trl=">=1.20")

@@ -82,10 +82,11 @@ class Cards(torch.overrides.TorchFunctionMode):
             return torch.device("cpu", own)
         if name in ("numpy", "__array__") and own not in (_HOST, _ANYWHERE):
             raise TypeError(f"can't convert cuda:{own} device type tensor to numpy")
+        is_a_plain_copy = name == "__setitem__" and not _tensors_in(args[1])
         if (card := _HOST if name == "cpu" else _named_card([*args, kwargs.get("device")])) is None:
             if name in _MOVING and tensors:
                 card = self._card(tensors[-1])
-            elif name in _CROSSING or name.startswith(("new_", "_foreach_", "_fused_")):
+            elif name in _CROSSING or name.startswith(("new_", "_foreach_", "_fused_")) or is_a_plain_copy:
                 card = own
             else:
                 card = self._common_card(name, tensors)
@@ -114,21 +115,26 @@ def _on_another_thread(run_backward: Callable[..., object]) -> Callable[..., obj
     return run
 
 
-def _blocks(module: Module, prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _blocks(module: Module, prefix: str = "", whole: Collection[str] = ()) -> Iterator[tuple[str, Any]]:
     """Yields, in order, the parts that are never split: each layer, and all that lies between the lists of layers."""
     yield from ((prefix + name, own) for name, own in module.named_parameters(recurse=False))
     yield from ((prefix + name, own) for name, own in module.named_buffers(recurse=False))
+    whole = {*whole, *(getattr(module, "_no_split_modules", None) or ())}
     for name, child in module.named_children():
-        has_layers = any(isinstance(part, torch.nn.ModuleList) for part in child.modules())
+        has_layers = type(child).__name__ not in whole and any(
+            isinstance(part, torch.nn.ModuleList) for part in child.modules()
+        )
         if has_layers and not isinstance(module, torch.nn.ModuleList):
-            yield from _blocks(child, f"{prefix}{name}.")
+            yield from _blocks(child, f"{prefix}{name}.", whole)
         else:
             yield prefix + name, child
 
 
 def device_map(model: Module, cuts: Collection[str]) -> dict[str, int]:
     blocks = dict(_blocks(model))
-    embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
+    embeddings = model.get_input_embeddings()
+    heads = [part.get_output_embeddings() for part in model.modules() if hasattr(part, "get_output_embeddings")]
+    head = next(each for each in heads if each is not None)
 
     def holding(module: Module) -> str:
         return next(name for name, block in blocks.items() if not torch.is_tensor(block) and module in block.modules())

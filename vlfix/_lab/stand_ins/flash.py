@@ -4,7 +4,8 @@ import contextlib
 import functools
 import importlib
 import itertools
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
@@ -13,6 +14,7 @@ import transformers
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from vlfix._lab.case import Unavailable
+from vlfix._seams.models import Overlay
 from vlfix._seams.upstream import Module, Tensor
 
 NAMES = (
@@ -129,10 +131,10 @@ def _as_imported(utils: Any, kernels: Kernels) -> dict[str, object]:
     return {"_lazy_imports": lambda *_, **__: found} | dict.fromkeys(loaded)
 
 
-def _asking_the_cpu(is_enabled: Callable[[str], bool]) -> dict[str, object]:
-    """Before 5.0, the dispatch asks for CUDA's autocast, whatever the device."""
-    dtype = functools.partial(torch.get_autocast_dtype, "cpu")
-    return {"is_autocast_enabled": lambda device_type="cpu": is_enabled(device_type), "get_autocast_gpu_dtype": dtype}
+def _asking_the_cpu() -> Overlay:
+    """Returns the `torch` for a dispatch that asks for CUDA's autocast, whatever the device, as older releases do."""
+    dtypes = dict.fromkeys(("get_autocast_dtype", "get_autocast_gpu_dtype"), lambda *_: torch.get_autocast_dtype("cpu"))
+    return Overlay(torch, is_autocast_enabled=lambda *_: torch.is_autocast_enabled("cpu"), **dtypes)
 
 
 def _supports_flash(model: Module) -> bool:
@@ -147,8 +149,9 @@ def flash_attention(model: Module, name: str = NAMES[0], **options: bool) -> Ite
     kernels, utils = Kernels(**options), importlib.import_module("transformers.modeling_flash_attention_utils")
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.dict(vars(utils), _as_imported(utils, kernels)))
-        if next(model.parameters()).device.type == "cpu":
-            stack.enter_context(mock.patch.dict(vars(torch), _asking_the_cpu(torch.is_autocast_enabled)))
+        dispatch = sys.modules.get("transformers.integrations.flash_attention")
+        if dispatch and next(model.parameters()).device.type == "cpu":
+            stack.enter_context(mock.patch.object(dispatch, "torch", _asking_the_cpu()))
         if name != NAMES[0]:  # loading a kernel from the Hub registers it so
             for interface in (transformers.AttentionInterface, transformers.AttentionMaskInterface):
                 table = interface._global_mapping

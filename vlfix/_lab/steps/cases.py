@@ -45,10 +45,11 @@ class Judged:
     seen: Recorded | None = None
 
 
-def _ended_by(error: Exception) -> Judged:
+def ended_by(error: Exception) -> Judged:
     if isinstance(error, Unavailable):
         return Judged(NOT_RUN, brief(error))
-    is_refusal = isinstance(error, ValueError) and str(error).startswith("vlfix:")
+    # The second is transformers' own refusal of a mask.
+    is_refusal = isinstance(error, ValueError) and str(error).startswith(("vlfix:", "Flash Attention"))
     return Judged(REFUSED if is_refusal else CRASH, brief(error))
 
 
@@ -57,7 +58,7 @@ def attempted(plan: Plan, prepare: Callable[[Any], object] = lambda _: None) -> 
     try:
         return take_step(plan, prepare)
     except Exception as error:
-        return _ended_by(error)
+        return ended_by(error)
 
 
 def keep_only(fault_ids: Iterable[str]) -> None:
@@ -80,7 +81,7 @@ def _verdict(plan: Plan, step: Recorded | Judged, reference: Reference) -> Judge
             return _in_half_precision(step, times_the_rounding(plan, step, reference))
         gaps = compare(plan, step, reference)
     except Exception as error:
-        return _ended_by(error)
+        return ended_by(error)
     if gaps.worst < TOLERANCE:
         return Judged(RIGHT, seen=step)
     return Judged(WRONG, f"loss {gaps.loss:.1g}, rollout {gaps.rollout:.1g}, gradient {gaps.gradient:.1g}")
@@ -91,7 +92,7 @@ def judged(plan: Plan, steps: Sequence[Recorded | Judged]) -> list[Judged]:
     try:
         reference = checked_reference(plan)
     except Unavailable as reason:
-        return [_ended_by(reason)] * len(steps)
+        return [ended_by(reason)] * len(steps)
     return [_verdict(plan, step, reference) for step in steps]
 
 

@@ -40,9 +40,12 @@ def on_cards(plan: Plan, layout: str) -> Plan:
     return dataclasses.replace(plan, conditions=conditions, settings=plan.settings | {"use_cpu": False})
 
 
-def _in_four_bits(model: Module) -> Module:
+def _in_four_bits(model: Module, storage: str) -> Module:
     bits = transformers.BitsAndBytesConfig(
-        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.bfloat16
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_compute_dtype=torch.bfloat16,
+        bnb_4bit_quant_storage=storage,
     )
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
@@ -50,7 +53,7 @@ def _in_four_bits(model: Module) -> Module:
         return type(model).from_pretrained(folder, **options)
 
 
-def with_qlora(plan: Plan) -> Plan:
+def with_qlora(plan: Plan, storage: str = "uint8") -> Plan:
     """Trains adapters on bitsandbytes' 4-bit layers. The reference has plain layers, with the values of those."""
 
     @functools.cache
@@ -58,7 +61,7 @@ def with_qlora(plan: Plan) -> Plan:
         try:
             from bitsandbytes.functional import dequantize_4bit
 
-            weights = _in_four_bits(plan.build()[0]).named_parameters()
+            weights = _in_four_bits(plan.build()[0], storage).named_parameters()
             return {name: dequantize_4bit(w.data, w.quant_state) for name, w in weights if hasattr(w, "quant_state")}
         except Exception as error:
             raise Unavailable(f"it cannot be loaded in 4 bits: {type(error).__name__}: {error}") from error
@@ -70,6 +73,6 @@ def with_qlora(plan: Plan) -> Plan:
         return model, processor
 
     def conditions(_: Module) -> contextlib.AbstractContextManager[Module]:
-        return plan.conditions(_in_four_bits(plan.build()[0]))
+        return plan.conditions(_in_four_bits(plan.build()[0], storage))
 
     return dataclasses.replace(plan, maker=with_those_values, conditions=conditions, is_lora=True, precision="bf16")

@@ -62,6 +62,8 @@ class Plan:
     spelling: Spelling = Spelling()
     subclass: Callable[[Any], Any] | None = None
     """Gets TRL's trainer class, and gives the one that takes the step."""
+    dataset: Any = None
+    """The same rows, stored in another way. Each has its number in the column `row`."""
     precision: Literal["fp32", "autocast", "bf16"] = "fp32"
     """The last two set `bf16=True`, with fp32 and with bf16 weights."""
     conditions: Callable[[Module], contextlib.AbstractContextManager[Module]] = contextlib.nullcontext

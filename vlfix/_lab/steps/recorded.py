@@ -42,6 +42,9 @@ class Recorded:
 
 
 def _dataset(plan: Plan) -> object:
+    if plan.dataset is not None:
+        return plan.dataset
+
     def made(row: int) -> dict[str, Any]:
         media, cells = plan.media(row), {"prompt": [{"role": "user", "content": plan.question(row)}], "row": row}
         if plan.source == "environment":
@@ -121,6 +124,11 @@ def trainer_for(plan: Plan, model: Module, processor: Processor, folder: str, **
     return trainer
 
 
+def run_around(owner: object, name: str, wrapper: Callable[..., object]) -> None:
+    stock = getattr(owner, name)
+    setattr(owner, name, lambda *args, **kwargs: wrapper(stock, *args, **kwargs))
+
+
 class _Recorder(transformers.TrainerCallback):
     """It only looks on, and steers the rollout. The stock methods do the work."""
 
@@ -128,18 +136,13 @@ class _Recorder(transformers.TrainerCallback):
         self.seen, self._plan, self._model, self._steps = Recorded(), plan, model, []  # type: ignore[var-annotated]
         self._tokenizer, self._rank = trainer.processing_class.tokenizer, trainer.accelerator.process_index
         is_dpo = plan.trainer == "OnlineDPO"
-        self._around(trainer, "training_step" if is_dpo else "_generate_and_score_completions", self._rollout)
+        run_around(trainer, "training_step" if is_dpo else "_generate_and_score_completions", self._rollout)
         scoring = {"OnlineDPO": "_forward", "Distillation": "_get_last_hidden_state"}
-        self._around(trainer, scoring.get(plan.trainer, "_get_per_token_logps_and_entropies"), self._scoring)
+        run_around(trainer, scoring.get(plan.trainer, "_get_per_token_logps_and_entropies"), self._scoring)
         for part in model.modules():  # some leave the sampling to their text model
             if hasattr(part, "_get_logits_processor"):
-                self._around(part, "_get_logits_processor", self._steering)
+                run_around(part, "_get_logits_processor", self._steering)
         trainer.add_callback(self)
-
-    @staticmethod
-    def _around(owner: object, name: str, wrapper: Callable[..., object]) -> None:
-        stock = getattr(owner, name)
-        setattr(owner, name, lambda *args, **kwargs: wrapper(stock, *args, **kwargs))
 
     def _script(self, draw: int) -> list[int]:
         return self._plan.spelling.ids(self._tokenizer, draw)

@@ -1,6 +1,6 @@
 """Carries a prompt's per-token inputs on over its completion, and lines them up with a padded batch."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from vlfix._seams.models import takes, token_id
 from vlfix._seams.upstream import Config, Processor, Tensor
@@ -36,18 +36,29 @@ def _by_token(name: str, tokens: Mapping[str, Tensor], ids: list[int]) -> Tensor
     return tokens[name].new_tensor([table.get(token, 0) for token in ids])
 
 
-def _check_markers(prompt: list[int], ids: list[int], config: Config) -> None:
+def _check_markers(prompt: list[int], ids: list[int], config: Config, has_a_tools_image: bool) -> None:
     for kind in ("image", "video"):
         if (marker := token_id(config, kind)) is not None and prompt.count(marker) != ids.count(marker):
+            remedy = (
+                "This processor encodes an image in another way when the row has more, so a tool cannot add one. "
+                "Let the tools return text, or train another family."
+                if has_a_tools_image
+                else "Encode the rollout's prompts with that processor, uncut, and put settings such as max_pixels on "
+                "the processor itself."
+            )
             raise ValueError(
                 f"vlfix: a scored row has {ids.count(marker)} {kind} tokens, but the trainer's processor makes "
-                f"{prompt.count(marker)} of its prompt. Encode the rollout's prompts with that processor, uncut, and "
-                "put settings such as max_pixels on the processor itself."
+                f"{prompt.count(marker)} of its prompt. {remedy}"
             )
 
 
 def along_the_batch(
-    rows: Sequence[Mapping[str, Tensor] | None], ids: Tensor, mask: Tensor, processor: Processor, config: Config
+    rows: Sequence[Mapping[str, Tensor] | None],
+    ids: Tensor,
+    mask: Tensor,
+    processor: Processor,
+    config: Config,
+    with_tools_images: Collection[int] = (),
 ) -> dict[str, Tensor]:
     """Returns [rows, N, ...] for each per-token input of the prompts. `rows` has None for a row with no media."""
     starts = [0] * len(rows) if mask is None else mask.long().argmax(1).tolist()
@@ -59,7 +70,7 @@ def along_the_batch(
         prompt, real = tokens["input_ids"].tolist(), whole[start:]
         is_verbatim = real[: len(prompt)] == prompt
         if not is_verbatim:
-            _check_markers(prompt, real, config)
+            _check_markers(prompt, real, config, row in with_tools_images)
         if is_prefix:
             if not is_verbatim:
                 raise ValueError(

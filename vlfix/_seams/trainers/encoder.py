@@ -90,7 +90,7 @@ class Encoder:
         return self.run([self.showing(blank("image"))])
 
     @functools.cached_property
-    def with_a_wide_image(self) -> dict[str, object]:
+    def with_a_wide_image(self) -> dict[str, Any]:
         """A processor that tiles does so here."""
         return self.run([self.showing(blank("image", 1536, 512))])
 

@@ -23,7 +23,7 @@ from vlfix._seams.trainers.redeeming import REDEEM
 from vlfix._seams.trainers.rollout import Rollout, current_rollout
 from vlfix._seams.trainers.samples import KINDS, Sample
 from vlfix._seams.trainers.state import state_of
-from vlfix._seams.trainers.tool_images import FOLLOW_TOOLS
+from vlfix._seams.trainers.tool_images import FOLLOW_TOOLS, without_the_tools_images
 
 
 def _for_the_loss(rollout: Rollout, given: Any, ids: Any) -> Any:
@@ -96,6 +96,7 @@ def _copy_before_the_rewards(call: Call) -> object:
     if (rollout := current_rollout(call.instance)) and rollout.takes_media_route:
         for sample in rollout.samples:
             stub_of(rollout, sample)
+        return without_the_tools_images(rollout, result)
     return result
 
 

@@ -59,7 +59,8 @@ def _redeem(call: Call, tickets: Tensor) -> None:
     encoded, samples = encoding_of(stubs), [stub.sample for stub in stubs]
     rows = [encoded.tokens[sample] if sample.kinds else None for sample in samples]
     processor = stubs[0].encoder.processor
-    inputs = encoded.media | along_the_batch(rows, ids, call.get("attention_mask"), processor, model.config)
+    grown = [row for row, sample in enumerate(samples) if sample.has_a_tools_image]
+    inputs = encoded.media | along_the_batch(rows, ids, call.get("attention_mask"), processor, model.config, grown)
     taken, takes_any = inputs_taken(model), not is_built_in(type(model)) and call.parameters.takes_any_keyword
     call.set("pixel_values", None)
     for name in ("pixel_values", "token_type_ids", "mm_token_type_ids"):  # the types are the trainer's guesses

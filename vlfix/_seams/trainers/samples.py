@@ -20,6 +20,7 @@ class Sample:
     """What else the trainer told the processor."""
     edit: Callable[[Tensor], Tensor] | None = None
     """For `verify`, which needs to see the loss move when the pixels do."""
+    has_a_tools_image: bool = False
 
     def media(self, kind: str) -> list[Any]:
         if isinstance(self.prompt, str):

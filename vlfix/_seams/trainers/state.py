@@ -36,6 +36,8 @@ class RunState:
     options_change_images: bool = False  # image-options
     may_see_images: bool = False  # sampled-markers
     ended_without_eos: Tensor | None = None  # stop-tokens
+    samples_under_autocast: bool = False  # tower-precision
+    rewards: Tensor | None = None  # unscored-rewards
     past_epochs: int = 0  # resume-order
     cache_reset_error: int | None = None  # vllm-stale-features
 

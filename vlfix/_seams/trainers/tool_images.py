@@ -1,24 +1,29 @@
 """Adds the images that tools return to their rows, for the later turns and for the loss."""
 
 import dataclasses
+import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
+from vlfix._seams.models import names_used
 from vlfix._seams.trainers import tickets
 from vlfix._seams.trainers.binding import AtTrainer
 from vlfix._seams.trainers.encoder import encoder_of
+from vlfix._seams.trainers.encodings import PER_TOKEN
 from vlfix._seams.trainers.issuing import issue, should_issue_tickets
+from vlfix._seams.trainers.parts import bound_class_of, sees_images
 from vlfix._seams.trainers.planning import share_kinds
-from vlfix._seams.trainers.rollout import Rollout, current_rollout
-from vlfix._seams.trainers.samples import Sample
+from vlfix._seams.trainers.rollout import Rollout, current_rollout, outside_the_rollout
+from vlfix._seams.trainers.rows import in_parts
+from vlfix._seams.trainers.samples import Sample, is_an_image
 
 
 def _with_images(sample: Sample, images: Sequence[object]) -> Sample:
     turn = {"role": "user", "content": [{"type": "image", "image": image} for image in images]}
-    return dataclasses.replace(sample, prompt=[*sample.prompt, turn]) if images else sample
+    return dataclasses.replace(sample, prompt=[*sample.prompt, turn], has_a_tools_image=True) if images else sample
 
 
 def _has_a_tools_image(rollout: Rollout, turn: Call) -> bool:
@@ -31,24 +36,89 @@ def _has_a_tools_image(rollout: Rollout, turn: Call) -> bool:
     )
 
 
+def _continued(turn: Call) -> list[Sample]:
+    """Returns the samples whose tickets the tool loop has taken out for this turn."""
+    import torch
+
+    return [stub.sample for stub in tickets.stubs_of(torch.stack(turn.get("multimodal_fields")["pixel_values"]))]
+
+
+def _is_cut_rightly(rollout: Rollout, fields: Mapping[str, Any]) -> bool:
+    """Says whether the tool loop can take some rows out of these inputs. It indexes each of them by row."""
+    counts = [len(sample.media("image")) for sample in rollout.samples]
+    if any(sample.kinds - {"image"} for sample in rollout.samples):
+        return False
+    media = [value for name, value in fields.items() if name not in PER_TOKEN]
+    splits = "split_pixel_values_by_grid" in names_used(bound_class_of(rollout.trainer), "_tool_call_loop")
+    if splits and any(isinstance(value, list) for value in media):
+        return False
+    if "image_grid_thw" in fields:
+        return splits and len(media) == 2
+    has_an_entry_for_each = all(hasattr(value, "__len__") and len(value) == len(counts) for value in fields.values())
+    # TRL takes a list in a list for tokens, and pads it.
+    has_lists = any(isinstance(value[0], list) for value in media if len(value))
+    is_by_row = getattr(fields.get("pixel_values", [None])[0], "ndim", 0) >= 4 and "image_sizes" not in fields
+    return has_an_entry_for_each and not has_lists and (is_by_row or set(counts) == {1})
+
+
+def _before_the_tools(call: Call) -> None:
+    """Gives the tool loop tickets, where it would hand a later turn another row's pixels, or a part of its own."""
+    rollout, fields = current_rollout(call.instance), call.get("multimodal_fields")
+    if not rollout or not any(sample.kinds for sample in rollout.samples) or getattr(call.instance, "use_vllm", False):
+        return
+    if not fields or tickets.are_tickets(fields.get("pixel_values")):
+        return
+    if any(turns[0].get("tool_calls") for turns in call.get("completions")) and not _is_cut_rightly(rollout, fields):
+        acted("dropped-inputs")
+        rollout.takes_media_route = True
+        call.set("multimodal_fields", {"pixel_values": issue(rollout, rollout.samples)})
+
+
+def _check_the_template(call: Call) -> None:
+    trainer, results = call.instance, call.args[1] if len(call.args) > 1 else call.kwargs["tool_messages"]
+    if not Sample(results).media("image") or not current_rollout(trainer) or not sees_images(trainer):
+        return
+    asked = [{"type": "function", "function": {"name": results[0].get("name"), "arguments": {}}}]
+    opening = [{"role": "user", "content": "."}, {"role": "assistant", "content": "", "tool_calls": asked}]
+    bare = [turn | {"content": [p for p in turn["content"] if not is_an_image(p)]} for turn in in_parts(results)]
+    options = {"chat_template": trainer.chat_template, "tokenize": False, **trainer.chat_template_kwargs}
+    render = functools.partial(trainer.processing_class.apply_chat_template, **options)
+    with outside_the_rollout():
+        try:
+            is_left_out = render(in_parts(opening + results)) == render(in_parts(opening + bare))
+        except Exception:  # the second call is ours
+            return
+    if is_left_out:
+        raise ValueError(
+            "vlfix: a tool returned an image, and the chat template leaves images out of tool messages, so the model "
+            "has no place for it. Give the processor a template that writes them, or let the tool return text."
+        )
+
+
 def _after_a_tool(call: Call) -> None:
     """Replaces a later turn's media with tickets."""
     # Once a tool has returned an image, the trainer encodes each row's images itself, as one flat list.
     rollout, fields = current_rollout(call.instance), call.get("multimodal_fields")
     if not rollout or not rollout.samples:
         return
-    is_needed = rollout.needs_route_for_tools and _has_a_tools_image(rollout, call)
+    has_a_tools_image = _has_a_tools_image(rollout, call)
+    is_needed = rollout.needs_route_for_tools and has_a_tools_image
     acted("dropped-inputs", is_needed and not rollout.takes_media_route)
     rollout.takes_media_route |= is_needed
-    if not should_issue_tickets(rollout) or not fields or tickets.are_tickets(fields.get("pixel_values")):
+    if not should_issue_tickets(rollout) or not (fields or has_a_tools_image):
+        return
+    if tickets.are_tickets((fields or {}).get("pixel_values")):
         return
     if not getattr(call.instance, "tools", None):  # this is the processor's own output, which `generate` can take
         return
     if any(sample.kinds - {"image"} for sample in rollout.samples):
+        if not has_a_tools_image:
+            return call.set("multimodal_fields", {"pixel_values": issue(rollout, _continued(call))})
         raise ValueError("vlfix: TRL forgets a prompt's video once a tool returns an image. Use one or the other.")
     encoder = encoder_of(call.instance)
     rows = [[{"type": "image", "image": image} for image in row or ()] for row in call.get("images")]
-    samples = [dataclasses.replace(encoder.showing(*row), options=rollout.samples[0].options) for row in rows]
+    own: dict[str, Any] = {"options": rollout.samples[0].options, "has_a_tools_image": has_a_tools_image}
+    samples = [dataclasses.replace(encoder.showing(*row), **own) for row in rows]
     call.set("multimodal_fields", {"pixel_values": issue(rollout, samples)})
 
 
@@ -60,7 +130,17 @@ def _note_tool_images(call: Call, result: Any) -> object:
     return result
 
 
+def without_the_tools_images(rollout: Rollout, sampled: Any) -> object:
+    """Blanks the last result of `_generate`, for which TRL would call the bare image processor and guess at tiles."""
+    # The images that it logs, in the result before that, keep them.
+    if not any(sample.has_a_tools_image for sample in rollout.samples):
+        return sampled
+    return *sampled[:-1], [[] for _ in sampled[-1]]
+
+
 FOLLOW_TOOLS = (
     AtTrainer("turn", prepare=_after_a_tool),
-    AtTrainer("tools", after=_note_tool_images),
+    AtTrainer("tools", prepare=_before_the_tools),
+    AtTrainer("tools", after=_note_tool_images, only_on={"trl": ">=1.1"}),
+    AtTrainer("tool suffix", check=_check_the_template, only_on={"trl": ">=1.1"}),
 )

@@ -1,0 +1,114 @@
+"""TRL takes a row in one form, and datasets as they are really stored and written come in several.
+
+Most of the others crash without advice. Some lose their words in the chat template.
+"""
+
+import functools
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from vlfix._engine.records import ErrorPattern, Fault
+from vlfix._engine.stack import is_loaded_within
+from vlfix._seams import places
+from vlfix._seams.subject import Subject
+from vlfix._seams.trainers import row_forms
+from vlfix._seams.trainers.columns import first_medium, is_a_path, named_by_the_rewards
+from vlfix._seams.trainers.parts import bare_model, has_environments, is_online_dpo, names_in_effect, sees_images
+from vlfix._seams.trainers.row_edits import edit_rows
+from vlfix._seams.trainers.rows import Row, images_of, is_a_conversation
+from vlfix._seams.trainers.samples import sample_of
+from vlfix._seams.trainers.state import once_per_trainer
+from vlfix._seams.upstream import Trainer
+from vlfix.patches.images._column_readers import named_by_a_subclass
+
+
+def _render(trainer: Trainer, turns: row_forms.Turns) -> str | None:
+    options = {
+        "chat_template": getattr(trainer, "chat_template", None),
+        **(getattr(trainer, "chat_template_kwargs", None) or {}),
+    }
+    try:
+        return str(trainer.processing_class.apply_chat_template(turns, **options | {"tokenize": False}))
+    except Exception:  # the trainer's own call will say why
+        return None
+
+
+def _in_the_right_column(trainer: Trainer, row: Row) -> Row:
+    """`images` must hold a list, and `image` one image."""
+    if is_loaded_within("trl", "<0.24") or is_online_dpo(trainer):
+        cell = row.get("image")
+        return {"image": cell[0]} if isinstance(cell, list) and len(cell) == 1 and first_medium(cell[0]) else {}
+    cell = row["images"] if "images" in row else row.get("image")
+    if "images" in row:
+        return {"images": [cell]} if hasattr(cell, "getbands") or isinstance(cell, str | bytes | dict) else {}
+    is_a_list = isinstance(cell, list) and not any(isinstance(each, list | int | float) for each in cell)
+    return {"images": cell} if is_a_list else {}
+
+
+@once_per_trainer
+def _video_columns(trainer: Trainer) -> list[str]:
+    """Returns those that the model can be shown, and that no subclass sees to."""
+    takes_videos = Subject(bare_model(trainer)).takes("video") and not has_environments(trainer)
+    return [name for name in ("videos", "video") if takes_videos and name not in named_by_a_subclass(trainer)]
+
+
+def _videos_to_show(trainer: Trainer, row: Row, turns: row_forms.Turns) -> list[object]:
+    """Beside other media, a tool or a reward that reads it, a column is shown only where the prompt has its slots."""
+    column = next((name for name in _video_columns(trainer) if first_medium(row.get(name))), None)
+    if column is None:
+        return []
+    cell: Any = row[column]
+    first = cell[0] if isinstance(cell, list) else None
+    is_a_frame = not isinstance(first, list) and (first_medium(first) or [""])[0] == "image"
+    videos = cell if first is not None and not is_a_frame and (column == "videos" or is_a_path(first)) else [cell]
+    if row_forms.slots_in(turns, "video"):
+        return videos
+    has_another_use = getattr(trainer, "tools", None) or column in named_by_the_rewards(trainer)
+    is_a_name = is_a_path(videos[0]) and "://" not in str(videos[0]) and not os.path.isfile(videos[0])
+    return [] if has_another_use or is_a_name or sample_of(turns, images_of(row)).kinds else videos
+
+
+def _cleaned(trainer: Trainer, row: Row) -> Row:
+    changes = _in_the_right_column(trainer, row)
+    if not is_a_conversation(turns := row.get("prompt")) or not turns:
+        return changes
+    render, images = functools.partial(_render, trainer), len(images_of({**row, **changes}))
+    turns = row_forms.with_images_under_one_key(row_forms.without_arrows_keys(turns, render))
+    if videos := _videos_to_show(trainer, row, turns):
+        turns = row_forms.with_videos(turns, videos)
+    if not is_online_dpo(trainer) and ("image" in row or is_loaded_within("trl", ">=0.24")):
+        marker = str(getattr(trainer.processing_class, "image_token", None) or "")
+        turns = row_forms.with_a_slot_for_each_image(turns, images, marker)
+    # With images, and in newer releases, TRL turns strings into parts itself.
+    if not images and "prepare_multimodal_messages" not in names_in_effect(trainer, "_tokenize_prompts"):
+        turns = row_forms.with_no_words_lost(turns, render)
+    return changes if turns is row["prompt"] else {**changes, "prompt": turns}
+
+
+def clean_the_rows(trainer: Trainer, rows: Sequence[Row]) -> list[Row]:
+    if not sees_images(trainer):
+        return []
+    changes = [_cleaned(trainer, row) for row in rows]
+    if any("images" in changed for changed in changes):  # TRL takes the column's name from the first row
+        return [{"images": images_of(row), **changed} for row, changed in zip(rows, changes, strict=True)]
+    return changes
+
+
+FAULT = Fault(
+    id="stored-rows",
+    kind="crash",
+    trigger="Keeping media inside the prompts of a Dataset, in a videos column, or in another everyday form.",
+    effect="The first rollout crashes without advice, or the chat template drops a turn's words.",
+    remedy="Each row is put into the form that TRL takes.",
+    affects={"trl": ">=0.20"},
+    harms=Subject.sees_images,
+    stock_runs=(),
+    requires=["inline-pictures", "dropped-video", "image-loading"],
+    errors=[
+        "Number of images provided (1) does not match number of image placeholders (0)",
+        ErrorPattern("Incorrect format used for image", inside=["grpo_trainer.py"], needs_a_traceback=True),
+    ],
+    upstream=["https://github.com/huggingface/trl/issues/4529"],
+    fixes=edit_rows(clean_the_rows, places.Rollout.STORED_ROWS),
+)

@@ -1,0 +1,100 @@
+"""Turns a row, as datasets store it and people write it, into the form that TRL and the chat template take.
+
+Each function returns its very argument wherever stock takes that rightly.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from vlfix._seams.trainers.rows import in_parts
+from vlfix._seams.trainers.samples import IMAGE_SOURCES, KINDS, source_of
+
+Turns = list[dict[str, Any]]
+Render = Callable[[Turns], str | None]
+"""Gives the chat template's text, or None where that raises."""
+_SOURCES = {*IMAGE_SOURCES, *KINDS}
+
+
+def parts_of(turns: Turns) -> list[dict[str, Any]]:
+    lists = [turn["content"] for turn in turns if isinstance(turn.get("content"), list)]
+    return [part for parts in lists for part in parts if isinstance(part, dict)]
+
+
+def texts_of(turns: Turns) -> list[str]:
+    return [part["text"] for part in parts_of(in_parts(turns)) if isinstance(part.get("text"), str)]
+
+
+def slots_in(turns: Turns, kind: str) -> list[dict[str, Any]]:
+    """Returns the parts that only mark where a medium goes."""
+    marked = [part for part in parts_of(turns) if part.get("type") == kind]
+    return [part for part in marked if all(part.get(key) is None for key in _SOURCES)]
+
+
+def _each_part(turns: Turns, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Turns:
+    def changed(parts: list[Any]) -> list[Any]:
+        return [change(part) if isinstance(part, dict) else part for part in parts]
+
+    return [t | {"content": changed(t["content"])} if isinstance(t.get("content"), list) else t for t in turns]
+
+
+def _without_nones(fields: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in fields.items() if value is not None or key == "content"}
+
+
+def without_arrows_keys(turns: Turns, render: Render) -> Turns:
+    """Arrow gives each part every key that any part has, and templates choose a part by its keys."""
+    if not any(value is None for fields in (*turns, *parts_of(turns)) for value in fields.values()):
+        return turns
+    media = [part for part in parts_of(turns) if part.get("type") in KINDS]
+    hides_a_source = any(part.get(key, "") is None for part in media for key in _SOURCES)
+    cleaned = _each_part(list(map(_without_nones, turns)), _without_nones)
+    return cleaned if hides_a_source or render(cleaned) not in (None, render(turns)) else turns
+
+
+def with_images_under_one_key(turns: Turns) -> Turns:
+    """transformers also takes `url`, `path` and `base64`, and TRL takes those parts for empty slots."""
+
+    def is_elsewhere(part: dict[str, Any]) -> bool:
+        return part.get("type") == "image" and "image" not in part and source_of(part) is not None
+
+    def moved(part: dict[str, Any]) -> dict[str, Any]:
+        others = {key: value for key, value in part.items() if key not in IMAGE_SOURCES}
+        return others | {"image": source_of(part)} if is_elsewhere(part) else part
+
+    return _each_part(turns, moved) if any(map(is_elsewhere, parts_of(turns))) else turns
+
+
+def _opened_with(turns: Turns, media: Sequence[dict[str, Any]]) -> Turns:
+    turns = in_parts(turns)
+    first = next((place for place, turn in enumerate(turns) if turn["role"] == "user"), None)
+    return [turn | {"content": [*media, *turn["content"]]} if at == first else turn for at, turn in enumerate(turns)]
+
+
+def with_a_slot_for_each_image(turns: Turns, images: int, marker: str) -> Turns:
+    """TRL adds the slots to the first user turn that is a string, whether or not another turn has them."""
+    if not images or (marker and any(marker in text for text in texts_of(turns))):
+        return turns
+    has_a_string = any(turn["role"] == "user" and isinstance(turn.get("content"), str) for turn in turns)
+    if len(slots_in(turns, "image")) == images:
+        return in_parts(turns) if has_a_string else turns
+    has_images = any(part.get("type") == "image" for part in parts_of(turns))
+    return turns if has_a_string or has_images else _opened_with(turns, [{"type": "image"}] * images)
+
+
+def with_videos(turns: Turns, videos: Sequence[object]) -> Turns:
+    left, slots = list(videos), slots_in(turns, "video")
+    if not slots:
+        return _opened_with(turns, [{"type": "video", "video": video} for video in videos])
+    if len(slots) != len(videos):
+        return turns
+    return _each_part(turns, lambda part: part | {"video": left.pop(0)} if any(part is s for s in slots) else part)
+
+
+def with_no_words_lost(turns: Turns, render: Render) -> Turns:
+    """A template that expects lists of parts goes through a string letter by letter, and writes nothing of it."""
+    strings = [text for turn in turns if isinstance(turn.get("content"), str) and (text := turn["content"].strip())]
+    written = (render(turns) or "") if strings else ""
+    if all(text in written for text in strings):
+        return turns
+    in_lists = render(in_parts(turns)) or ""
+    return in_parts(turns) if any(text in in_lists and text not in written for text in strings) else turns
