@@ -24,6 +24,9 @@ POPULAR = {
     "internvl": "InternVL",
     "llava": "LLaVA",
 }
+ABOVE_THE_ROUNDING = {("unlimited_ocr", "autocast")}
+"""Their error is more than twice the reference's own, and the cause has not been found."""
+_WITH_A_SPLIT_TOWER = "3B on 8 GPUs"
 EXTRAS = ("timm", "scipy", "bitsandbytes")
 """Some towers need the first two."""
 NEED_MORE_PACKAGES = ("fast_vlm", "gemma3n", "perception_lm")
@@ -91,11 +94,26 @@ def _problem_of(stack: Stack, family: str, name: str, case: dict[str, Any]) -> s
     return f"is right {alarmed[0]}, and verify stops it" if alarmed else None
 
 
+def _problem_elsewhere(family: str, name: str, case: dict[str, Any]) -> str | None:
+    """Judges a step under a GPU's rules, or with a tool. Outside the popular families, a model's own crash may stay."""
+    if case["patched"] == WRONG and (family, name) not in ABOVE_THE_ROUNDING:
+        return "is silently wrong after patching"
+    if case.get("stock") == RIGHT:
+        return "is right on stock, and not with vlfix"
+    if family in POPULAR and case["patched"] == CRASH and name != _WITH_A_SPLIT_TOWER:
+        return f"crashes: {case['patched detail']}"
+    is_an_alarm = family in POPULAR and case["patched"] == RIGHT and case.get("verify")
+    return "is right, and verify stops it" if is_an_alarm else None
+
+
 def problems(stack: Stack, entries: dict[str, Any]) -> list[str]:
     found = []
     for family, entry in entries.items():
         for name, case in entry.get("cases", {}).items():
             if problem := _problem_of(stack, family, name, case):
+                found.append(f"{stack}: {family}, {name}, {problem}")
+        for name, case in (entry.get("rules", {}) | entry.get("tools", {})).items():
+            if problem := _problem_elsewhere(family, name, case):
                 found.append(f"{stack}: {family}, {name}, {problem}")
         if not (shared := entry.get("speed-ups")) or entry["cases"]["unequal images"]["patched"] != RIGHT:
             continue

@@ -7,7 +7,7 @@ from vlfix._lab.verdicts import CRASH, NOT_RUN, REFUSED, RIGHT, WRONG
 
 from .. import provenance
 from ..markdown import NOTICE, table
-from . import POPULAR, STACKS, load, verdict
+from . import POPULAR, STACKS, further, load, verdict
 
 _METHOD = """\
 `make census` builds each architecture in transformers' image-text-to-text mapping tiny, with its real processor class.
@@ -184,6 +184,7 @@ def page() -> str:
         table(
             ("Family", "Stack", "Case", "Verdict", "Cause"), sorted(remarks, key=lambda row: (row[3] == NOT_RUN, row))
         ),
+        *further.sections(found),
         "## Not built",
         "The mapping also lists encoder-decoder, robot and classifier models, which no online trainer takes. This is "
         "the first error on the newest stack where each is not built.",

@@ -27,7 +27,7 @@ from stacks import has
 import vlfix
 from vlfix._lab.case import TOLERANCE, gap, relative_gap
 from vlfix._lab.families.parts import FIRST_WORD, IMAGE
-from vlfix._lab.models import build, logits
+from vlfix._lab.models import build, logits, rollout
 from vlfix._lab.ranks import on_two_ranks
 from vlfix._lab.samples import Clip, ImageGrid, packed, padded, samples, two_prompts
 from vlfix.patches.images.flash_masks_probe import flash_error
@@ -41,13 +41,18 @@ if importlib.util.find_spec("trl"):
 
     from vlfix._lab.resuming import trainer_in, weights
     from vlfix._lab.shrinking import tiny
+    from vlfix._lab.shrinking.processors import with_tool_calls
+    from vlfix._lab.steps import tool_calls
     from vlfix._lab.steps.alone import Reference
+    from vlfix._lab.steps.conditions import with_qlora
     from vlfix._lab.steps.judge import judge
     from vlfix._lab.steps.plan import Plan, noise_image
     from vlfix._lab.steps.recorded import take_step, trainer_for
+    from vlfix._lab.steps.rounding import MOST_TIMES_THE_ROUNDING, step_in_roundings
     from vlfix._lab.steps.tool_calls import tool_step_error
     from vlfix._lab.training import RecordingTrainer, dataset
     from vlfix._seams.trainers.rows import in_parts
+    from vlfix.patches.images.bad_rows_probe import step_with_a_bad_file
     from vlfix.patches.runs.head_scale_probe import distillation_error
 
 ROOT = Path(vlfix.__file__).parent
@@ -489,6 +494,40 @@ def a_rotary_layer_that_cannot_be_built_again(is_wrong):
 @refusal("flash_masks:_refuse", "Flash attention", transformers=">=4.50,<5.27")
 def an_image_in_gemma3_with_flash_attention(is_wrong):
     return flash_error("gemma3", has_an_image=is_wrong)
+
+
+@refusal("quantised_inputs:_check_the_input", "quantised weight", transformers=">=5.27", trl=">=1.20")
+def a_quantised_patch_embedding(is_wrong):
+    plan = with_qlora(Plan("cosmos3_edge", ["s", "s"]), "uint8" if is_wrong else "bfloat16")
+    return float(step_in_roundings(plan) >= MOST_TIMES_THE_ROUNDING)
+
+
+@refusal("bad_rows:name_the_row", "row 1 .*aspect ratio", trl=">=0.20")
+def an_image_that_is_too_thin(is_wrong):
+    step_with_a_bad_file("qwen2_5_vl", "thin" if is_wrong else "whole")
+    return 0
+
+
+@refusal("tool_images:_check_the_template", "leaves images out of tool messages", trl=">=1.20")
+def a_template_without_a_tools_images(is_wrong):
+    def with_that_template(processor):
+        processor = with_tool_calls(processor)
+        skipping = "{% for c in m.content if m.role != 'tool' or c.type != 'image' %}"
+        processor.chat_template = processor.chat_template.replace("{% for c in m.content %}", skipping)
+        return processor
+
+    with mock.patch.object(tool_calls, "with_tool_calls", with_that_template):
+        return tool_step_error("qwen2_5_vl", "s s", tool_calls.RETURNED if is_wrong else None)
+
+
+@refusal("several_returns:repeat_each_rows_images", "cannot be told", transformers=">=4.52,<5.18", trl=">=0.20")
+def several_returns_of_adjacent_tiled_images(is_wrong):
+    model, processor = tiny("llava_next")
+    texts = [processor.image_token + " " * (not is_wrong) + processor.image_token + "a", processor.image_token + "b"]
+    images = [[noise_image(0, (64, 64)), noise_image(1, (192, 64))], [noise_image(2, (64, 128))]]
+    batch = dict(processor(text=texts, images=images, padding=True, return_tensors="pt"))
+    right = rollout(model, batch, 1)[1].repeat_interleave(2, 0)
+    return gap(rollout(model, batch, 1, do_sample=True, num_return_sequences=2)[1], right)
 
 
 @pytest.mark.parametrize("entry", REFUSALS, ids=lambda entry: entry.case.__name__)

@@ -1,16 +1,31 @@
-"""A tool that returns an image, in the middle of some rows' completions."""
+"""Rows that call a tool no, one or two times."""
 
 import pytest
 from stacks import needs
 
 pytest.importorskip("trl")
 
+from sampling import sampled
+
+from matrix.census.cell import with_a_tool
+from matrix.census.tools import TOOL_CASES
 from vlfix._lab.case import TOLERANCE
 from vlfix._lab.steps.tool_calls import tool_step_error
+from vlfix._lab.verdicts import RIGHT
+
+pytestmark = needs(trl=">=1.20")
+FAMILIES = ("qwen2_5_vl", "gemma3", "idefics3", "llava", "mistral3", "llama4")
 
 
-@needs(trl=">=1.20")
-@pytest.mark.parametrize("rows", ["s -", "- -", pytest.param("s s", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("family", ["qwen2_5_vl", "gemma3", "idefics3"])
-def test_the_later_turn_and_the_loss_see_the_image(patched, family, rows):
-    assert tool_step_error(family, rows) < TOLERANCE
+@pytest.mark.parametrize(("family", "name"), sampled([(f, name) for f in FAMILIES for name in TOOL_CASES], 4))
+def test_each_turn_equals_that_sample_alone(family, name):
+    assert with_a_tool(family, name) == {"patched": RIGHT}
+
+
+@pytest.mark.parametrize("family", sampled([(family,) for family in FAMILIES], 2))
+def test_beside_a_text_only_row(patched, family):
+    assert tool_step_error(family, "s -") < TOLERANCE
+
+
+def test_text_after_a_prompt_with_a_video(patched):
+    assert tool_step_error("qwen2_5_vl", "v s", returned=None) < TOLERANCE

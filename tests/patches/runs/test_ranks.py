@@ -140,3 +140,18 @@ def test_verify_names_severed_layers_under_sharding():
     vlfix.apply(skip=["reentrant-gradients"])
     check = on_two_ranks(severed_tower)[0]
     assert check.verdict == "failed" and "vision_tower" in check.detail
+
+
+def text_under_ddp(finds_unused, is_frozen, rank):
+    model = build("qwen2_5_vl")
+    for name, weight in model.named_parameters():
+        weight.requires_grad_(not (is_frozen and "visual" in name))
+    wrapped = torch.nn.parallel.DistributedDataParallel(model, find_unused_parameters=finds_unused)
+    wrapped(input_ids=torch.arange(20, 25 + rank)[None], use_cache=False).logits.sum().backward()
+    return [weight.grad is None for weight in model.parameters()], vlfix.status()["unused-tower"].acted
+
+
+@pytest.mark.parametrize(("finds_unused", "is_frozen"), [(True, False), (False, True)])
+def test_a_tower_that_ddp_does_not_wait_for_gets_no_gradient(patched, finds_unused, is_frozen):
+    for without_gradient, acted in on_two_ranks(functools.partial(text_under_ddp, finds_unused, is_frozen)):
+        assert any(without_gradient) and not acted

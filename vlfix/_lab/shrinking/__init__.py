@@ -32,7 +32,9 @@ def randomise(model: Module, only: str = "") -> Module:
     for name, weight in [pair for pair in model.named_parameters() if only in pair[0]]:
         if weight.ndim > 1:
             fan_in = weight.shape[-1] if "experts" in name else weight[0].numel()
-            weight.data = _normal(name, weight) * (0.3 if "lora_" in name else 1.3) / fan_in**0.5
+            # In fp32, so that an adapter which a trainer has cast is rounded once, as the reference's is.
+            drawn = _normal(name, weight.float()) * (0.3 if "lora_" in name else 1.3) / fan_in**0.5
+            weight.data = drawn.to(weight.dtype)
         elif name.endswith(".bias"):
             weight.data = _normal(name, weight) * 0.02
         elif not re.search(r"norm|\.ln_|A_log|dt_bias", name) and (weight.numel() == 1 or weight.abs().max() < 0.2):

@@ -14,7 +14,6 @@ from vlfix._seams.upstream import Tensor
 
 MOST_TIMES_THE_ROUNDING = 2.0
 """Two errors of the same size in unrelated directions come to 1.4."""
-_MORE_DRAWS = 24
 
 
 def flat(tensors: Iterable[Tensor]) -> Tensor:
@@ -42,16 +41,8 @@ def times_the_rounding(plan: Plan, seen: Recorded, reference: Reference) -> floa
     def error(found: Mapping[Any, Tensor], truth: Mapping[Any, Tensor]) -> Tensor:
         return flat(found.get(key, 0 * value).float() - value for key, value in truth.items()).norm()
 
-    def times(unit: Tensor) -> float:
-        return max(as_distance(error(found, right) / unit) for found in (seen.loss, seen.rollout))
-
-    if (of_logps := times(error(rounded, right))) >= MOST_TIMES_THE_ROUNDING:
-        # Sixteen tokens give a rough unit. Before a step fails, that is measured on more completions of its rows.
-        more = {draw: draw % len(plan.rows) for draw in range(_MORE_DRAWS)}
-        exact = {draw: reference.logps(row, draw) for draw, row in more.items()}
-        rounded, _ = in_half_precision(plan, more, dict.fromkeys(more, 1.0), plan.precision == "bf16")
-        of_logps = times(error(rounded, exact) * (len(flat(right.values())) / len(flat(exact.values()))) ** 0.5)
-    return max(of_logps, as_distance(error(seen.gradient, gradient) / error(rounded_gradient, gradient)))
+    sides = [(seen.loss, rounded, right), (seen.rollout, rounded, right), (seen.gradient, rounded_gradient, gradient)]
+    return max(as_distance(error(found, truth) / error(unit, truth)) for found, unit, truth in sides)
 
 
 def step_in_roundings(plan: Plan) -> float:

@@ -1,0 +1,59 @@
+"""Calls that lie next to a fault and are right on stock. Each keeps its bits, and no fix acts."""
+
+import pytest
+import torch
+import transformers
+from stacks import needs
+
+import vlfix
+from vlfix._lab.families.parts import FIRST_WORD, PAD, text_settings
+from vlfix._lab.models import backward, build, enable_checkpointing, logits, randomise_weights, rollout
+from vlfix._lab.samples import ImageGrid, padded, samples, two_prompts
+
+
+def text_model(family, **settings):
+    config = transformers.AutoConfig.for_model(family, **text_settings(**settings))
+    return randomise_weights(transformers.AutoModelForCausalLM.from_config(config))
+
+
+def several_returns_with_an_image_in_each_row():
+    torch.manual_seed(0)
+    batch = padded(samples("llava", [1, ImageGrid(), 1], [2, ImageGrid(), 3]))
+    return rollout(build("llava").eval(), batch, 2, do_sample=True, num_return_sequences=2)[1]
+
+
+def experts_without_their_balancing_loss():
+    model = text_model("mixtral", num_local_experts=4, num_experts_per_tok=2).train()
+    enable_checkpointing(model, reentrant=True)
+    return backward(model, logits(model, {"input_ids": torch.arange(FIRST_WORD, FIRST_WORD + 9)[None]}))
+
+
+def left_padding_before_the_scales_first_step():
+    model = text_model("llama4_text", head_dim=12, no_rope_layers=[1, 0], intermediate_size_mlp=32, moe_layers=[])
+    ids = torch.tensor([[PAD, PAD, *range(FIRST_WORD, FIRST_WORD + 9)]] * 2)
+    return logits(model.eval(), {"input_ids": ids, "attention_mask": (ids != PAD).long()})
+
+
+def an_adapter_of_this_release():
+    import peft
+
+    def adapted():
+        return peft.get_peft_model(build("llava"), peft.LoraConfig(r=2, target_modules=["q_proj"]))
+
+    peft.set_peft_model_state_dict(model := adapted(), peft.get_peft_model_state_dict(randomise_weights(adapted())))
+    return logits(model, two_prompts("llava")[0].inputs)
+
+
+@pytest.mark.parametrize(
+    ("fault", "program"),
+    [
+        ("several-returns", several_returns_with_an_image_in_each_row),
+        ("older-adapters", an_adapter_of_this_release),
+        pytest.param("balancing-loss", experts_without_their_balancing_loss, marks=needs(transformers=">=5.7")),
+        pytest.param("left-padding", left_padding_before_the_scales_first_step, marks=needs(transformers=">=4.57")),
+    ],
+)
+def test_it_keeps_its_bits(fault, program):
+    stock = program()
+    vlfix.apply(only=[fault], strict=True)
+    assert program().equal(stock) and not vlfix.status()[fault].acted
