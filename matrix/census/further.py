@@ -9,24 +9,27 @@ from ..markdown import table
 
 _VERDICTS = (RIGHT, REFUSED, CRASH, WRONG, NOT_RUN)
 _RULES = """\
-These steps run on a CPU, with `verify` on, under [stand-ins](matrix.md#stand-ins) that keep a GPU's rules. The newest stack
-takes them with every family. The others take flash attention with every family, and the rest with the popular ones.
+These steps run on a CPU, with `verify` on, under [stand-ins](matrix.md#stand-ins) that keep a GPU's rules. The newest
+stack takes them with every family. The others take flash attention with all, and the rest with the popular ones.
 
 | Rule | The step |
 | --- | --- |
 | one GPU | Mixing the host's tensors with the device's raises, and the backward pass runs on another thread |
-| 2 or 4 GPUs, 3B on 8 GPUs, 7B on 8 GPUs | The same, with the model cut where `device_map="auto"` cuts models of those sizes. The last has the speed-ups on |
+| 2 or 4 GPUs | The same, with the layers on two GPUs, as `device_map="auto"` cuts a 3B or a 7B model |
+| 3B on 8 GPUs | The tower is cut too |
+| 7B on 8 GPUs | The tower, the embeddings, the later layers and the head each have a GPU. The speed-ups are on |
 | flash | transformers' flash dispatch under a Hub kernel's name, in fp32, with the speed-ups |
 | flash, autocast | TRL's default precision and LoRA, with a kernel that refuses fp32 |
 | autocast, bf16 weights | `bf16=True`, with fp32 and with bf16 weights |
 | QLoRA | Real bitsandbytes, in NF4. The reference has plain layers with the same values |
 | padded to 128 | `pad_to_multiple_of=128`, which TRL 1.20 chooses on an H100 |
 
-In half precision, the error of the loss, of the rollout and of the gradient must each be less than twice that of one sample
-at a time in the same precision. Flash attention is not run where a family does not support it."""
+In half precision, the error of the loss, of the rollout and of the gradient must each be less than twice that of
+one sample at a time in the same precision. Flash attention is not run where a family does not support it."""
 _TOOLS = """\
-The four completions of a step call a tool no, one, two and no times. The rollout and the loss of each turn are compared with
-that sample alone, given only what came before the turn. The newest stack takes every family, and 5.17.0 the popular ones."""
+The four completions of a step call a tool no, one, two and no times. The rollout and the loss of each turn are
+compared with that sample alone, given only what came before the turn. The newest stack takes every family, and 5.17.0
+the popular ones."""
 
 Results = dict[str, dict[str, dict[str, Any]]]
 

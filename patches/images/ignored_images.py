@@ -78,7 +78,7 @@ def refuse_empty_cells(call: Call) -> None:
     if not sees_images(trainer) or "image" not in rows[0]:
         return
     ahead = opening_rows(trainer, rows) if state_of(trainer).is_first(refuse_empty_cells) else []
-    if any(not sample_of(row.get("prompt"), images_of(row)).kinds for row in (*rows, *ahead)):
+    if any(not images_of(row) and not sample_of(row.get("prompt"), []).kinds for row in (*rows, *ahead)):
         raise ValueError(
             f"vlfix: TRL {version_of('trl')} needs an image in every row of the `image` column, and some rows have "
             "none. Filter those rows out, or install TRL 0.24 or later."

@@ -48,7 +48,7 @@ def _repeated_by_row(value: Tensor, counts: list[int], times: int) -> Tensor:
 
 
 def repeat_each_rows_images(call: Call) -> object:
-    times, ids, pixels = call.get("expand_size") or 1, call.get("input_ids"), call.kwargs.get("pixel_values")
+    times, ids, pixels = call.get("expand_size") or 1, call.get("input_ids"), call.get("pixel_values")
     if times == 1 or context.image_marker is None or ids is None or not hasattr(pixels, "ndim"):
         return call.run()
     inputs, is_marker = dict(call.kwargs), ids == context.image_marker
@@ -66,7 +66,7 @@ def repeat_each_rows_images(call: Call) -> object:
     ids, expanded = call.run()
     for name, value in inputs.items():
         is_of_images = name.startswith(("pixel_", "image_")) and "video" not in name
-        if is_of_images and getattr(value, "ndim", 0) and len(value) in layouts:
+        if is_of_images and getattr(value, "ndim", 0) > 0 and len(value) in layouts:
             expanded[name] = _repeated_by_row(value, layouts[len(value)], times)
     acted(__name__, max(map(max, layouts.values())) > 1)
     return ids, expanded

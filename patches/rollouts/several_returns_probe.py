@@ -8,13 +8,13 @@ from vlfix._lab.models import build, rollout
 from vlfix._lab.samples import ImageGrid, padded, samples
 
 
-def two_of_each(family: str, images: int = 2) -> float:
+def _two_of_each(family: str) -> float:
     model = build(family).eval()
-    batch = padded(samples(family, [1, *[ImageGrid(), 1] * images], [2, ImageGrid(), 3]))
+    batch = padded(samples(family, [1, ImageGrid(), 1, ImageGrid(), 1], [2, ImageGrid(), 3]))
     right = rollout(model, batch, 1)[1].repeat_interleave(2, 0)
     return gap(rollout(model, batch, 1, do_sample=True, num_return_sequences=2)[1], right)
 
 
 def cases() -> Iterator[Case]:
     for family in present("llava", "qwen2_vl", "gemma3"):
-        yield case(two_of_each, family)
+        yield case(_two_of_each, family)

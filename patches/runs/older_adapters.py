@@ -32,7 +32,7 @@ def _renamed(key: str, modules: dict[str, Module], adapted: dict[tuple[str, ...]
     if any(owner in modules and _is_adapted(modules[owner]) for owner in owners):
         return key
     for owner in owners:
-        if owner not in modules and len(homes := adapted.get(_without_containers(owner), ())) == 1:
+        if owner not in modules and len(homes := adapted.get(_without_containers(owner), [])) == 1:
             return _PREFIX * key.startswith(_PREFIX) + homes[0] + ".".join(parts).removeprefix(owner)
     return key
 
@@ -42,7 +42,7 @@ def use_this_releases_names(call: Call) -> None:
     if not any(is_model(cls) and names_media(cls) for cls in set(map(type, submodules(model)))):
         return
     modules = {name.removeprefix(_PREFIX): module for name, module in model.named_modules()}
-    adapted = defaultdict(list)
+    adapted = defaultdict[tuple[str, ...], list[str]](list)
     for name in [name for name, module in modules.items() if _is_adapted(module)]:
         adapted[_without_containers(name)].append(name)
     renamed = {_renamed(key, modules, adapted): value for key, value in saved.items()}

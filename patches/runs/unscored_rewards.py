@@ -3,8 +3,11 @@
 Among negative rewards it is then reinforced, and among positive ones punished, and it moves its group's baseline.
 """
 
+import traceback
+
 from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
+from vlfix._engine.messages import warn
 from vlfix._engine.records import Fault
 from vlfix._seams import places
 from vlfix._seams.trainers.binding import AtTrainer, InOverrides
@@ -51,6 +54,21 @@ def _of_rloo(trainer: Trainer, advantages: Tensor, is_unscored: Tensor) -> Tenso
     return _standardised(left_out) if trainer.normalize_advantages else left_out
 
 
+def go_past_the_warning(call: Call) -> object:
+    """Before 0.22, TRL crashes as it words its warning about such a completion. By then every reward has run."""
+    try:
+        return call.run()
+    except TypeError as error:
+        frames = [frame.f_locals for frame, _ in traceback.walk_tb(error.__traceback__)]
+        found = [
+            names["rewards_per_func"] for names in frames if "nan_row_idx" in names and "rewards_per_func" in names
+        ]
+        if not found or "'TrainerState' object is not subscriptable" not in str(error):
+            raise
+    warn("every reward function returned None for a completion, which therefore gets no advantage")
+    return call.instance.accelerator.gather(found[0])
+
+
 def note_the_rewards(call: Call, rewards: Tensor) -> object:
     """It runs last in the outermost override, which may have filled the gaps itself."""
     state_of(call.instance).rewards = rewards
@@ -85,9 +103,11 @@ FAULT = Fault(
     trainers=(GRPO.name, RLOO.name),
     follows_copies=False,
     stock_runs=(),
+    errors=["'TrainerState' object is not subscriptable"],
     upstream=["https://github.com/huggingface/trl/issues/5902"],
     fixes=[
         AtTrainer("rewards", after=note_the_rewards),
+        AtTrainer("rewards", around=go_past_the_warning, place=places.Rewards.UNSCORED, only_on={"trl": "<0.22"}),
         InOverrides("rewards", after=note_the_rewards),
         AtTrainer("rollout", around=leave_out_the_unscored, place=places.Rollout.UNSCORED_REWARDS),
     ],

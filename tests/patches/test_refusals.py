@@ -295,7 +295,7 @@ def a_forward_that_drops_the_images(is_wrong):
 
 @refusal("_later_images:_check_the_mask", "an earlier turn", transformers=">=5.27", trl=">=1.20")
 def a_tools_image_after_another_in_molmo(is_wrong):
-    return tool_step_error("molmo2", "s s" if is_wrong else "- -")
+    return tool_step_error("molmo2", "s s", tool_calls.RETURNED if is_wrong else None)
 
 
 @refusal("tool_images:_after_a_tool", "forgets a prompt's video", trl=">=1.20")
@@ -512,8 +512,9 @@ def an_image_that_is_too_thin(is_wrong):
 def a_template_without_a_tools_images(is_wrong):
     def with_that_template(processor):
         processor = with_tool_calls(processor)
-        skipping = "{% for c in m.content if m.role != 'tool' or c.type != 'image' %}"
-        processor.chat_template = processor.chat_template.replace("{% for c in m.content %}", skipping)
+        each_part = "for c in m['content']"
+        skipping = f"{each_part} if m.role != 'tool' or c.type != 'image'"
+        processor.chat_template = processor.chat_template.replace(each_part, skipping)
         return processor
 
     with mock.patch.object(tool_calls, "with_tool_calls", with_that_template):

@@ -101,6 +101,7 @@ class Rewards(IntEnum):
     CELLS_AS_WRITTEN = auto()
     PLAIN_IDS = auto()
     UNSEEN_COLUMNS = auto()
+    UNSCORED = auto()
 
 
 class Batches(IntEnum):

@@ -53,6 +53,11 @@ if TYPE_CHECKING:
         rollout_func: Callable[..., object] | None
         data_collator: Callable[..., object]
         train_dataset: Any
+        eval_dataset: Any
+        reward_weights: Tensor
+        scale_rewards: str | bool
+        normalize_advantages: bool
+        pad_to_multiple_of: int | None
         callback_handler: object
         optimizer: object
 

@@ -69,7 +69,7 @@ def test_text_alone_with_a_template_that_takes_only_parts(patched):
     def maker():
         model, processor = tiny("idefics3")
         processor = copy.deepcopy(processor)
-        processor.chat_template = processor.chat_template.replace("m.content is string", "false")
+        processor.chat_template = processor.chat_template.replace("m['content'] is string", "false")
         return model, processor
 
     plan = Plan("idefics3", ["-", "-"], maker=maker)
@@ -92,7 +92,7 @@ def test_an_ambiguous_row_is_named(patched, prompt, words):
         prompt = [
             turn | {"content": turn["content"].replace("MARKER", tiny(plan.family)[1].image_token)} for turn in prompt
         ]
-    with pytest.raises(ValueError, match=f"vlfix: the row .*{words}"):
+    with pytest.raises(ValueError, match=f"vlfix: row 0 .*{words}"):
         take_step(with_rows(plan, lambda row: {"prompt": prompt, "image": plan.media(row)[0]["image"]}))
 
 

@@ -15,6 +15,7 @@ from ranks import IMAGE_COUNTS, assert_same_step, flat, trainer_for
 import vlfix
 from matrix import mixed_ranks
 from vlfix._engine import disabled
+from vlfix._lab.models import build
 from vlfix._lab.ranks import on_two_ranks
 
 WRAPPINGS = ["ddp", "fsdp1", "fsdp2"] if has(torch=">=2.9") else ["ddp", "fsdp1"]

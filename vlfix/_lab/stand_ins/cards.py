@@ -115,7 +115,7 @@ def _on_another_thread(run_backward: Callable[..., object]) -> Callable[..., obj
     return run
 
 
-def _blocks(module: Module, prefix: str = "", whole: Collection[str] = ()) -> Iterator[tuple[str, Any]]:
+def _blocks(module: Any, prefix: str = "", whole: Collection[str] = ()) -> Iterator[tuple[str, Any]]:
     """Yields, in order, the parts that are never split: each layer, and all that lies between the lists of layers."""
     yield from ((prefix + name, own) for name, own in module.named_parameters(recurse=False))
     yield from ((prefix + name, own) for name, own in module.named_buffers(recurse=False))
@@ -147,7 +147,7 @@ def device_map(model: Module, cuts: Collection[str]) -> dict[str, int]:
         "layers": next((name for name in second_layers if name.startswith(decoder)), None),
         "head": holding(head),
     }
-    places, card = {}, 0
+    places, card = dict[str, int](), 0
     for name in blocks:
         card += bool(places) and name in [starts[cut] for cut in cuts]
         places[name] = card

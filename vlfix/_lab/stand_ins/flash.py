@@ -160,11 +160,12 @@ def flash_attention(model: Module, name: str = NAMES[0], **options: bool) -> Ite
         yield kernels
 
 
-def _switch(module: Module, name: str) -> None:
+def _switch(module: Any, name: str) -> None:
     if isinstance(module, transformers.PreTrainedModel) and not _supports_flash(module):
         return
     if isinstance(getattr(module, "config", None), transformers.PretrainedConfig):
-        module.config._attn_implementation_internal = name
+        for config in (module.config, module.config.get_text_config()):  # the text model may hold a copy of the second
+            config._attn_implementation_internal = name
     if hasattr(module, "_use_flash_attention_2"):
         module._use_flash_attention_2 = True
     for child in module.children():

@@ -50,7 +50,7 @@ def _in_four_bits(model: Module, storage: str) -> Module:
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
         options = {"quantization_config": bits, "torch_dtype": torch.bfloat16, "device_map": {"": Hardware.device}}
-        return type(model).from_pretrained(folder, **options)
+        return model.from_pretrained(folder, **options)
 
 
 def with_qlora(plan: Plan, storage: str = "uint8") -> Plan:

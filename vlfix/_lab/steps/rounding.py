@@ -41,8 +41,9 @@ def times_the_rounding(plan: Plan, seen: Recorded, reference: Reference) -> floa
     def error(found: Mapping[Any, Tensor], truth: Mapping[Any, Tensor]) -> Tensor:
         return flat(found.get(key, 0 * value).float() - value for key, value in truth.items()).norm()
 
-    sides = [(seen.loss, rounded, right), (seen.rollout, rounded, right), (seen.gradient, rounded_gradient, gradient)]
-    return max(as_distance(error(found, truth) / error(unit, truth)) for found, unit, truth in sides)
+    of_the_gradient = error(seen.gradient, gradient) / error(rounded_gradient, gradient)
+    of_logps = [error(found, right) / error(rounded, right) for found in (seen.loss, seen.rollout)]
+    return max(map(as_distance, [of_the_gradient, *of_logps]))
 
 
 def step_in_roundings(plan: Plan) -> float:

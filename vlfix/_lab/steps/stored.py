@@ -22,8 +22,10 @@ Form = Callable[[dict[str, str], Any, str], dict[str, Any]]
 """Makes a row from the part that holds its question, its image, and that image's file."""
 
 
-def _asks(*parts: object) -> list[dict[str, object]]:
-    return [{"role": "user", "content": list(parts)}]
+def _asks(*parts: Any) -> list[dict[str, object]]:
+    """Gives each part every key, as Arrow does. Newer releases of datasets would store unlike parts as JSON."""
+    keys = dict.fromkeys(key for part in parts for key in part)
+    return [{"role": "user", "content": [keys | part for part in parts]}]
 
 
 def _as_bytes(image: Any) -> bytes:
@@ -41,10 +43,12 @@ FORMS: dict[str, Form] = {
     "parts with no slot": lambda words, _, file: {"prompt": _asks(words), "image": file},
     "a list in image": lambda words, _, file: {"prompt": _asks({"type": "image"}, words), "image": [file]},
     "one path in images": lambda words, _, file: {"prompt": _asks({"type": "image"}, words), "images": file},
-    "an object in the prompt": lambda words, image, _: {"prompt": _asks({"type": "image", "image": image}, words)},
+    "bytes in the prompt": lambda words, image, _: {
+        "prompt": _asks({"type": "image", "image": {"bytes": _as_bytes(image), "path": None}}, words)
+    },
     "bytes in a column": lambda words, image, _: {"prompt": _asks({"type": "image"}, words), "image": _as_bytes(image)},
 }
-NOT_FOR_JSON = ("an object in the prompt", "bytes in a column")
+NOT_FOR_JSON = ("bytes in the prompt", "bytes in a column")
 STORES = ("arrow", "parquet", "json", "stream")
 
 
@@ -52,8 +56,7 @@ def _stored(rows: list[dict[str, Any]], store: str, folder: str) -> object:
     if store == "json":
         Path(path := f"{folder}/rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
         return datasets.Dataset.from_json(path, cache_dir=folder)
-    # `map` is how an object gets into a prompt, and it stores that as bytes.
-    dataset = datasets.Dataset.from_dict({"row": range(len(rows))}).map(lambda row: rows[row["row"]])
+    dataset = datasets.Dataset.from_list(rows)
     if store == "parquet":
         dataset.to_parquet(path := f"{folder}/rows.parquet")
         return datasets.Dataset.from_parquet(path, cache_dir=folder)
@@ -64,7 +67,8 @@ def choosing_parts_by_their_keys(family: str) -> tuple[Module, Any]:
     """Returns the tiny model, with a template that tells an image as Qwen's real ones do."""
     model, processor = tiny(family)
     processor = copy.deepcopy(processor)
-    processor.chat_template = processor.chat_template.replace("c.type == 'image'", "c.type == 'image' or 'image' in c")
+    by_type = "c['type'] == 'image'"
+    processor.chat_template = processor.chat_template.replace(by_type, f"{by_type} or 'image' in c")
     return model, processor
 
 
