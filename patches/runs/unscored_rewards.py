@@ -66,7 +66,7 @@ def go_past_the_warning(call: Call) -> object:
         if not found or "'TrainerState' object is not subscriptable" not in str(error):
             raise
     warn("every reward function returned None for a completion, which therefore gets no advantage")
-    return call.instance.accelerator.gather(found[0])
+    return note_the_rewards(call, call.instance.accelerator.gather(found[0]))
 
 
 def note_the_rewards(call: Call, rewards: Tensor) -> object:

@@ -11,11 +11,13 @@ from sampling import sampled
 from stacks import needs
 from test_recipes import arguments
 
+import vlfix
 from matrix.mixed_ranks import whole_weights
 from vlfix._lab.case import relative_gap
 from vlfix._lab.ranks import on_two_ranks
 from vlfix._lab.resuming import trainer_in
 from vlfix._lab.steps.rounding import flat
+from vlfix._lab.training import saved_model
 
 GRID = [(recipe, adapter) for recipe in ("ZeRO-2", "ZeRO-3", "FSDP1", "FSDP2") for adapter in ("", "new")]
 
@@ -28,12 +30,24 @@ def weights_after(folder, recipe, adapter, checkpoint, _rank):
     return before, flat(whole_weights(trainer).values()).tolist()
 
 
+def resume_error(recipe, adapter, folder):
+    saved_model("qwen2_5_vl")  # before the ranks start, which would both write it
+    run = functools.partial(weights_after, str(folder), recipe, adapter)
+    start, whole = map(torch.tensor, on_two_ranks(functools.partial(run, None))[0])
+    resumed = torch.tensor(on_two_ranks(functools.partial(run, f"{folder}/checkpoint-1"))[0][1])
+    return relative_gap(resumed - start, whole - start)
+
+
 @needs(trl=">=1.0")
 @pytest.mark.parametrize(
     ("recipe", "adapter"), sampled(GRID, 0, always=[("ZeRO-3", "new"), ("FSDP1", "new"), ("FSDP2", "")])
 )
 def test_a_resumed_run_ends_with_the_same_weights(patched, recipe, adapter, tmp_path):
-    run = functools.partial(weights_after, str(tmp_path), recipe, adapter)
-    start, whole = map(torch.tensor, on_two_ranks(functools.partial(run, None))[0])
-    resumed = torch.tensor(on_two_ranks(functools.partial(run, f"{tmp_path}/checkpoint-1"))[0][1])
-    assert relative_gap(resumed - start, whole - start) < 1e-4
+    assert resume_error(recipe, adapter, tmp_path) < 1e-4
+
+
+@needs(trl=">=1.20")
+@pytest.mark.slow
+def test_stock_resumes_fsdp1_with_the_adapters_first_weights(tmp_path):
+    vlfix.apply(skip=["resume-weights"])
+    assert resume_error("FSDP1", "new", tmp_path) > 0.1

@@ -40,6 +40,7 @@ def test_a_lone_score_gives_no_advantage(patched):
     assert advantages([None, None, 3.0, None]) == [0] * 4
 
 
+@needs(trl=">=0.22")
 def test_a_subclass_that_fills_the_gaps_keeps_its_bits():
     def filling(base):
         class Filling(base):
