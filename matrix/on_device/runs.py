@@ -91,7 +91,7 @@ def verified_step(family: str, precision: Any, with_torchs_flash: bool = False) 
 
 
 def flash_is_refused(family: str) -> float:
-    return refusal(lambda: verified_step(family, "bf16", with_torchs_flash=True), "Flash", "cannot")
+    return refusal(lambda: verified_step(family, "bf16", with_torchs_flash=True), "Flash", "sdpa")
 
 
 def sharded_step(family: str, name: str) -> float:
