@@ -72,13 +72,14 @@ FAULT = Fault(
     trigger="Training LFM2-VL, Qwen3.5, Llama 4 or a newer Mistral on prompts of different lengths.",
     effect="A row's result depends on how far it is padded on the left.",
     remedy="Positions count from a row's first token, and layers with a state read zeros before it.",
-    affects={"transformers": ">=4.54"},
+    affects={"transformers": ">=4.51"},
     fixes=[
         *COLUMN_SCALES,
         EachClass(
             "forward",
             where=_has_a_layer_that_scales_by_position,
             prepare=count_from_the_first_token,
+            only_on={"transformers": ">=4.54"},
             place=places.Forward.LEFT_PADDING,
         ),
         EachClass(
@@ -86,6 +87,7 @@ FAULT = Fault(
             where=_masks_its_own_pads,
             expects={"lfm2.Lfm2ShortConv": ">=4.54"},
             prepare=blank_the_pads,
+            only_on={"transformers": ">=4.54"},
             place=places.Forward.LEFT_PADDING,
         ),
     ],

@@ -14,6 +14,7 @@ import transformers
 from PIL import Image
 from transformers.models import auto
 
+from vlfix._engine.stack import is_loaded_within
 from vlfix._lab.shrinking.configs import BOS, EOS, Settings, setting, tile_side
 from vlfix._lab.shrinking.hints import Hints
 from vlfix._seams.upstream import Processor
@@ -143,6 +144,15 @@ def with_tool_calls(processor: Processor) -> Any:
     call = {"open": "(", "close": ")", "repeats": True, "content": "json"}
     call["transform"] = {"type": "function", "function": "{content}"}
     fields = {"tool_calls": call, "content": {"close": "<eos>", "content": "text"}}
+    if is_loaded_within("trl", "<1.8"):
+        wrapping = {"transform": "{type: 'function', function: @}"}
+        each = {"x-parser": "json", "x-parser-args": wrapping, "type": "object", "additionalProperties": {}}
+        properties = {"role": {"const": "assistant"}, "content": {"type": "string"}}
+        listed = {"tool_calls": {"type": "array", "x-regex-iterator": r"\((.+?)\)", "items": each}}
+        pattern = r"^(?P<content>[^(<]*)(?P<tool_calls>\(.*\))?"
+        schema = {"x-regex": pattern, "type": "object", "properties": properties | listed}
+        processor.response_schema = processor.tokenizer.response_schema = schema  # TRL 1.0 looks at the first
+        return processor
     processor.tokenizer.response_template = {
         "defaults": {"role": "assistant"},
         "start_anchor": "<turn>A:",

@@ -1,6 +1,7 @@
 """A step whose rows call a tool no, one or two times, against each turn of each sample alone."""
 
 import contextlib
+import importlib.util
 import io
 import re
 import tempfile
@@ -10,13 +11,13 @@ from typing import Any
 import torch
 import transformers
 
-from vlfix._lab.case import gap
+from vlfix._lab.case import Unavailable, gap
 from vlfix._lab.models import Hardware, placed
 from vlfix._lab.shrinking import tiny
 from vlfix._lab.shrinking.processors import with_tool_calls
 from vlfix._lab.steps.plan import Plan, noise_image
 from vlfix._lab.steps.recorded import run_around, trainer_for
-from vlfix._lab.training import needing_a_kernel
+from vlfix._lab.training import has_trl, needing_a_kernel
 from vlfix._seams.upstream import Module, Processor, Tensor
 
 RETURNED = noise_image(7, (64, 128))
@@ -131,6 +132,8 @@ def tool_step(
 
     Returns the judge, which gets the image that the model should have seen, and gives the worst gap of any turn.
     """
+    if has_trl("<1.10") and not importlib.util.find_spec("jmespath"):
+        raise Unavailable("this TRL's tools need jmespath")
     plan = Plan(family, rows.split(), source=source, settings={"max_completion_length": 1500})
     model, processor = tiny(family)
     watcher = _Watcher(plan, processor)
