@@ -86,7 +86,7 @@ class Stack:
         if (1, 15) <= release(self.trl or "0") < (1, 18):
             companions.append("numpy<2.4")  # their scoring kernel runs in Triton's interpreter, which needs it
         companions += ["bitsandbytes"] * (version >= (5, 27) and bool(self.trl) and not self.has_vllm)
-        companions += ["jmespath"] * ((0, 29, 1) <= release(self.trl or "0") < (1, 10))  # for their tools
+        companions += ["jmespath"] * ((1, 1) <= release(self.trl or "0") < (1, 10))  # for their tools
         companions += ["pip"] * self.has_vllm  # its server asks pip what is installed
         return [f"transformers=={self.transformers}", *trl, *companions, *self.torch]
 

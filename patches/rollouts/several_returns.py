@@ -7,7 +7,7 @@ from typing import Any
 
 from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
-from vlfix._engine.records import Fault, Wrap
+from vlfix._engine.records import DECLINED, Fault, Wrap
 from vlfix._seams import places
 from vlfix._seams.context import context
 from vlfix._seams.generate import GENERATE, MIXIN
@@ -72,6 +72,32 @@ def repeat_each_rows_images(call: Call) -> object:
     return ids, expanded
 
 
+def repeat_each_rows_features(call: Call) -> object:
+    """Does the same on 5.18, which encodes the media first, and then repeats each one's features in their place."""
+    ids, outputs, times = call.get("input_ids"), call.get("mm_encoder_output"), call.get("expand_size")
+    counts = {}
+    for kind, output in outputs.items():
+        marker = token_id(call.instance.config, kind)
+        if ids is None or marker is None or getattr(output, "pooler_output", None) is None:
+            return DECLINED
+        counts[kind] = _by_share((ids == marker).sum(1).tolist(), list(map(len, output.pooler_output)))
+    if None in counts.values() or all(max(own or ()) <= 1 for own in counts.values()):
+        return DECLINED
+    import torch
+
+    acted(__name__)
+    for kind, output in outputs.items():
+        order = _repeated_by_row(torch.arange(len(output.pooler_output)), counts[kind] or [], times).tolist()
+        output.pooler_output = _in_that_order(output.pooler_output, order)
+        if (layers := getattr(output, "deepstack_features", None)) and torch.is_tensor(layers[0][0]):
+            output.deepstack_features = [_in_that_order(layer, order) for layer in layers]
+    return outputs
+
+
+def _in_that_order(features: Any, order: list[int]) -> object:
+    return features[order] if hasattr(features, "shape") else [features[place] for place in order]
+
+
 def note_the_marker(call: Call) -> object:
     """The method that repeats is static, and so cannot ask its model."""
     with context.having(image_marker=token_id(call.instance.config, "image")):
@@ -89,6 +115,12 @@ FAULT = Fault(
     stock_runs=(),
     upstream=["https://github.com/huggingface/transformers/issues/37900"],
     fixes=[
+        Wrap(
+            f"{MIXIN}._expand_multimodal_outputs",
+            replace=repeat_each_rows_features,
+            needs=("input_ids", "mm_encoder_output", "expand_size"),
+            only_on={"transformers": ">=5.18,<5.19"},
+        ),
         Wrap(GENERATE, around=note_the_marker, place=places.Generate.SEVERAL_RETURNS),
         Wrap(
             f"{MIXIN}._expand_inputs_for_generation", around=repeat_each_rows_images, needs=("expand_size", "input_ids")

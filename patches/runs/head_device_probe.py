@@ -16,4 +16,5 @@ def _split_step(family: str, layout: str) -> float:
 def cases() -> Iterator[Case]:
     if has_trl(">=1.15"):
         yield case(_split_step, "qwen2_5_vl", "2 or 4 GPUs")
+    if has_trl(">=1.20"):  # the census has this family from there
         yield case(_split_step, "glm4v_moe", "7B on 8 GPUs")

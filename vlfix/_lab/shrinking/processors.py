@@ -151,7 +151,7 @@ def with_tool_calls(processor: Processor) -> Any:
         listed = {"tool_calls": {"type": "array", "x-regex-iterator": r"\((.+?)\)", "items": each}}
         pattern = r"^(?P<content>[^(<]*)(?P<tool_calls>\(.*\))?"
         schema = {"x-regex": pattern, "type": "object", "properties": properties | listed}
-        processor.response_schema = processor.tokenizer.response_schema = schema  # TRL 1.0 looks at the first
+        processor.tokenizer.response_schema = schema
         return processor
     processor.tokenizer.response_template = {
         "defaults": {"role": "assistant"},

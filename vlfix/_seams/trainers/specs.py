@@ -86,11 +86,11 @@ _OF_BATCHED = {
 _OF_REWARDED = {**_OF_BATCHED, "reward_funcs": ">=0.14", "_step": ">=0.20", "aux_loss_enabled": ">=1.7"}
 
 
-def _for_tools(releases: str) -> list[Method]:
+def _for_tools(releases: str, suffix_releases: str) -> list[Method]:
     return [
         Method("tools", "_tool_call_loop", ("completions", "multimodal_fields"), releases, TOOLS),
         Method("turn", "_generate_single_turn", ("prompt_ids", "images", "multimodal_fields"), releases, TOOLS),
-        Method("tool suffix", "_get_tool_suffix_ids", (), releases, TOOLS),
+        Method("tool suffix", "_get_tool_suffix_ids", (), suffix_releases, TOOLS),
     ]
 
 
@@ -100,7 +100,7 @@ GRPO = TrainerSpec(
     releases=">=0.14",
     methods=[
         *_BATCHED,
-        *_for_tools(">=0.29.1"),
+        *_for_tools(">=1.1", ">=0.29.1"),
         Method("planning", _ROLLOUT, ("inputs",), "<0.24"),
         _REWARDS,
         dataclasses.replace(_SCORING, signature_of="_full_logits_logps"),
@@ -124,7 +124,7 @@ DISTILLATION = TrainerSpec(
     module="trl.trainer.distillation_trainer",
     name="DistillationTrainer",
     releases=">=1.10",
-    methods=[*_BATCHED, *_for_tools(">=1.11"), _HIDDEN_STATES],
+    methods=[*_BATCHED, *_for_tools(">=1.11", ">=1.11"), _HIDDEN_STATES],
     attributes={**_OF_BATCHED, "tools": ">=1.11"},
 )
 ONLINE_DPO = TrainerSpec(

@@ -141,6 +141,6 @@ def without_the_tools_images(rollout: Rollout, sampled: Any) -> object:
 FOLLOW_TOOLS = (
     AtTrainer("turn", prepare=_after_a_tool),
     AtTrainer("tools", prepare=_before_the_tools),
-    AtTrainer("tools", after=_note_tool_images, only_on={"trl": ">=1.1"}),
+    AtTrainer("tools", after=_note_tool_images),
     AtTrainer("tool suffix", check=_check_the_template, only_on={"trl": ">=1.1"}),
 )
