@@ -252,6 +252,10 @@ FAULT = Fault(
             ["grpo_trainer.py:_tool_call_loop"],
             needs_a_traceback=True,
         ),
+        ErrorPattern(
+            "shape '[0, 4, -1]' is invalid for input of size 128", ["_tool_call_loop"], needs_a_traceback=True
+        ),
+        ErrorPattern("'list' object has no attribute '", ["_tool_call_loop"], needs_a_traceback=True),
         "`aspect_ratio_ids` must be provided if `pixel_values` is provided",
         "KeyError: 'num_patches'",
         "Prompt contained 0 image tokens but received 1 images",

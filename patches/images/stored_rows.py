@@ -10,7 +10,7 @@ from typing import Any
 
 from vlfix._engine.records import ErrorPattern, Fault
 from vlfix._engine.stack import is_loaded_within
-from vlfix._seams import places
+from vlfix._seams import errors, places
 from vlfix._seams.subject import Subject
 from vlfix._seams.trainers import row_forms
 from vlfix._seams.trainers.columns import first_medium, is_a_path, named_by_the_rewards
@@ -107,7 +107,11 @@ FAULT = Fault(
     requires=["inline-pictures", "dropped-video", "image-loading"],
     errors=[
         "Number of images provided (1) does not match number of image placeholders (0)",
-        ErrorPattern("Incorrect format used for image", inside=["grpo_trainer.py"], needs_a_traceback=True),
+        "The total number of <image_token> tokens in the prompts should be the same as the number of images passed",
+        ErrorPattern("StopIteration", inside=["get_text_with_replacements"], needs_a_traceback=True),
+        ErrorPattern("Could not make a flat list of images from [['", inside=errors.IN_A_TRAINER),
+        ErrorPattern("Invalid input type. Check that `images` and/or `text` are valid", inside=errors.IN_A_TRAINER),
+        ErrorPattern(errors.IMAGE_TOKENS, inside=errors.IN_A_ROLLOUT, needs_a_traceback=True),
     ],
     upstream=["https://github.com/huggingface/trl/issues/4529"],
     fixes=edit_rows(clean_the_rows, places.Rollout.STORED_ROWS),

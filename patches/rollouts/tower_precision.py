@@ -57,6 +57,9 @@ FAULT = Fault(
     affects={"trl": ">=0.20"},
     errors=[
         ErrorPattern("mat1 and mat2 must have the same dtype, but got Float and BFloat16", inside=errors.IN_A_ROLLOUT),
+        ErrorPattern(
+            "Input type (torch.FloatTensor) and weight type (...) should be the same", inside=errors.IN_A_ROLLOUT
+        ),
         ErrorPattern("Input type (float) and bias type (c10::BFloat16) should be the same", inside=errors.IN_A_ROLLOUT),
     ],
     fixes=[

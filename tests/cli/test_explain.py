@@ -66,7 +66,7 @@ def test_it_knows_each_crash_that_the_matrix_has_seen(crash):
 def test_the_best_match_is_the_probed_fault_unless_two_print_the_same_traceback():
     twins = {("mask-length", "rollout-uneven-ranks"), ("pixel-routing", "text-only-rows")}
     twins |= {("vllm-markers", "sampled-markers"), ("vllm-markers", "pixel-routing")}
-    twins |= {("vllm-imageless-rank", "imageless-rank")}
+    twins |= {("vllm-imageless-rank", "imageless-rank"), ("stored-rows", "prompt-truncation")}
     firsts = set()
     for crash in crashes.load():
         if not any(text in crash["error"] for text in MET_ON_THE_WAY):
