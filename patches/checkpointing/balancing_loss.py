@@ -72,7 +72,11 @@ FAULT = Fault(
             place=places.Forward.ROUTER_GRADIENTS,
         ),
         EachClass(
-            "forward", where=_returns_probabilities, after=return_the_logits, only_on={"transformers": ">=5,<5.7"}
+            "forward",
+            where=_returns_probabilities,
+            after=return_the_logits,
+            place=places.Forward.ROUTER_GRADIENTS,
+            only_on={"transformers": ">=5,<5.7"},
         ),
     ],
 )

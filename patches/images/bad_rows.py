@@ -39,14 +39,13 @@ def _cause_in_its_form(trainer: Trainer, row: Row) -> str | None:
     return None
 
 
-def _cause_in_its_media(trainer: Trainer, row: Row, error: Exception) -> str | None:
-    """Encodes the row by itself, and blames it if that fails in the same way."""
+def _fails_alone_too(trainer: Trainer, row: Row, error: Exception) -> bool:
     try:
         if (sample := sample_of(row.get("prompt"), images_of(row))).kinds:
             encoder_of(trainer).run([sample])
     except Exception as own:
-        return f"cannot be encoded: {own}. Mend it, or filter it out." if type(own) is type(error) else None
-    return None
+        return type(own) is type(error)
+    return False
 
 
 def _number_of(trainer: Trainer, row: Row) -> int | None:
@@ -85,8 +84,11 @@ def name_the_row(call: Call) -> object:
         for row in (
             rollout.rows if rollout and not rollout.is_sampled and sees_images(trainer) and not is_explained else ()
         ):
-            if cause := _cause_in_its_form(trainer, row) or _cause_in_its_media(trainer, row, error):
+            if cause := _cause_in_its_form(trainer, row):
                 raise ValueError(f"vlfix: {_name_of(trainer, row)} {cause}") from error
+            if _fails_alone_too(trainer, row, error):
+                _add_to(error, f"the processor cannot encode {_name_of(trainer, row)}; mend it, or filter it out")
+                break
         raise
 
 

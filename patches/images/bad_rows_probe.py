@@ -11,8 +11,8 @@ from vlfix._lab.steps.plan import Plan, noise_image
 from vlfix._lab.steps.recorded import take_step
 
 
-def step_with_a_bad_file(family: str, kind: str) -> None:
-    """The second row's file is `thin`, `truncated` or `whole`."""
+def _step_with_a_bad_file(family: str, kind: str) -> None:
+    """The second row's file is `thin` or `truncated`."""
     with tempfile.TemporaryDirectory() as folder:
         files = [f"{folder}/scan_{row}.png" for row in (0, 1)]
         for file, size in zip(files, [(64, 64), (900, 4) if kind == "thin" else (64, 64)], strict=True):
@@ -26,7 +26,7 @@ def step_with_a_bad_file(family: str, kind: str) -> None:
 
 def _is_named(family: str, kind: str) -> float:
     try:
-        step_with_a_bad_file(family, kind)
+        _step_with_a_bad_file(family, kind)
     except (ValueError, OSError) as error:
         if "row 1" in str(error) and "scan_1.png" in str(error):
             return 0

@@ -52,7 +52,6 @@ if importlib.util.find_spec("trl"):
     from vlfix._lab.steps.tool_calls import tool_step_error
     from vlfix._lab.training import RecordingTrainer, dataset
     from vlfix._seams.trainers.rows import in_parts
-    from vlfix.patches.images.bad_rows_probe import step_with_a_bad_file
     from vlfix.patches.runs.head_scale_probe import distillation_error
 
 ROOT = Path(vlfix.__file__).parent
@@ -502,10 +501,12 @@ def a_quantised_patch_embedding(is_wrong):
     return float(step_in_roundings(plan) >= MOST_TIMES_THE_ROUNDING)
 
 
-@refusal("bad_rows:name_the_row", "row 1 .*aspect ratio", trl=">=0.20")
-def an_image_that_is_too_thin(is_wrong):
-    step_with_a_bad_file("qwen2_5_vl", "thin" if is_wrong else "whole")
-    return 0
+@refusal("bad_rows:name_the_row", "row 0 .*spells out the placeholder", trl=">=0.20")
+def a_placeholder_in_the_text(is_wrong):
+    plan = Plan("qwen2_5_vl", ["s", "s"])
+    prompt = [{"role": "user", "content": tiny(plan.family)[1].image_token * is_wrong + "Hi"}]
+    rows = [{"row": row, "prompt": prompt, "image": plan.media(row)[0]["image"]} for row in (0, 1)]
+    return judge(Plan(plan.family, plan.rows, has_one_question=True, dataset=as_a_dataset(rows))).worst
 
 
 @refusal("tool_images:_check_the_template", "leaves images out of tool messages", trl=">=1.20")

@@ -27,6 +27,9 @@ _MOVING = {"to", "cpu", "type_as", "as_tensor"}
 # They take tensors from two devices, or read only the shape of all but the first.
 _CROSSING = {"copy_", "__get__", "__set__", "__deepcopy__", "_has_compatible_shallow_copy_type", "backward", "grad"}
 _CROSSING |= {"view_as", "expand_as", "reshape_as", "split", "split_with_sizes", "tensor_split", "__format__"}
+_CROSSING |= {"view", "expand", "reshape", "repeat", "narrow"}
+_FACTORIES = {"arange", "linspace", "zeros", "ones", "full", "empty", "eye"}
+"""They read a tensor only as a number."""
 _INDEXING = {"__getitem__", "__setitem__", "index_put", "index_put_"}
 
 
@@ -84,7 +87,9 @@ class Cards(torch.overrides.TorchFunctionMode):
             raise TypeError(f"can't convert cuda:{own} device type tensor to numpy")
         is_a_plain_copy = name == "__setitem__" and not _tensors_in(args[1])
         if (card := _HOST if name == "cpu" else _named_card([*args, kwargs.get("device")])) is None:
-            if name in _MOVING and tensors:
+            if name in _FACTORIES:
+                card = _HOST
+            elif name in _MOVING and tensors:
                 card = self._card(tensors[-1])
             elif name in _CROSSING or name.startswith(("new_", "_foreach_", "_fused_")) or is_a_plain_copy:
                 card = own
