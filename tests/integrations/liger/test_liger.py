@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 import pytest
-from stacks import affected
+from stacks import has
 
 SCRIPT = """
 import sys, vlfix, liger_kernel
@@ -27,7 +27,7 @@ print(type(build("qwen2_5_vl")).forward is liger_kernel.transformers.model.qwen2
 """
 ON_ITS_FORWARD = ["checkpoint-replay", "dropped-inputs", "dropped-video", "imageless-rank", "inline-pictures"]
 ON_ITS_FORWARD += ["prefix-attention", "text-only-rows"]
-ON_ITS_FORWARD = sorted(ON_ITS_FORWARD + list(filter(affected, ["image-options", "missing-token-types"])))
+ON_ITS_FORWARD = sorted(ON_ITS_FORWARD + ["image-options", "missing-token-types"] * has(transformers=">=5"))
 
 
 @pytest.mark.parametrize(
