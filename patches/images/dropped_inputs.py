@@ -107,13 +107,16 @@ def _real_output_survives(rollout: Rollout, output: Mapping[str, object]) -> boo
 def _takes_tool_images(trainer: Trainer, output: dict[str, Any]) -> bool:
     """Says whether TRL's tool loop can carry this processor's images."""
     # It passes them to the image processor as one flat list, and finds their tokens by the markers that it knows.
-    has_types = any(name.endswith("token_type_ids") for name in output)
-    knows_the_marker = getattr(trainer, "_image_pad_token_id", None) == token_id(bare_model(trainer).config, "image")
-    # It adds token types, whether or not the model takes any.
-    added = "mm_token_type_ids" if "image_grid_thw" in output else "token_type_ids"
-    if is_laid_out_by_row(output) or added not in inputs_taken(bare_model(trainer)):
+    # It adds token types, whether or not the processor makes any.
+    types = output.get("mm_token_type_ids" if "image_grid_thw" in output else "token_type_ids")
+    marker = getattr(trainer, "_image_pad_token_id", None)
+    if is_laid_out_by_row(output) or types is None or marker is None:
         return False
-    return (knows_the_marker or not has_types) and _needs_no_options(trainer)
+    # It drops the pixels from the loss, in silence, unless a grid has one token for each merged patch.
+    merged = getattr(trainer.processing_class.image_processor, "merge_size", 2) ** 2
+    if "image_grid_thw" in output and output["image_grid_thw"].prod() // merged != types.bool().sum():
+        return False
+    return types.bool().equal(output["input_ids"] == marker) and _needs_no_options(trainer)
 
 
 @once_per_trainer
@@ -137,7 +140,7 @@ def _has_lists_of_lists(trainer: Trainer) -> bool:
     encoder = encoder_of(trainer)
     try:
         output = encoder.run([encoder.showing(blank("image"))], is_padded=False)
-    except (ValueError, TypeError):
+    except Exception:  # the call is ours. A processor that fails in it is found out by the other checks
         return False
     lists = [value for name, value in output.items() if name not in encoder.per_token and isinstance(value, list)]
     return any(value and isinstance(value[0], list) for value in lists)

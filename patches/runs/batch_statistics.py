@@ -25,16 +25,16 @@ def _normalising_layers(trainer: Trainer) -> list[Module]:
     return layers
 
 
-def _use_running_statistics(trainer: Trainer) -> None:
+def _use_running_statistics(trainer: Trainer, has_pixels: bool = False) -> None:
     # Each time, and for good: the trainer turns training mode back on, and the backward pass may replay these layers.
-    layers = _normalising_layers(trainer) if state_of(trainer).kinds else []
+    layers = _normalising_layers(trainer) if has_pixels or state_of(trainer).kinds else []
     acted(__name__, any(layer.training for layer in layers))
     for layer in layers:
         layer.training = False
 
 
-def freeze_before_sampling(rollout: Rollout, _: Call) -> None:
-    _use_running_statistics(rollout.trainer)
+def freeze_before_sampling(rollout: Rollout, call: Call) -> None:
+    _use_running_statistics(rollout.trainer, call.get("pixel_values") is not None)  # a tool's may be the run's first
 
 
 def freeze_before_scoring(call: Call) -> None:

@@ -522,6 +522,11 @@ def a_template_without_a_tools_images(is_wrong):
         return tool_step_error("qwen2_5_vl", "s s", tool_calls.RETURNED if is_wrong else None)
 
 
+@refusal("tool_images:_check_the_numbering", "in another way when the row has more", trl=">=1.20")
+def a_tools_image_in_a_family_that_numbers_them(is_wrong):
+    return tool_step_error("minicpmv4_6", "s s", tool_calls.RETURNED if is_wrong else None)
+
+
 @refusal("several_returns:repeat_each_rows_images", "cannot be told", transformers=">=4.52,<5.18", trl=">=0.20")
 def several_returns_of_adjacent_tiled_images(is_wrong):
     model, processor = tiny("llava_next")

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -18,7 +19,9 @@ from vlfix._seams.trainers.parts import bound_class_of, sees_images
 from vlfix._seams.trainers.planning import share_kinds
 from vlfix._seams.trainers.rollout import Rollout, current_rollout, outside_the_rollout
 from vlfix._seams.trainers.rows import in_parts
-from vlfix._seams.trainers.samples import Sample, is_an_image
+from vlfix._seams.trainers.samples import Sample, blank, is_an_image
+from vlfix._seams.trainers.state import once_per_trainer
+from vlfix._seams.upstream import Trainer
 
 
 def _with_images(sample: Sample, images: Sequence[object]) -> Sample:
@@ -95,6 +98,27 @@ def _check_the_template(call: Call) -> None:
         )
 
 
+@once_per_trainer
+def _writes_each_image_alike(trainer: Trainer) -> bool:
+    """Says whether a third image adds the tokens that a second does. Some processors number them."""
+    encoder = encoder_of(trainer)
+    try:
+        outputs = [encoder.run([encoder.showing(*[blank("image")] * count)]) for count in (1, 2, 3)]
+    except Exception:  # the call is ours
+        return True
+    one, two, three = (Counter(output["input_ids"][0].tolist()) for output in outputs)
+    return three - two == two - one
+
+
+def _check_the_numbering(turn: Call) -> None:
+    """TRL encodes a tool's result by itself, so its image is always written as a row's first."""
+    if any(len(images or ()) > 1 for images in turn.get("images")) and not _writes_each_image_alike(turn.instance):
+        raise ValueError(
+            "vlfix: this processor encodes an image in another way when the row has more, so a tool cannot add one "
+            "to a row that has an image. Let the tools return text, or train another family."
+        )
+
+
 def _after_a_tool(call: Call) -> None:
     """Replaces a later turn's media with tickets."""
     # Once a tool has returned an image, the trainer encodes each row's images itself, as one flat list.
@@ -102,6 +126,8 @@ def _after_a_tool(call: Call) -> None:
     if not rollout or not rollout.samples:
         return
     has_a_tools_image = _has_a_tools_image(rollout, call)
+    if has_a_tools_image:
+        _check_the_numbering(call)
     is_needed = rollout.needs_route_for_tools and has_a_tools_image
     acted("dropped-inputs", is_needed and not rollout.takes_media_route)
     rollout.takes_media_route |= is_needed
