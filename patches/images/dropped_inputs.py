@@ -26,6 +26,7 @@ from vlfix._seams.trainers.samples import blank
 from vlfix._seams.trainers.state import once_per_trainer
 from vlfix._seams.upstream import Trainer
 from vlfix.patches.images._later_images import CHECK_LATER_IMAGES
+from vlfix.patches.images._sliding_completions import CHECK_SLIDING_COMPLETIONS
 
 Carried = Literal["always", "sometimes", "never", "unknown"]
 
@@ -277,5 +278,6 @@ FAULT = Fault(
         AtTrainer("pair sampling", prepare=recognise_the_vision_model, reads=("is_vision_model",)),
         AtTrainer("pair scoring", check=refuse_pairs_without_images),
         CHECK_LATER_IMAGES,
+        CHECK_SLIDING_COMPLETIONS,
     ],
 )

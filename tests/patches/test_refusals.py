@@ -527,6 +527,19 @@ def a_tools_image_in_a_family_that_numbers_them(is_wrong):
     return tool_step_error("minicpmv4_6", "s s", tool_calls.RETURNED if is_wrong else None)
 
 
+@refusal("_sliding_completions:_check_the_length", "sees only the last", transformers=">=5.27", trl=">=1.20")
+def a_completion_that_outgrows_unlimited_ocrs_window(is_wrong):
+    """The longest completion has five tokens, and its last is scored from the four before it."""
+
+    def maker():
+        model, processor = tiny("unlimited_ocr")
+        for config in (model.config.get_text_config(), model.model.language_model.config):
+            config.sliding_window = 3 if is_wrong else 4
+        return model, processor
+
+    return judge(Plan("unlimited_ocr", ["s", "s"], maker=maker)).worst
+
+
 @refusal("several_returns:repeat_each_rows_images", "cannot be told", transformers=">=4.52,<5.18", trl=">=0.20")
 def several_returns_of_adjacent_tiled_images(is_wrong):
     model, processor = tiny("llava_next")

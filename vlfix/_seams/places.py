@@ -118,6 +118,7 @@ class Loss(IntEnum):
     IGNORED_IMAGES = auto()
     DENOMINATOR = auto()
     LATER_IMAGES = auto()
+    SLIDING_COMPLETIONS = auto()
     SHARING = auto()
 
 
