@@ -65,6 +65,7 @@ def step_error(
     plan = functools.partial(Plan, family, rows.split(), source="column" if rows == _IMAGES else "messages", **options)
     step = functools.partial(_step, plan, settings, prepare, weights_of)
     results = [step(0)] if is_the_only_rank else on_two_ranks(step, on_gpu=on_gpu)
+    unset_hf_deepspeed_config()  # or the reference would be built under `zero.Init`
     row_of, advantages = ({**results[0][part], **results[-1][part]} for part in (0, 1))
     reference = Reference(plan())
     right = reference.gradient({draw: reference.logps(row, draw) for draw, row in row_of.items()}, advantages)

@@ -98,7 +98,15 @@ def sharded_step(family: str, name: str) -> float:
     """One rank, which must be this process."""
     from matrix.mixed_ranks import step_error, whole_weights
 
-    return step_error(family, vlfix.verify, whole_weights, lambda: recipe(name, False), is_the_only_rank=True)
+    def settings() -> dict[str, Any]:
+        chosen = recipe(name, False)
+        if (
+            family == "gemma3" and "fsdp" in chosen
+        ):  # its own list names a layer that it lacks, which accelerate refuses
+            chosen["fsdp_config"]["transformer_layer_cls_to_wrap"] = ["Gemma3DecoderLayer", "SiglipEncoderLayer"]
+        return chosen
+
+    return step_error(family, vlfix.verify, whole_weights, settings, is_the_only_rank=True)
 
 
 def two_ranks(name: str, is_lora_in_bf16: bool = False) -> float:
