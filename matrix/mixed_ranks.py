@@ -5,6 +5,8 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
 from vlfix._lab.case import relative_gap
 from vlfix._lab.ranks import on_two_ranks
 from vlfix._lab.steps.alone import Reference, gradient_gap

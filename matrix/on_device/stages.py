@@ -12,6 +12,8 @@ from . import probes, runs, speed
 
 FOUNDING = ("rollout-checkpointing", "checkpoint-replay", "merger-mismatch", "packed-samples", "rollout-uneven-ranks")
 FAMILIES = ("qwen2_5_vl", "qwen3_vl", "gemma3", "idefics3")
+_IN_BF16_ALREADY = ("flash-precision", "quantised-inputs", "tower-precision")
+"""They compare with fp32, which they would not get under autocast."""
 _ROUNDINGS = 2.0
 
 
@@ -82,7 +84,7 @@ def stages() -> dict[str, list[Check]]:
         "founding": _probes(FOUNDING) + _probes(FOUNDING[:-1], in_bf16=True),  # the last starts ranks of its own
         "steps": _steps(),
         "probes": _probes(plain),
-        "probes-bf16": _probes(plain, in_bf16=True),
+        "probes-bf16": _probes([fault for fault in plain if fault not in _IN_BF16_ALREADY], in_bf16=True),
         "sharded": _on_one_rank(),
         "speed": [Check("a step's seconds and peak memory", speed.of_one_step, ("trl",), is_apart=True)],
         "two-ranks": _on_two_ranks(),
