@@ -4,6 +4,7 @@ from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.records import EachClass, Fault
 from vlfix._seams import places
+from vlfix._seams.attention import uses_flash
 from vlfix._seams.models import is_built_in, names_used
 
 _KEYWORD = "vlfix_image_lengths"
@@ -43,14 +44,36 @@ def _lacks_boundaries(cls: type, name: str) -> bool:
     return is_built_in(cls) and cls.__name__ == name and "cu_seqlens" not in names_used(cls, "forward")
 
 
+def give_flash_the_images_lengths(call: Call) -> None:
+    """Pixtral hands flash attention each patch's row and column, which it reads as the positions of a pack."""
+    cells = call.get("position_ids")
+    if getattr(cells, "ndim", 0) != 2 or cells.shape[1] != 2 or not uses_flash(call.instance.config):
+        return
+    import torch
+
+    acted(__name__)
+    starts = (cells == 0).all(1).nonzero()[:, 0]
+    edges = torch.cat([starts, starts.new_tensor([len(cells)])]).int().to(call.get("hidden_states").device)
+    del call.kwargs["position_ids"]
+    for side in "qk":
+        call.kwargs |= {f"cu_seq_lens_{side}": edges, f"max_length_{side}": int(edges.diff().max())}
+
+
 FAULT = Fault(
     id="tower-attention",
     kind="wrong",
-    trigger="Giving MiniMax-M3 more than one image in a batch.",
-    effect="In MiniMax-M3's tower, every image of a batch sees all the others.",
+    trigger="Giving MiniMax-M3 more than one image in a batch, or loading Mistral 3 with flash attention.",
+    effect="In the tower, an image sees the other images of its batch, or only a part of itself.",
     remedy="Attention stays inside each image.",
     affects={"transformers": ">=5.10,<5.27"},
     fixes=[
+        EachClass(
+            "forward",
+            where=lambda cls: cls.__name__ == "PixtralAttention" and is_built_in(cls),
+            prepare=give_flash_the_images_lengths,
+            place=places.Forward.TOWER_MASK,
+            only_on={"transformers": ">=5,<5.21"},
+        ),
         EachClass(
             "forward",
             where=lambda cls: _lacks_boundaries(cls, "MiniMaxM3VLVisionModel"),

@@ -22,6 +22,7 @@ CASES: dict[str, dict[str, Any]] = {
 }
 FAULTS_OF_ONE_SAMPLE = {
     "patch-positions": ("aria", "idefics2", "idefics3", "smolvlm"),
+    "merger-dtype": ("smolvlm",),  # under autocast
     "missing-token-types": ("cosmos3_edge",),
     "tower-attention": ("minimax_m3_vl",),
     "tower-features": ("mllama",),
