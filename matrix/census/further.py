@@ -11,6 +11,7 @@ _VERDICTS = (RIGHT, REFUSED, CRASH, WRONG, NOT_RUN)
 _RULES = """\
 These steps run on a CPU, with `verify` on, under [stand-ins](matrix.md#stand-ins) that keep a GPU's rules. The newest
 stack takes them with every family. The others take flash attention with all, and the rest with the popular ones.
+The 4.x stacks have no recorded result yet: [limits.md](limits.md#not-fixed) says what a first run there found.
 
 | Rule | The step |
 | --- | --- |
