@@ -108,7 +108,7 @@ FAULT = Fault(
     fixes=[
         AtTrainer("rewards", after=note_the_rewards, place=places.Rewards.UNSCORED),
         AtTrainer("rewards", around=go_past_the_warning, place=places.Rewards.UNSCORED, only_on={"trl": "<0.22"}),
-        InOverrides("rewards", after=note_the_rewards),
+        InOverrides("rewards", after=note_the_rewards, place=places.Rewards.UNSCORED),
         AtTrainer("rollout", around=leave_out_the_unscored, place=places.Rollout.UNSCORED_REWARDS),
     ],
 )
