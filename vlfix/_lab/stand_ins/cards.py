@@ -27,7 +27,7 @@ _MOVING = {"to", "cpu", "type_as", "as_tensor"}
 # They take tensors from two devices, or read only the shape of all but the first.
 _CROSSING = {"copy_", "__get__", "__set__", "__deepcopy__", "_has_compatible_shallow_copy_type", "backward", "grad"}
 _CROSSING |= {"view_as", "expand_as", "reshape_as", "split", "split_with_sizes", "tensor_split", "__format__"}
-_CROSSING |= {"view", "expand", "reshape", "repeat", "narrow"}
+_CROSSING |= {"view", "expand", "reshape", "repeat", "narrow", "pad"}
 _FACTORIES = {"arange", "linspace", "zeros", "ones", "full", "empty", "eye"}
 """They read a tensor only as a number."""
 _INDEXING = {"__getitem__", "__setitem__", "index_put", "index_put_"}
