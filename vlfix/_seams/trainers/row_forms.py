@@ -7,17 +7,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from vlfix._seams.trainers.rows import in_parts
-from vlfix._seams.trainers.samples import IMAGE_SOURCES, KINDS, source_of
+from vlfix._seams.trainers.samples import IMAGE_SOURCES, KINDS, parts_of, source_of
 
 Turns = list[dict[str, Any]]
 Render = Callable[[Turns], str | None]
 """Gives the chat template's text, or None where that raises."""
 _SOURCES = {*IMAGE_SOURCES, *KINDS}
-
-
-def parts_of(turns: Turns) -> list[dict[str, Any]]:
-    lists = [turn["content"] for turn in turns if isinstance(turn.get("content"), list)]
-    return [part for parts in lists for part in parts if isinstance(part, dict)]
 
 
 def texts_of(turns: Turns) -> list[str]:

@@ -25,7 +25,7 @@ class Sample:
     def media(self, kind: str) -> list[Any]:
         if isinstance(self.prompt, str):
             return list(self.images) if kind == "image" else []
-        return [part for part in _parts(self.prompt) if str(part.get("type")).removesuffix("_url") == kind]
+        return [part for part in parts_of(self.prompt) if str(part.get("type")).removesuffix("_url") == kind]
 
     @property
     def kinds(self) -> frozenset[str]:
@@ -56,7 +56,7 @@ def _copied(value: Any) -> Any:
     return value.clone() if hasattr(value, "requires_grad") else value
 
 
-def _parts(turns: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+def parts_of(turns: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
     lists = [turn["content"] for turn in turns if isinstance(turn.get("content"), list)]
     return [part for parts in lists for part in parts if isinstance(part, dict)]
 
@@ -99,7 +99,7 @@ def sample_of(prompt: Any, images: Sequence[Any], **options: object) -> Sample:
     """Builds a row's sample. A column's `images` fill the prompt's empty slots, or else open its first user turn."""
     if not is_a_conversation(prompt):
         return Sample(prompt if isinstance(prompt, str) else "", images)
-    is_marked = any(part.get("type") == "image" for part in _parts(prompt))
+    is_marked = any(part.get("type") == "image" for part in parts_of(prompt))
     turns = _filled(in_parts(prompt, 0 if is_marked else len(images)), images, _is_empty_slot)
     return Sample(turns, options={"add_generation_prompt": True} | options)
 
