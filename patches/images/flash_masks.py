@@ -70,14 +70,23 @@ def refuse_in_a_models_own_builder(call: Call) -> None:
         _refuse(config)
 
 
+def refuse_a_tower_with_dense_masks(call: Call) -> None:
+    if uses_flash(config := call.instance.config):
+        raise ValueError(
+            f"vlfix: Mllama masks its tiles and its cross-attention with dense masks. Flash attention "
+            f'({config._attn_implementation}) cannot express those. Load the model with attn_implementation="sdpa". '
+            "(flash-masks)"
+        )
+
+
 FAULT = Fault(
     id="flash-masks",
     kind="guard",
-    trigger="Loading Gemma3, Gemma 4, PaliGemma or Molmo2 with flash attention.",
+    trigger="Loading Gemma3, Gemma 4, PaliGemma, Molmo2 or Mllama with flash attention.",
     effect="The model loses the two-way attention inside its images or its prompt.",
     remedy="A call whose mask flash attention cannot express is refused.",
     affects={"transformers": ">=4.45,<5.27"},
-    harms=built_on("gemma3", "gemma4", "gemma4_unified", "paligemma", "molmo2", "deepseek_ocr2"),
+    harms=built_on("gemma3", "gemma4", "gemma4_unified", "paligemma", "molmo2", "deepseek_ocr2", "mllama"),
     stock_runs=(),
     fixes=[
         *(
@@ -93,6 +102,12 @@ FAULT = Fault(
             "_update_causal_mask",
             where=lambda cls: is_built_in(cls) and takes(cls, "_update_causal_mask", "token_type_ids", "input_tensor"),
             check=refuse_in_a_models_own_builder,
+        ),
+        EachClass(
+            "forward",
+            where=lambda cls: is_built_in(cls) and cls.__name__ == "MllamaVisionModel",
+            check=refuse_a_tower_with_dense_masks,
+            only_on={"transformers": ">=4.53"},
         ),
     ],
 )

@@ -4,7 +4,7 @@ from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.records import EachClass, Fault
 from vlfix._seams import places
-from vlfix._seams.attention import uses_flash
+from vlfix._seams.attention import as_a_pack, uses_flash
 from vlfix._seams.models import is_built_in, names_used
 
 _KEYWORD = "vlfix_image_lengths"
@@ -25,13 +25,7 @@ def keep_images_apart(call: Call) -> None:
     hidden = call.get("hidden_states")
     lengths = lengths.to(hidden.device)
     if "flash" in str(call.instance.config._attn_implementation):
-        edges, longest = torch.nn.functional.pad(lengths.cumsum(0), (1, 0)).int(), int(lengths.max())
-        call.kwargs |= {
-            "cu_seq_lens_q": edges,
-            "cu_seq_lens_k": edges,
-            "max_length_q": longest,
-            "max_length_k": longest,
-        }
+        call.kwargs |= as_a_pack(torch.nn.functional.pad(lengths.cumsum(0), (1, 0)))
     else:
         owner = torch.repeat_interleave(lengths)
         mask = hidden.new_zeros(len(owner), len(owner)).masked_fill_(
@@ -45,18 +39,18 @@ def _lacks_boundaries(cls: type, name: str) -> bool:
 
 
 def give_flash_the_images_lengths(call: Call) -> None:
-    """Pixtral hands flash attention each patch's row and column, which it reads as the positions of a pack."""
-    cells = call.get("position_ids")
-    if getattr(cells, "ndim", 0) != 2 or cells.shape[1] != 2 or not uses_flash(call.instance.config):
+    """Pixtral hands flash attention each patch's place in its image, which that reads as the positions of a pack."""
+    cells, hidden = call.get("position_ids"), call.get("hidden_states")
+    is_per_patch = getattr(cells, "shape", None) in ((hidden.shape[1],), (hidden.shape[1], 2))
+    if not is_per_patch or not uses_flash(call.instance.config):
         return
     import torch
 
     acted(__name__)
-    starts = (cells == 0).all(1).nonzero()[:, 0]
-    edges = torch.cat([starts, starts.new_tensor([len(cells)])]).int().to(call.get("hidden_states").device)
-    del call.kwargs["position_ids"]
-    for side in "qk":
-        call.kwargs |= {f"cu_seq_lens_{side}": edges, f"max_length_{side}": int(edges.diff().max())}
+    starts = (cells.view(len(cells), -1) == 0).all(1).nonzero()[:, 0]
+    call.set("attention_mask", None)  # under a Hub kernel's name, it has built a dense one
+    call.kwargs |= as_a_pack(torch.cat([starts, starts.new_tensor([len(cells)])]).to(hidden.device))
+    call.kwargs["position_ids"] = torch.arange(len(cells), device=hidden.device)[None]
 
 
 FAULT = Fault(
@@ -65,19 +59,19 @@ FAULT = Fault(
     trigger="Giving MiniMax-M3 more than one image in a batch, or loading Mistral 3 with flash attention.",
     effect="In the tower, an image sees the other images of its batch, or only a part of itself.",
     remedy="Attention stays inside each image.",
-    affects={"transformers": ">=5.10,<5.27"},
+    affects={"transformers": ">=4.53,<5.27"},
     fixes=[
         EachClass(
             "forward",
             where=lambda cls: cls.__name__ == "PixtralAttention" and is_built_in(cls),
             prepare=give_flash_the_images_lengths,
             place=places.Forward.TOWER_MASK,
-            only_on={"transformers": ">=5,<5.21"},
+            only_on={"transformers": "<5.21"},
         ),
         EachClass(
             "forward",
             where=lambda cls: _lacks_boundaries(cls, "MiniMaxM3VLVisionModel"),
-            expects={"minimax_m3_vl.MiniMaxM3VLVisionModel": "<5.18"},
+            expects={"minimax_m3_vl.MiniMaxM3VLVisionModel": ">=5.10,<5.18"},
             prepare=note_the_lengths,
             place=places.Forward.TOWER_MASK,
         ),

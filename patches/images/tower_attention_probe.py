@@ -22,7 +22,7 @@ def _with_flash_attention(family: str) -> float:
 
 
 def cases() -> Iterator[Case]:
-    if is_loaded_within("transformers", ">=5.17,<5.21"):
+    if is_loaded_within("transformers", ">=4.53,<5.21"):
         yield case(_with_flash_attention, "mistral3")
     for family in present("minimax_m3_vl"):
         yield case(batch_error, family, "s w")

@@ -4,7 +4,7 @@ from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.records import EachClass, Wrap
 from vlfix._seams import places
-from vlfix._seams.attention import FLASH_FORWARD
+from vlfix._seams.attention import FLASH_FORWARD, as_a_pack
 from vlfix._seams.models import names_used, takes
 from vlfix.patches.positions._packs import additive
 
@@ -24,10 +24,8 @@ def split_samples(call: Call) -> object:
     if call.accepts("cu_seq_lens_q"):
         import torch
 
-        edges = torch.cat([(text == 0).nonzero()[:, 0], text.new_tensor([len(text)])]).int()
-        for side in "qk":
-            call.set(f"cu_seq_lens_{side}", edges)
-            call.set(f"max_length_{side}", int(text.max()) + 1)
+        for name, value in as_a_pack(torch.cat([(text == 0).nonzero()[:, 0], text.new_tensor([len(text)])])).items():
+            call.set(name, value)
     output = call.run()
     return output.new_zeros(query.shape).index_put((real,), output.view(-1, *query.shape[2:]))
 

@@ -12,6 +12,7 @@ from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.messages import warn
 from vlfix._engine.records import EachClass, ErrorPattern, Fault
+from vlfix._engine.wrappers import stock_function
 from vlfix._seams import places
 from vlfix._seams.forward import assert_in_graph, holds_no_values, is_one_graph
 from vlfix._seams.models import cache_of, is_decode_step, is_decoding, is_model, names_used, takes
@@ -240,7 +241,10 @@ def _note_if_text_model(cls: type) -> bool:
         return False
     names = {name for base in cls.__mro__[:-2] for name in names_used(base, "forward")}
     if "rotary_emb" in names:
-        _text_row_in[cls] = "text_position_ids" in names
+        # Cosmos 3 Edge gives that name to its time row, and never asks how many rows there are.
+        codes = [getattr(stock_function(vars(base).get("forward")), "__code__", None) for base in cls.__mro__[:-2]]
+        counts_rows = "num_mrope_axes" in names or any(code and 4 in code.co_consts for code in codes)
+        _text_row_in[cls] = "text_position_ids" in names and counts_rows
     return "rotary_emb" in names
 
 

@@ -78,9 +78,9 @@ def note_the_rewards(call: Call, rewards: Tensor) -> object:
 def leave_out_the_unscored(call: Call) -> object:
     trainer, state, batch = call.instance, state_of(call.instance), call.run()
     rewards, state.rewards = state.rewards, None
-    own, ranks = batch["advantages"], trainer.accelerator
-    if rewards is None or rewards.ndim != 2 or not rewards.isnan().all(1).any():
+    if rewards is None or rewards.ndim != 2 or not rewards.isnan().all(1).any() or "advantages" not in batch:
         return batch
+    own, ranks = batch["advantages"], trainer.accelerator
     if own.ndim != 1 or len(own) * ranks.num_processes != len(rewards):
         return batch
     acted(__name__)

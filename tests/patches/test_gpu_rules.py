@@ -25,6 +25,8 @@ from vlfix._lab.steps.plan import Plan
 from vlfix._lab.steps.recorded import take_step
 from vlfix._lab.steps.rounding import MOST_TIMES_THE_ROUNDING, times_the_rounding
 from vlfix._lab.verdicts import RIGHT
+from vlfix.patches.images.flash_padding_probe import kernel_error
+from vlfix.patches.rollouts.flash_window_probe import window_error
 
 pytestmark = needs(trl=">=0.20")
 FAMILIES = [name for name in ("llava", "qwen2_5_vl", "idefics3", "qwen3_vl") if name in architectures()]
@@ -85,3 +87,10 @@ def test_a_split_model_whose_trainer_was_built_before_apply():
 
     seen = take_step(plan, lambda _: vlfix.apply(strict=True))
     assert compare(plan, seen, checked_reference(plan)).worst < TOLERANCE
+
+
+@needs(transformers=">=4.53")
+def test_a_row_inside_its_window_and_a_tower_under_flash_attn_2_are_left_alone():
+    vlfix.apply(only=["flash-window", "flash-padding"], strict=True)
+    assert max(window_error("mistral", length=4), kernel_error("idefics2", NAMES[0])) < TOLERANCE
+    assert not any(fault.acted for fault in vlfix.status())

@@ -495,6 +495,11 @@ def an_image_in_gemma3_with_flash_attention(is_wrong):
     return flash_error("gemma3", has_an_image=is_wrong)
 
 
+@refusal("flash_masks:refuse_a_tower_with_dense_masks", "Flash attention", transformers=">=4.53,<5.22")
+def an_image_in_mllama_with_flash_attention(is_wrong):
+    return flash_error("mllama", has_an_image=is_wrong)
+
+
 @refusal("quantised_inputs:_check_the_input", "quantised weight", transformers=">=5.27", trl=">=1.20")
 def a_quantised_patch_embedding(is_wrong):
     plan = with_qlora(Plan("cosmos3_edge", ["s", "s"]), "uint8" if is_wrong else "bfloat16")

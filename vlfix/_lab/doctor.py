@@ -108,6 +108,7 @@ def hardware() -> str:
 def test_bench() -> Iterator[None]:
     """Sets up quiet libraries, exact arithmetic, and one thread, which is fastest for tiny models and safe to fork."""
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # TRL would report each tiny trainer
     os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
     os.environ.setdefault("USE_HUB_KERNELS", "NO")  # on a GPU, the newest `from_pretrained` would download them
     with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):

@@ -172,6 +172,8 @@ class Forward(IntEnum):
 class Flash(IntEnum):
     """`_flash_attention_forward`."""
 
+    WINDOW = auto()
+    PADDING = auto()
     PRECISION = auto()
     PACKS = auto()
 

@@ -224,7 +224,7 @@ HINTS = {
     "ernie4_5_vl_moe": Hints(
         config={"text.rope_parameters.mrope_section": [6, 6, 4], "text.mlp_layer_types": ["sparse"] * 2}
     ),
-    "gemma3": Hints(adds_bos=True, image="<boi_token>"),
+    "gemma3": Hints(adds_bos=True, image="<boi_token>", config={"vision.vision_use_head": False}),
     "gemma3n": Hints(
         adds_bos=True,
         audio="Gemma3nAudioFeatureExtractor",
