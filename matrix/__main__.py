@@ -26,6 +26,7 @@ def main() -> int:
     )
     count.add_argument("stacks", nargs="*")
     count.add_argument("--family", action="append", default=[], help="only this one, whatever its result")
+    count.add_argument("--part", action="append", default=[], choices=census.PARTS, help="only this part of each entry")
     commands.add_parser("add", help="list the releases that the index has gained")
     commands.add_parser("publish", help="write the generated docs from the results")
     commands.add_parser("check", help="fail unless every result comes from the present code")
@@ -65,7 +66,7 @@ def main() -> int:
 
         return publish()
     if options.command == "census":
-        return census.run([Stack.parse(text) for text in options.stacks], options.family)
+        return census.run([Stack.parse(text) for text in options.stacks], options.family, options.part)
     if options.command == "check":
         from .publish import check
 

@@ -43,7 +43,9 @@ def described(records: Sequence[Mapping[str, Any]], unit: str) -> str:
     earlier = [record for record in records if record and not is_current(record)]
     if not earlier:
         return f"All {len(records)} {unit} come from the present code."
-    commits = ", ".join(sorted({record["commit"] for record in earlier}))
+    commits = ", ".join(
+        sorted({each["commit"] for record in earlier for each in (record, *record.get("later", {}).values())})
+    )
     return (
         f"Of {len(records)} {unit}, {len(earlier)} come from earlier code (commit {commits}), and have not been "
         "repeated on the present code."

@@ -13,6 +13,7 @@ from vlfix._engine.wrappers import reachable
 from vlfix._seams.models import submodules
 from vlfix._seams.subject import Subject
 from vlfix._seams.trainers.binding import AtTrainer
+from vlfix._seams.trainers.offline import OFFLINE_NAMES, offline_spec
 from vlfix._seams.trainers.parts import has_environments, replacing_class, sees_images, uses_liger
 from vlfix._seams.trainers.specs import LIGER, RESUMING, SEVERAL_RANKS, TOOLS, VLLM, TrainerSpec, find_spec
 from vlfix._seams.upstream import Module, Trainer
@@ -96,12 +97,15 @@ def _for_the_trainer(
     spec, name = find_spec(trainer), type(trainer).__name__
     features = features_of(trainer, is_resumed=True)
     steps = [fix for fix in fault.fixes if isinstance(fix, AtTrainer)]
-    served = set(fault.trainers) or {str(target.trainer) for fix in steps for target in fix.targets()}
+    served = set(fault.trainers) or {str(target.trainer) for fix in fault.fixes for target in fix.targets()}
+    is_offline = (offline := offline_spec(trainer)) is not None and offline.name in served
     if entry.state == "not needed":
         return entry
     if fault.feature not in (None, *features):
         return replace(entry, state="not needed", reason=f"this run does not use {fault.feature}")
-    if steps and not (spec and spec.name in served):
+    if fault.trainers and served <= set(OFFLINE_NAMES) and not is_offline:
+        return replace(entry, state="not needed", reason=f"it is a fault of other trainers than {name}")
+    if steps and not (spec and spec.name in served) and not is_offline:
         if spec or not _samples_its_own_rollouts(trainer):
             return replace(entry, state="not needed", reason=f"it is a fault of other trainers than {name}")
         if patch:
@@ -109,7 +113,7 @@ def _for_the_trainer(
     if patch is None:
         return entry
     for failure in patch.failures:
-        if failure.trainer == (spec and spec.name) and failure.feature in (None, *features):
+        if failure.trainer == getattr(spec or offline, "name", None) and failure.feature in (None, *features):
             return replace(entry, state="failed", reason=failure.reason)
     if entry.state in ("failed", "displaced"):
         return entry

@@ -14,6 +14,8 @@ from ..stacks import Stack
 
 STACKS = tuple(map(Stack.parse, ("5.27.1+1.20.0", "5.17.0+1.10.0", "4.57.6+0.24.0", "4.53.2+0.20.0")))
 SAME_GRADIENT = 1e-5
+PARTS = ("speed-ups", "rules", "tools", "stored", "offline")
+"""What an entry holds beside its plain cases. Each can be run again by itself."""
 POPULAR = {
     "qwen2_5_vl": "Qwen2.5-VL",
     "qwen3_vl": "Qwen3-VL",
@@ -95,11 +97,11 @@ def _problem_of(stack: Stack, family: str, name: str, case: dict[str, Any]) -> s
 
 
 def _problem_elsewhere(family: str, name: str, case: dict[str, Any]) -> str | None:
-    """Judges a step under a GPU's rules, or with a tool. Outside the popular families, a model's own crash may stay."""
+    """Judges a step of one of the other parts. Outside the popular families, a model's own crash may stay."""
     if case["patched"] == WRONG and (family, name) not in ABOVE_THE_ROUNDING:
         return "is silently wrong after patching"
-    if case.get("stock") == RIGHT:
-        return "is right on stock, and not with vlfix"
+    if case.get("stock") == RIGHT and not case.get("same bits"):
+        return "is right on stock, and differs with vlfix"
     if family in POPULAR and case["patched"] == CRASH and name != _WITH_A_SPLIT_TOWER:
         return f"crashes: {case['patched detail']}"
     is_an_alarm = family in POPULAR and case["patched"] == RIGHT and case.get("verify")
@@ -112,7 +114,7 @@ def problems(stack: Stack, entries: dict[str, Any]) -> list[str]:
         for name, case in entry.get("cases", {}).items():
             if problem := _problem_of(stack, family, name, case):
                 found.append(f"{stack}: {family}, {name}, {problem}")
-        for name, case in (entry.get("rules", {}) | entry.get("tools", {})).items():
+        for name, case in [pair for part in PARTS[1:] for pair in entry.get(part, {}).items()]:
             if problem := _problem_elsewhere(family, name, case):
                 found.append(f"{stack}: {family}, {name}, {problem}")
         if not (shared := entry.get("speed-ups")) or entry["cases"]["unequal images"]["patched"] != RIGHT:
@@ -122,10 +124,10 @@ def problems(stack: Stack, entries: dict[str, Any]) -> list[str]:
     return found
 
 
-def run(stacks: Sequence[Stack], families: Sequence[str]) -> int:
+def run(stacks: Sequence[Stack], families: Sequence[str], parts: Sequence[str] = ()) -> int:
     for stack in stacks or STACKS:
         python = environments.build(stack, EXTRAS)
-        command = [str(python), "-m", "matrix.census.cell", str(path_of(stack)), *families]
+        command = [str(python), "-m", "matrix.census.cell", str(path_of(stack)), " ".join(parts), *families]
         print(f"The census on {stack}", flush=True)
         subprocess.run(command, env=environments.variables(), check=True)
     found = [problem for stack in stacks or STACKS for problem in problems(stack, load(stack))]

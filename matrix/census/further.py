@@ -1,4 +1,4 @@
-"""The part of docs/models.md on the steps under a GPU's rules, and on those with tools."""
+"""The part of docs/models.md on the steps under a GPU's rules, with tools, on stored rows, and of SFT, DPO and KTO."""
 
 from collections import Counter
 from typing import Any
@@ -11,7 +11,6 @@ _VERDICTS = (RIGHT, REFUSED, CRASH, WRONG, NOT_RUN)
 _RULES = """\
 These steps run on a CPU, with `verify` on, under [stand-ins](matrix.md#stand-ins) that keep a GPU's rules. The newest
 stack takes them with every family. The others take flash attention with all, and the rest with the popular ones.
-The 4.x stacks have no recorded result yet: [limits.md](limits.md#not-fixed) says what a first run there found.
 
 | Rule | The step |
 | --- | --- |
@@ -31,6 +30,16 @@ _TOOLS = """\
 The four completions of a step call a tool no, one, two and no times. The rollout and the loss of each turn are
 compared with that sample alone, given only what came before the turn. The newest stack takes every family, and 5.17.0
 the popular ones."""
+
+_STORED = """\
+The popular families take a GRPO step on each form of a row, with a chat template that chooses a part by its keys. It
+must give the numbers of the clean rows. `make test-all` takes every form through every store, with Qwen2.5-VL."""
+
+_OFFLINE = """\
+Each family takes a step of TRL's own trainers, with `verify` on, from the first release in which each takes images.
+The gradient is compared with that of the documented loss, one sample at a time. The reference model differs from the
+policy. The steps with images inside messages use LoRA and reentrant checkpointing, and their micro-batches are
+unequal. A step that is right on stock must keep its bits."""
 
 Results = dict[str, dict[str, dict[str, Any]]]
 
@@ -54,11 +63,15 @@ def _remarks(found: Results, part: str) -> str:
                     rows.append((family, stack, name, f"{case['stock']} → {case['patched']}", case["patched detail"]))
                 elif case.get("verify"):
                     rows.append((family, stack, name, "right, but `verify` stops it", ", ".join(case["verify"])))
-    return table(("Family", "Stack", "Step", "Stock → vlfix", "Cause"), sorted(rows))
+    return table(("Family", "Stack", "Step", "Stock → vlfix", "Cause"), sorted(rows)) if rows else ""
 
 
 def sections(found: Results) -> list[str]:
-    parts = (("## Under a GPU's rules", _RULES, "rules"), ("## With tools", _TOOLS, "tools"))
-    return [
-        text for title, method, part in parts for text in (title, method, _counts(found, part), _remarks(found, part))
-    ]
+    parts = (
+        ("## Under a GPU's rules", _RULES, "rules"),
+        ("## With tools", _TOOLS, "tools"),
+        ("## Stored rows", _STORED, "stored"),
+        ("## SFT, DPO and KTO", _OFFLINE, "offline"),
+    )
+    texts = [(title, method, _counts(found, part), _remarks(found, part)) for title, method, part in parts]
+    return [text for section in texts for text in section if text]

@@ -3,7 +3,7 @@
 Nothing here runs until an error has been raised.
 """
 
-import contextlib
+from collections.abc import Sequence
 from typing import Any
 
 from vlfix._engine.call import Call
@@ -13,24 +13,24 @@ from vlfix._seams import places
 from vlfix._seams.subject import Subject
 from vlfix._seams.trainers import row_forms
 from vlfix._seams.trainers.binding import AtTrainer
-from vlfix._seams.trainers.encoder import encoder_of
+from vlfix._seams.trainers.encoder import Encoder, encoder_of
+from vlfix._seams.trainers.offline import at_collator, collation_of, opening_column
 from vlfix._seams.trainers.parts import sees_images
 from vlfix._seams.trainers.planning import PLAN
 from vlfix._seams.trainers.rollout import current_rollout
+from vlfix._seams.trainers.row_names import name_of
 from vlfix._seams.trainers.rows import Row, images_of, is_a_conversation
-from vlfix._seams.trainers.samples import Sample, sample_of, source_of
-from vlfix._seams.upstream import Trainer
+from vlfix._seams.trainers.samples import Sample, sample_of
+from vlfix._seams.upstream import Processor
 
 _OF_DATA = (ValueError, TypeError, LookupError, OSError, AttributeError, StopIteration, RuntimeError)
 
 
-def _cause_in_its_form(trainer: Trainer, row: Row) -> str | None:
-    prompt, images = row.get("prompt"), len(images_of(row))
-    if isinstance(prompt, str) and images and is_loaded_within("trl", ">=0.25"):
-        return "has an image beside a prompt that has been through the chat template. Keep the prompt conversational."
+def _cause_in_its_form(processor: Processor, row: Row, column: str) -> str | None:
+    prompt, images = row.get(column), len(images_of(row))
     if not is_a_conversation(prompt) or prompt is None:
         return None
-    marker = str(getattr(trainer.processing_class, "image_token", None) or "")
+    marker = str(getattr(processor, "image_token", None) or "")
     if marker and any(marker in text for text in row_forms.texts_of(prompt)):
         return f'spells out the placeholder {marker} in its text. Take it out, or put a part {{"type": "image"}} there.'
     slots, inline = len(row_forms.slots_in(prompt, "image")), len(Sample(prompt).media("image"))
@@ -39,40 +39,27 @@ def _cause_in_its_form(trainer: Trainer, row: Row) -> str | None:
     return None
 
 
-def _fails_alone_too(trainer: Trainer, row: Row, error: Exception) -> bool:
+def _fails_alone_too(encoder: Encoder, sample: Sample, error: Exception) -> bool:
     try:
-        if (sample := sample_of(row.get("prompt"), images_of(row))).kinds:
-            encoder_of(trainer).run([sample])
+        if sample.kinds:
+            encoder.run([sample])
     except Exception as own:
         return type(own) is type(error)
     return False
 
 
-def _number_of(trainer: Trainer, row: Row) -> int | None:
-    """Finds the one stored row that has the same plain cells."""
-    dataset = trainer.train_dataset if trainer.model.training else trainer.eval_dataset
-    if type(dataset).__name__ != "Dataset":
-        return None
-    names = [name for name in dataset.column_names if isinstance(row.get(name), str | int | float)]
-    names = names or [name for name in dataset.column_names if name == "prompt"]
-    found = [at for at, own in enumerate(dataset.with_format(None).select_columns(names)) if own.items() <= row.items()]
-    return found[0] if len(found) == 1 else None
-
-
-def _name_of(trainer: Trainer, row: Row) -> str:
-    prompt: Any = row.get("prompt")
-    sample = sample_of(prompt, images_of(row))
-    sources = [*sample.images, *(source_of(part) for part in sample.media("image") if isinstance(part, dict))]
-    files = [
-        str(name)[:200]
-        for each in sources
-        if (name := each if isinstance(each, str) else getattr(each, "filename", ""))
-    ]
-    words = " ".join(row_forms.texts_of(prompt)) if is_a_conversation(prompt) else str(prompt)
-    number = None
-    with contextlib.suppress(Exception):  # the error at hand matters more
-        number = _number_of(trainer, row)
-    return f"{'the row' if number is None else f'row {number}'} ({', '.join([repr(words[-60:]), *files])})"
+def _blame(error: Exception, rows: Sequence[Row], encoder: Encoder, datasets: list[Any], is_online: bool) -> None:
+    """Raises an error that names a misshapen row, or adds to this one the row that fails by itself."""
+    for row in rows if not str(error).startswith("vlfix:") and "out of memory" not in str(error) else ():
+        column = "prompt" if is_online else opening_column(row)
+        cause = _cause_in_its_form(encoder.processor, row, column)
+        if is_online and isinstance(row.get(column), str) and images_of(row) and is_loaded_within("trl", ">=0.25"):
+            cause = "has an image beside a prompt that has been through the chat template. Keep it conversational."
+        if cause:
+            raise ValueError(f"vlfix: {name_of(row, column, datasets)} {cause}") from error
+        if _fails_alone_too(encoder, sample_of(row.get(column), images_of(row)), error):
+            name = name_of(row, column, datasets)
+            return _add_to(error, f"the processor cannot encode {name}; mend it, or filter it out")
 
 
 def name_the_row(call: Call) -> object:
@@ -80,15 +67,19 @@ def name_the_row(call: Call) -> object:
         return call.run()
     except _OF_DATA as error:
         trainer, rollout = call.instance, current_rollout(call.instance)
-        is_explained = str(error).startswith("vlfix:") or "out of memory" in str(error)
-        for row in (
-            rollout.rows if rollout and not rollout.is_sampled and sees_images(trainer) and not is_explained else ()
-        ):
-            if cause := _cause_in_its_form(trainer, row):
-                raise ValueError(f"vlfix: {_name_of(trainer, row)} {cause}") from error
-            if _fails_alone_too(trainer, row, error):
-                _add_to(error, f"the processor cannot encode {_name_of(trainer, row)}; mend it, or filter it out")
-                break
+        if rollout and not rollout.is_sampled and sees_images(trainer):
+            dataset = trainer.train_dataset if trainer.model.training else trainer.eval_dataset
+            _blame(error, rollout.rows, encoder_of(trainer), [dataset], is_online=True)
+        raise
+
+
+def name_the_example(call: Call) -> object:
+    rows = list(map(dict, call.get("examples"))) if (collation := collation_of(call.instance)) else []  # TRL edits them
+    try:
+        return call.run()
+    except _OF_DATA as error:
+        if collation:
+            _blame(error, rows, collation.encoder, list(collation.datasets), is_online=False)
         raise
 
 
@@ -134,6 +125,7 @@ FAULT = Fault(
     fixes=[
         *PLAN,
         *(AtTrainer(step, around=name_the_row, place=places.Rollout.BAD_ROWS) for step in ("rollout", "pairs")),
+        *at_collator(around=name_the_example, place=places.Collator.BAD_ROWS),
         Wrap("datasets.features.image:Image.decode_example", around=name_the_file, needs=("value",)),
         Wrap("datasets.arrow_dataset:Dataset.__getitems__", around=name_the_stored_row, needs=("keys",)),
     ],

@@ -7,7 +7,7 @@ rollout, so the rollout, the loss and vLLM get the same ones. An opaque, upright
 import functools
 import inspect
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from vlfix._engine.activity import acted
@@ -17,25 +17,46 @@ from vlfix._engine.stack import is_loaded_within
 from vlfix._seams import places
 from vlfix._seams.subject import Subject
 from vlfix._seams.trainers.binding import AtTrainer
-from vlfix._seams.trainers.parts import has_environments, names_in_the_rollout, sees_images
+from vlfix._seams.trainers.offline import Collation, conversations_in, edit_examples
+from vlfix._seams.trainers.parts import has_environments, names_in_the_rollout
 from vlfix._seams.trainers.ranks import stop_together
 from vlfix._seams.trainers.row_edits import edit_rows
 from vlfix._seams.trainers.rows import Row
-from vlfix._seams.upstream import Trainer
+from vlfix._seams.upstream import Processor, Trainer
 from vlfix.patches.images._loader import Loader
 
 ID = "image-loading"
 _TOOL_TABLES = ("_sync_tool_dicts", "_async_tool_dicts")
 
 
-def _loader_for(trainer: Trainer) -> Loader | None:
+def _loader_of(processor: Processor, goes_to_vllm: bool = False) -> Loader | None:
     """Returns None unless the model takes images of three channels."""
-    image_processor = trainer.processing_class.image_processor if sees_images(trainer) else None
+    image_processor = getattr(processor, "image_processor", None)
     mean = getattr(image_processor, "image_mean", None)
     if image_processor is None or (isinstance(mean, list | tuple) and len(mean) > 3):
         return None
-    goes_to_vllm = getattr(trainer, "use_vllm", False) and not getattr(trainer, "rollout_func", None)
     return Loader(image_processor, takes_paths=not goes_to_vllm and is_loaded_within("transformers", ">=4.56"))
+
+
+def _loader_for(trainer: Trainer) -> Loader | None:
+    goes_to_vllm = getattr(trainer, "use_vllm", False) and not getattr(trainer, "rollout_func", None)
+    return _loader_of(trainer.processing_class, goes_to_vllm)
+
+
+def _loaded(loader: Loader, row: Row, columns: Iterable[str], conversations: Iterable[str]) -> Row:
+    """Returns the cells that change."""
+    loaded = {name: loader.cell(row.get(name), f"the column `{name}`") for name in columns}
+    loaded |= {name: loader.prompt(row.get(name)) for name in conversations}
+    return {name: cell for name, cell in loaded.items() if cell is not row.get(name)}
+
+
+def load_an_examples_images(collation: Collation, row: Row) -> Row:
+    if not (loader := _loader_of(collation.processor)):
+        return {}
+    changes = _loaded(loader, row, ("image", "images"), conversations_in(row))
+    if loader.complaints:
+        raise ValueError(f"vlfix: {loader.complaints[0]} To go on regardless, skip {ID}.")
+    return changes
 
 
 def load_the_rows_images(trainer: Trainer, rows: Sequence[Row]) -> list[Row]:
@@ -44,12 +65,7 @@ def load_the_rows_images(trainer: Trainer, rows: Sequence[Row]) -> list[Row]:
     # An environment is reset from the row, and should get it as written. This TRL takes all images from the prompts.
     if has_environments(trainer) and not trainer.rollout_func and "tool_images" in names_in_the_rollout(trainer):
         return []
-    changes: list[Row] = []
-    for row in rows:
-        column = "images" if "images" in row else "image"
-        loaded = {column: loader.cell(row.get(column), f"the column `{column}`")}
-        loaded["prompt"] = loader.prompt(row.get("prompt"))
-        changes.append({name: cell for name, cell in loaded.items() if cell is not row.get(name)})
+    changes = [_loaded(loader, row, ["images" if "images" in row else "image"], ["prompt"]) for row in rows]
     stop_together(trainer, ID, loader.complaints)
     return changes
 
@@ -104,6 +120,7 @@ FAULT = Fault(
     upstream=["https://github.com/huggingface/transformers/issues/49003"],
     fixes=[
         *edit_rows(load_the_rows_images, places.Rollout.IMAGE_LOADING),
+        *edit_examples(load_an_examples_images, places.Collator.IMAGE_LOADING),
         AtTrainer(
             "planning", prepare=load_the_observations, place=places.Rollout.OBSERVATIONS, only_on={"trl": ">=0.29"}
         ),

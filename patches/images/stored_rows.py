@@ -4,7 +4,6 @@ Most of the others crash without advice. Some lose their words in the chat templ
 """
 
 import functools
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,23 +12,19 @@ from vlfix._engine.stack import is_loaded_within
 from vlfix._seams import errors, places
 from vlfix._seams.subject import Subject
 from vlfix._seams.trainers import row_forms
-from vlfix._seams.trainers.columns import first_medium, is_a_path, named_by_the_rewards
+from vlfix._seams.trainers.columns import first_medium, named_by_the_rewards
+from vlfix._seams.trainers.offline import Collation, conversations_in, edit_examples, opening_column
 from vlfix._seams.trainers.parts import bare_model, has_environments, is_online_dpo, names_in_effect, sees_images
 from vlfix._seams.trainers.row_edits import edit_rows
 from vlfix._seams.trainers.rows import Row, images_of, is_a_conversation
-from vlfix._seams.trainers.samples import sample_of
 from vlfix._seams.trainers.state import once_per_trainer
-from vlfix._seams.upstream import Trainer
+from vlfix._seams.upstream import Processor, Trainer
 from vlfix.patches.images._column_readers import named_by_a_subclass
 
 
-def _render(trainer: Trainer, turns: row_forms.Turns) -> str | None:
-    options = {
-        "chat_template": getattr(trainer, "chat_template", None),
-        **(getattr(trainer, "chat_template_kwargs", None) or {}),
-    }
+def _render(processor: Processor, options: dict[str, Any], turns: row_forms.Turns) -> str | None:
     try:
-        return str(trainer.processing_class.apply_chat_template(turns, **options | {"tokenize": False}))
+        return str(processor.apply_chat_template(turns, **options | {"tokenize": False}))
     except Exception:  # the trainer's own call will say why
         return None
 
@@ -54,26 +49,20 @@ def _video_columns(trainer: Trainer) -> list[str]:
 
 
 def _videos_to_show(trainer: Trainer, row: Row, turns: row_forms.Turns) -> list[object]:
-    """Beside other media, a tool or a reward that reads it, a column is shown only where the prompt has its slots."""
     column = next((name for name in _video_columns(trainer) if first_medium(row.get(name))), None)
     if column is None:
         return []
-    cell: Any = row[column]
-    first = cell[0] if isinstance(cell, list) else None
-    is_a_frame = not isinstance(first, list) and (first_medium(first) or [""])[0] == "image"
-    videos = cell if first is not None and not is_a_frame and (column == "videos" or is_a_path(first)) else [cell]
-    if row_forms.slots_in(turns, "video"):
-        return videos
-    has_another_use = getattr(trainer, "tools", None) or column in named_by_the_rewards(trainer)
-    is_a_name = is_a_path(videos[0]) and "://" not in str(videos[0]) and not os.path.isfile(videos[0])
-    return [] if has_another_use or is_a_name or sample_of(turns, images_of(row)).kinds else videos
+    has_another_use = bool(getattr(trainer, "tools", None)) or column in named_by_the_rewards(trainer)
+    return row_forms.videos_to_show(row, turns, column, has_another_use)
 
 
 def _cleaned(trainer: Trainer, row: Row) -> Row:
     changes = _in_the_right_column(trainer, row)
     if not is_a_conversation(turns := row.get("prompt")) or not turns:
         return changes
-    render, images = functools.partial(_render, trainer), len(images_of({**row, **changes}))
+    options = {"chat_template": getattr(trainer, "chat_template", None)}
+    options |= getattr(trainer, "chat_template_kwargs", None) or {}
+    render, images = functools.partial(_render, trainer.processing_class, options), len(images_of({**row, **changes}))
     turns = row_forms.with_images_under_one_key(row_forms.without_arrows_keys(turns, render))
     if videos := _videos_to_show(trainer, row, turns):
         turns = row_forms.with_videos(turns, videos)
@@ -95,6 +84,15 @@ def clean_the_rows(trainer: Trainer, rows: Sequence[Row]) -> list[Row]:
     return changes
 
 
+def clean_an_example(collation: Collation, row: Row) -> Row:
+    render, written = functools.partial(_render, collation.processor, {}), conversations_in(row)
+    cleaned = {name: row_forms.without_arrows_keys(turns, render) for name, turns in written.items()}
+    if (column := opening_column(row)) in ("messages", "prompt") and column in cleaned:
+        marker = str(getattr(collation.processor, "image_token", None) or "")
+        cleaned[column] = row_forms.with_a_slot_for_each_image(cleaned[column], len(images_of(row)), marker)
+    return {name: turns for name, turns in cleaned.items() if turns is not written[name]}
+
+
 FAULT = Fault(
     id="stored-rows",
     kind="crash",
@@ -114,5 +112,8 @@ FAULT = Fault(
         ErrorPattern(errors.IMAGE_TOKENS, inside=errors.IN_A_ROLLOUT, needs_a_traceback=True),
     ],
     upstream=["https://github.com/huggingface/trl/issues/4529"],
-    fixes=edit_rows(clean_the_rows, places.Rollout.STORED_ROWS),
+    fixes=[
+        *edit_rows(clean_the_rows, places.Rollout.STORED_ROWS),
+        *edit_examples(clean_an_example, places.Collator.STORED_ROWS),
+    ],
 )

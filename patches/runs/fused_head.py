@@ -4,25 +4,30 @@ It applies a `logit_scale` that the model ignores, misses a scale that the model
 takes images. Such a model is scored from its own logits, for the completion's tokens only.
 """
 
+import copy
 import functools
 import re
 import sys
 import types
+from collections.abc import Collection
 from typing import Any
 
 from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.messages import announce
-from vlfix._engine.records import Fault, Wrap
+from vlfix._engine.records import DECLINED, Fault, Wrap
 from vlfix._seams import places
-from vlfix._seams.models import names_used, submodules, takes
+from vlfix._seams.models import beneath_peft, names_used, submodules, takes
+from vlfix._seams.trainers.columns import names_in
+from vlfix._seams.trainers.offline import OFFLINE_NAMES, SFT, offline_spec
 from vlfix._seams.trainers.redeeming import names_media
 from vlfix._seams.trainers.specs import GRPO, RLOO
 from vlfix._seams.upstream import Module, Tensor, Trainer
 from vlfix.patches.runs._fused_forward import UTILS, for_a_copy, has_the_fused_forward
 
+_OUTPUTS = {"log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1"}
 _OWN_HEAD = "_vlfix_scores_with_its_own_head"
-_SCALES_THAT_TRL_KNOWS = ("logit_scale", "output_multiplier", "lm_head_multiplier", "logits_scaling")
+_SCALES = ("logit_scale", "output_multiplier", "lm_head_multiplier", "logits_scaling")
 
 
 def _names_round_the_head(model: Module) -> set[str]:
@@ -33,56 +38,77 @@ def _names_round_the_head(model: Module) -> set[str]:
     return {name for cls, method in methods for name in names_used(cls, method)}
 
 
-def difference(model: Module) -> str | None:
-    """Returns how the model's own head differs from TRL's."""
+def difference(model: Module, known: Collection[str] = _SCALES) -> str | None:
+    """Returns how the model's own head differs from TRL's, which applies the `known` scales."""
     if names_media(type(model)) and (model.base_model is model or not names_media(type(model.base_model))):
         return "no backbone of it takes images"
     config, used = model.config.get_text_config(), _names_round_the_head(model)
     settings = {name: value for name, value in vars(config).items() if type(value) in (int, float) and value != 1}
     for name, value in settings.items():
-        if name in _SCALES_THAT_TRL_KNOWS and not any(re.search("scal|multiplier", other) for other in used):
+        if name in known and not any(re.search("scal|multiplier", other) for other in used):
             return f"it does not apply `{name}`"
-        if name in used and name not in _SCALES_THAT_TRL_KNOWS and re.search("logit.*(scal|multiplier)", name):
+        if name in used and name not in known and (name in _SCALES or re.search("logit.*(scal|multiplier)", name)):
             return f"it applies `{name}`"
         if name in used and name == "unpadded_vocab_size" and value < config.vocab_size:
             return f"it cuts its vocabulary to `{name}`"
     return None
 
 
-def _from_the_logits(output: Any, labels: Tensor, support: Tensor, kept: int, temperature: float) -> Any:
+def _from_the_logits(
+    output: Any, labels: Tensor, support: Tensor, kept: int, temperature: float, outputs: Collection[str]
+) -> Any:
     """Computes what TRL's fused head returns, from the model's own logits."""
     # `labels` is [rows, N], with -100 where a token is not scored. The results are [rows, N - 1].
     import torch
 
     scores, mask = output.logits[:, -kept - 1 : -1].float() / temperature, labels[:, 1:] != -100
-    logps = scores.log_softmax(-1)
-    chosen, entropy = (
-        logps.gather(2, labels[:, -kept:, None].clamp(min=0))[..., 0],
-        torch.special.entr(logps.detach().exp()).sum(2),
-    )
+    logps, targets = scores.log_softmax(-1), labels[:, -kept:]
+    chosen = logps.gather(2, targets[..., None].clamp(min=0))[..., 0]
     if support is not None:  # the tokens that vLLM could have sampled; -1 pads them
         candidates = support[:, -kept:]
         total = logps.gather(2, candidates.clamp(min=0)).masked_fill(candidates < 0, -1e9).logsumexp(2)
         chosen = chosen - total.where((candidates >= 0).any(2), 0)
-    chosen, entropy = (torch.nn.functional.pad(v, (mask.shape[1] - kept, 0)).where(mask, 0) for v in (chosen, entropy))
-    fields = {
-        "loss": -chosen.sum() / mask.sum().clamp(min=1),
-        "log_probs": chosen,
-        "entropy": entropy,
-        "label_mask": mask,
+    measures = {
+        "entropy": lambda: torch.special.entr(logps.detach().exp()).sum(2),
+        "log_sum_sq_probs": lambda: (2 * logps.detach()).logsumexp(2),
+        "mean_logits": lambda: scores.detach().mean(2),
+        "is_top1": lambda: scores.argmax(2) == targets,
     }
+    fields = {"log_probs": chosen} | {name: measures[name]() for name in measures.keys() & {"entropy", *outputs}}
+    fields = {
+        name: torch.nn.functional.pad(value, (mask.shape[1] - kept, 0)).masked_fill(~mask, 0)
+        for name, value in fields.items()
+    }
+    fields |= {"loss": -fields["log_probs"].sum() / mask.sum().clamp(min=1), "label_mask": mask}
     return sys.modules[UTILS].FusedCausalLMOutput(**fields, aux_loss=getattr(output, "aux_loss", None))
 
 
 def score_from_the_models_logits(call: Call) -> object:
-    model = call.get("model")
+    model, outputs = call.get("model"), call.get("outputs") or ()
     plain, result = model.forward, call.run()
-    if set(call.get("outputs") or ()) <= {"log_probs", "entropy"}:  # all that GRPO and RLOO ask for
-        _use_the_models_head(model, plain, call.get("temperature") or 1.0)
+    if set(outputs) <= _OUTPUTS:
+        _use_the_models_head(model, plain, call.get("temperature") or 1.0, outputs)
     return result
 
 
-def _use_the_models_head(model: Module, plain: Any, temperature: float) -> None:
+def keep_the_models_loss(call: Call) -> object:
+    """Declines SFT's chunked loss of TRL 1.4 to 1.14, which is the model's own but for its head."""
+    model, known = call.get("model"), names_in(call.original) & set(_SCALES)
+    if not names_media(type(model)) or not (reason := difference(model, known)):
+        return DECLINED
+    acted(__name__)
+    setattr(model, _OWN_HEAD, True)
+    announce(f"a {type(model).__name__} is trained with loss_type='nll', since {reason}")
+    return None
+
+
+def expect_the_models_loss(call: Call, _: None) -> None:
+    if call.instance.args.loss_type == "chunked_nll" and _OWN_HEAD in vars(beneath_peft(call.instance.model)):
+        call.instance.args = copy.copy(call.instance.args)  # the caller may use theirs again
+        call.instance.args.loss_type = "nll"
+
+
+def _use_the_models_head(model: Module, plain: Any, temperature: float, outputs: Collection[str]) -> None:
     if not (reason := difference(model)):
         return
     setattr(model, _OWN_HEAD, True)
@@ -99,7 +125,9 @@ def _use_the_models_head(model: Module, plain: Any, temperature: float) -> None:
         kept = labels.shape[1] - max(int((labels != -100).any(0).long().argmax()), 1)
         kwargs = {name: value for name, value in kwargs.items() if name != "fused_lm_head"} | {"use_cache": False}
         kwargs |= {"logits_to_keep": kept + 1} if takes(type(model), "forward", "logits_to_keep") else {}
-        return _from_the_logits(for_a_copy(plain, model, self)(*args, **kwargs), labels, support, kept, temperature)
+        return _from_the_logits(
+            for_a_copy(plain, model, self)(*args, **kwargs), labels, support, kept, temperature, outputs
+        )
 
     model.forward = types.MethodType(forward, model)
 
@@ -109,7 +137,9 @@ def catch_up(model: Module, trainer: Trainer | None) -> None:
     if trainer is None or _OWN_HEAD in vars(model) or not has_the_fused_forward(model):
         return
     if hasattr(trainer, "_get_per_token_logps_and_entropies"):
-        _use_the_models_head(model, model.forward, trainer.temperature)
+        _use_the_models_head(model, model.forward, trainer.temperature, ())
+    elif offline_spec(trainer):
+        _use_the_models_head(model, model.forward, 1.0, _OUTPUTS)
 
 
 FAULT = Fault(
@@ -118,19 +148,37 @@ FAULT = Fault(
     trigger="Training Cohere2-Vision, Inkling, Llama 4 or another model with a head of its own.",
     effect="The loss works out other logits than the model does, or finds no backbone and crashes.",
     remedy="Such a model is scored from its own logits.",
-    affects={"trl": ">=1.15"},
+    affects={"trl": ">=1.4"},
     harms=lambda subject: difference(subject.model),
     requires=["dropped-inputs", "prompt-padding"],
     errors=["...OutputWithPast' object has no attribute 'last_hidden_state'"],
     catch_up=catch_up,
     fixes=[
+        *(
+            Wrap(
+                f"{UTILS}:add_fused_lm_head",
+                trainer=name,
+                around=score_from_the_models_logits,
+                place=places.FusedHead.OWN_HEAD,
+                needs=("model", "temperature", "outputs"),
+                only_on={"trl": ">=1.15"},
+            )
+            for name in (GRPO.name, RLOO.name, *OFFLINE_NAMES)
+        ),
         Wrap(
-            f"{UTILS}:add_fused_lm_head",
-            trainer=spec.name,
-            around=score_from_the_models_logits,
-            place=places.FusedHead.OWN_HEAD,
-            needs=("model", "temperature", "outputs"),
-        )
-        for spec in (GRPO, RLOO)
+            f"{SFT.module}:_patch_chunked_ce_lm_head",
+            trainer=SFT.name,
+            replace=keep_the_models_loss,
+            needs=("model",),
+            only_on={"trl": "<1.15"},
+        ),
+        Wrap(
+            f"{SFT.module}:{SFT.name}.__init__",
+            trainer=SFT.name,
+            after=expect_the_models_loss,
+            place=places.Constructor.OWN_HEAD,
+            only_on={"trl": "<1.15"},
+        ),
     ],
+    stock_runs=[{"trl": ">=1.15"}],
 )

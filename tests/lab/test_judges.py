@@ -56,7 +56,7 @@ def test_the_census_fails_on_a_harmful_fix(name, monkeypatch):
     if name == "issues tickets" and STACK.trl == "0.20.0":
         pytest.skip("no step of this stack is right on stock")
     with doctor.test_bench():
-        entry = examine("llava", ["one image"], with_speedups=False)
+        entry = examine("llava", ["one image"])
     (problem,) = census.problems(STACK, {"llava": entry})
     assert re.search(complaint, problem), entry
 
@@ -81,7 +81,7 @@ REPLAYED = [(family, name) for family in RECORDED for name in CASES if family no
 @pytest.mark.parametrize(("family", "name"), [case for case in sampled(REPLAYED, 4) if not case.marks])
 def test_a_sample_of_the_census_gives_its_recorded_verdicts(family, name):
     with doctor.test_bench():
-        entry = examine(family, [name], with_speedups=False)
+        entry = examine(family, [name])
     found = entry["cases"][name] if "cases" in entry else dict.fromkeys(("stock", "patched"), NOT_RUN)
     for field in ("stock", "patched", "same bits", "same batch"):
         assert found.get(field) == RECORDED[family]["cases"][name].get(field), "run `make census`"

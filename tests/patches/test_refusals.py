@@ -506,7 +506,7 @@ def a_quantised_patch_embedding(is_wrong):
     return float(step_in_roundings(plan) >= MOST_TIMES_THE_ROUNDING)
 
 
-@refusal("bad_rows:name_the_row", "row 0 .*spells out the placeholder", trl=">=0.20")
+@refusal("bad_rows:_blame", "row 0 .*spells out the placeholder", trl=">=0.20")
 def a_placeholder_in_the_text(is_wrong):
     plan = Plan("qwen2_5_vl", ["s", "s"])
     prompt = [{"role": "user", "content": tiny(plan.family)[1].image_token * is_wrong + "Hi"}]

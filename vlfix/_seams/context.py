@@ -13,6 +13,7 @@ from vlfix._seams.upstream import Device, Module, Tensor, Trainer
 if TYPE_CHECKING:
     from vlfix._seams.sharing import Scope
     from vlfix._seams.trainers.rollout import Rollout
+    from vlfix.patches.runs.accumulation_weights import Means
     from vlfix.patches.runs.head_scale import Heads
 
 
@@ -25,6 +26,8 @@ class Context(threading.local):
     """The trainer that is cutting its rollout into micro-batches."""
     heads: "Heads | None" = None
     """While a loss on hidden states runs."""
+    means: "Means | None" = None
+    """While the loss of one of a step's micro-batches is worked out."""
     inputs_seen: set[str] | None = None
     """What the watched forwards were given: "text", "placeholder" or "image"."""
     tower_inputs: list[Tensor] | None = None

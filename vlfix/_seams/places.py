@@ -115,6 +115,9 @@ class Batches(IntEnum):
 class Loss(IntEnum):
     """`compute_loss`."""
 
+    ACCUMULATION = auto()
+    BLANK_MEDIA = auto()
+    BALANCING_LOSS = auto()
     IGNORED_IMAGES = auto()
     DENOMINATOR = auto()
     LATER_IMAGES = auto()
@@ -169,6 +172,15 @@ class Forward(IntEnum):
     SHARED_PROMPT = auto()
 
 
+class Collator(IntEnum):
+    """`torch_call` of the collators of SFT, DPO and KTO."""
+
+    STORED_ROWS = auto()
+    IMAGE_LOADING = auto()
+    BAD_ROWS = auto()
+    MEDIA = auto()
+
+
 class Flash(IntEnum):
     """`_flash_attention_forward`."""
 
@@ -201,8 +213,10 @@ class InputHooks(IntEnum):
 
 
 class Constructor(IntEnum):
-    """`Trainer.__init__`."""
+    """`Trainer.__init__`, and that of each of TRL's trainers."""
 
+    MEDIA = auto()
+    OWN_HEAD = auto()
     COVERAGE = auto()
     VERIFY = auto()
 

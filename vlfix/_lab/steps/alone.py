@@ -36,7 +36,7 @@ class Reference:
 
             self.model = randomise(peft.get_peft_model(self.bare, adapters(self.bare)), only="lora_").eval()
 
-    def logps(self, row: int, draw: int) -> Tensor:
+    def logps(self, row: int, draw: int, with_the_prompt: bool = False) -> Tensor:
         batch = _encoded(self.processor, self.plan, row, draw)
         for name, value in batch.items():
             if torch.is_tensor(value):
@@ -46,7 +46,7 @@ class Reference:
                 module.rope_deltas = None
         # On some releases, layers share keys and values only through the cache.
         shares = bool(getattr(self.bare.config.get_text_config(), "num_kv_shared_layers", 0))
-        length = len(letters(draw)) + 1
+        length = batch["input_ids"].shape[1] - 1 if with_the_prompt else len(letters(draw)) + 1
         logits = self.bare(**batch, use_cache=shares).logits[0, -length - 1 : -1].float()
         return logits.log_softmax(-1).gather(1, batch["input_ids"][0, -length:, None])[:, 0]
 

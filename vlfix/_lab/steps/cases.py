@@ -69,6 +69,10 @@ def keep_only(fault_ids: Iterable[str]) -> None:
         selection.apply(only=chosen)
 
 
+def keep_only_for_a_reference(family: str) -> None:
+    keep_only(fault for fault, families in FAULTS_OF_ONE_SAMPLE.items() if family in families)
+
+
 def _in_half_precision(step: Recorded, times: float) -> Judged:
     verdict = RIGHT if times < MOST_TIMES_THE_ROUNDING else WRONG
     return Judged(verdict, f"{times:.2f} times the rounding", step)

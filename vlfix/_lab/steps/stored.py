@@ -72,7 +72,8 @@ def choosing_parts_by_their_keys(family: str) -> tuple[Module, Any]:
     return model, processor
 
 
-def stored_error(family: str, form: str, store: str = "arrow") -> float:
+def stored_step(family: str, form: str, store: str) -> Callable[[], float]:
+    """Takes the step, and returns its judge."""
     plan = Plan(family, ["s", "w"], maker=lambda: choosing_parts_by_their_keys(family))
     with tempfile.TemporaryDirectory() as folder:
         rows = []
@@ -80,4 +81,8 @@ def stored_error(family: str, form: str, store: str = "arrow") -> float:
             (image := plan.media(row)[0]["image"]).save(file := f"{folder}/{row}.png")
             rows.append({"row": row} | FORMS[form]({"type": "text", "text": plan.question(row)}, image, file))
         seen = take_step(replace(plan, dataset=_stored(rows, store, folder)))
-    return compare(plan, seen, checked_reference(plan)).worst
+    return lambda: compare(plan, seen, checked_reference(plan)).worst
+
+
+def stored_error(family: str, form: str, store: str = "arrow") -> float:
+    return stored_step(family, form, store)()

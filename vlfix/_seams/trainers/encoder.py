@@ -63,6 +63,10 @@ class Encoder:
                 options["padding"] = is_padded
             return dict(apply(prompts, **options | {"tokenize": True, "return_dict": True}))
 
+    def for_the_processor(self, options: dict[str, Any]) -> dict[str, Any]:
+        """Returns them as `apply_chat_template` takes them in this release."""
+        return {"processor_kwargs": options} if self._reads_processor_kwargs({}) else options
+
     def _reads_processor_kwargs(self, options: Mapping[str, object]) -> bool:
         """Says whether `processor_kwargs` would take effect."""
         # transformers drops that dict for any keyword which is neither its own nor a variable of the chat template.
@@ -109,7 +113,7 @@ class Encoder:
     def _is_per_token(self, name: str, value: Any, ids: Tensor) -> bool:
         if getattr(value, "shape", ())[:2] != ids.shape:
             return False
-        return name == "input_ids" or name.endswith("token_type_ids") or name in self.per_token
+        return name in ("input_ids", "assistant_masks") or name.endswith("token_type_ids") or name in self.per_token
 
     def _with_every_row(self, name: str, value: object, is_shown: Sequence[bool]) -> Any:
         """Adds a blank entry for each row that lacks this kind of media, to an input that has an entry for each row."""

@@ -3,11 +3,13 @@
 Each function returns its very argument wherever stock takes that rightly.
 """
 
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from vlfix._seams.trainers.rows import in_parts
-from vlfix._seams.trainers.samples import IMAGE_SOURCES, KINDS, parts_of, source_of
+from vlfix._seams.trainers.columns import first_medium, is_a_path
+from vlfix._seams.trainers.rows import Row, images_of, in_parts
+from vlfix._seams.trainers.samples import IMAGE_SOURCES, KINDS, parts_of, sample_of, source_of
 
 Turns = list[dict[str, Any]]
 Render = Callable[[Turns], str | None]
@@ -74,6 +76,20 @@ def with_a_slot_for_each_image(turns: Turns, images: int, marker: str) -> Turns:
         return in_parts(turns) if has_a_string else turns
     has_images = any(part.get("type") == "image" for part in parts_of(turns))
     return turns if has_a_string or has_images else _opened_with(turns, [{"type": "image"}] * images)
+
+
+def videos_to_show(row: Row, turns: Turns, column: str, has_another_use: bool = False) -> list[object]:
+    """Beside other media, or code that reads it, a column is shown only where the prompt has its slots."""
+    cell: Any = row.get(column)
+    if not first_medium(cell):
+        return []
+    first = cell[0] if isinstance(cell, list) else None
+    is_a_frame = not isinstance(first, list) and (first_medium(first) or [""])[0] == "image"
+    videos = cell if first is not None and not is_a_frame and (column == "videos" or is_a_path(first)) else [cell]
+    if slots_in(turns, "video"):
+        return videos
+    is_a_name = is_a_path(videos[0]) and "://" not in str(videos[0]) and not os.path.isfile(videos[0])
+    return [] if has_another_use or is_a_name or sample_of(turns, images_of(row)).kinds else videos
 
 
 def with_videos(turns: Turns, videos: Sequence[object]) -> Turns:

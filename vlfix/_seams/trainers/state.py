@@ -38,6 +38,8 @@ class RunState:
     ended_without_eos: Tensor | None = None  # stop-tokens
     samples_under_autocast: bool = False  # tower-precision
     rewards: Tensor | None = None  # unscored-rewards
+    has_trls_collator: bool | None = None  # offline-media
+    step_size: tuple[Tensor, int] | None = None  # accumulation-weights
     past_epochs: int = 0  # resume-order
     cache_reset_error: int | None = None  # vllm-stale-features
 

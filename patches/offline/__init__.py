@@ -1,0 +1,1 @@
+"""Faults of SFT, DPO and KTO, which train on answers that the dataset holds."""

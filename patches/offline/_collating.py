@@ -1,0 +1,182 @@
+"""Runs TRL's vision collator on ids alone, and then adds the media and the per-token inputs for the ids that it made.
+
+TRL keeps its own masks, labels and padding that way, on every release. The processor still gets the call that TRL would
+have made, wherever that can carry the batch.
+"""
+
+import copy
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from vlfix._engine.activity import acted
+from vlfix._engine.call import Call
+from vlfix._seams.models import is_built_in, names_used
+from vlfix._seams.trainers.continuation import along_the_batch
+from vlfix._seams.trainers.offline import Collation, collation_of
+from vlfix._seams.trainers.rows import Row, images_of
+from vlfix._seams.trainers.samples import Sample
+from vlfix._seams.upstream import Tensor
+from vlfix.patches.offline import _examples
+from vlfix.patches.offline._datasets import has_inline_media
+
+ID = "offline-media"
+REFERENCE_COLUMNS = ("ref_chosen_logps", "ref_rejected_logps")
+_UNCUT = {"truncation": False, "max_length": None}
+_TYPES = ("token_type_ids", "mm_token_type_ids")
+_KL = "KL_"
+"""KTO scores each prompt a second time, with another row's answer."""
+
+
+def _padded(rows: list[Tensor], filler: int, options: Mapping[str, Any]) -> Tensor:
+    import torch
+
+    multiple = options.get("pad_to_multiple_of") or 1
+    width, is_left = -(-max(map(len, rows)) // multiple) * multiple, options.get("padding_side") == "left"
+    sides = [(width - len(row), 0) if is_left else (0, width - len(row)) for row in rows]
+    return torch.stack(
+        [torch.nn.functional.pad(row, side, value=filler) for row, side in zip(rows, sides, strict=True)]
+    )
+
+
+class _Processor:
+    """Takes the place of the collator's processor for one batch."""
+
+    def __init__(self, collation: Collation, written: list[Row], placed: list[Row] | None) -> None:
+        self._collation, self._real, self._written, self._placed = collation, collation.processor, written, placed
+        self._media: dict[str, Any] = {}
+        self._tokens: list[dict[str, Tensor]] = []
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._real, name)
+
+    def apply_chat_template(self, conversations: Any, *args: Any, **options: Any) -> Any:
+        if not options.get("tokenize"):
+            return self._real.apply_chat_template(conversations, *args, **options)
+        sizes = options.get("processor_kwargs", options)
+        uncut = options | ({"processor_kwargs": sizes | _UNCUT} if "processor_kwargs" in options else _UNCUT)
+        samples = [Sample(turns, options=uncut) for turns in conversations]
+        return self._encode(samples, lambda: self._real.apply_chat_template(conversations, **uncut), sizes)
+
+    def __call__(self, text: list[str], **options: Any) -> Any:
+        if "images" not in options:  # these are answers. Some processors refuse them, or put a BOS before them
+            return (self._real.tokenizer if is_built_in(type(self._real)) else self._real)(text=text, **options)
+        if self._placed:
+            return self._encode(_examples.samples_of(self._collation, self._placed, text), None, options)
+        images = options["images"] or [()] * len(text)
+        samples = [Sample(*pair, {"add_special_tokens": False}) for pair in zip(text, images, strict=True)]
+        uncut = options | _UNCUT if "truncation" in options else options
+        return self._encode(samples, lambda: self._real(text=text, **uncut), options)
+
+    def _encode(self, samples: list[Sample], stock: Callable[[], Any] | None, options: Mapping[str, Any]) -> Any:
+        import torch
+        from transformers import BatchFeature
+
+        whole = stock() if stock and len({sample.kinds for sample in samples}) == 1 else None
+        limit = options.get("max_length")
+        # Without a completion to add, TRL hands the processor's output on as it is.
+        if whole is not None and "truncation" in options and whole["input_ids"].shape[1] <= (limit or float("inf")):
+            return whole
+        acted(ID, whole is None)
+        encoded = self._collation.encoder.encode(samples, with_text_rows=True, whole=whole)
+        self._media, self._tokens = encoded.media, [encoded.tokens[sample] for sample in samples]
+        if limit:
+            self._cut(slice(-limit, None) if self._real.tokenizer.truncation_side == "left" else slice(limit))
+        ids = [tokens["input_ids"] for tokens in self._tokens]
+        fields = {"input_ids": _padded(ids, self._real.tokenizer.pad_token_id, options)}
+        fields["attention_mask"] = _padded(list(map(torch.ones_like, ids)), 0, options)
+        if "assistant_masks" in self._tokens[0]:
+            fields["assistant_masks"] = _padded([tokens.pop("assistant_masks") for tokens in self._tokens], 0, options)
+        return BatchFeature(fields)
+
+    def _cut(self, kept: slice) -> None:
+        for place, tokens in enumerate(self._tokens):
+            row = self._written[place % len(self._written)]
+            _examples.check_the_cut(self._collation, row, tokens["input_ids"].tolist(), kept, "max_length")
+            self._tokens[place] = {name: value[kept] for name, value in tokens.items()}
+
+    def _to_one_width(self, batch: Any) -> None:
+        """KTO has a second name only for the token types. Any other per-token input must fit both of its passes."""
+        width = {"pad_to_multiple_of": max(batch[prefix + "input_ids"].shape[1] for prefix in ("", _KL))}
+        fillers = {"input_ids": self._real.tokenizer.pad_token_id, "attention_mask": 0, "completion_mask": 0}
+        for name, filler in fillers.items():
+            batch.update({key: _padded(list(batch[key]), filler, width) for key in (name, _KL + name)})
+
+    def complete(self, batch: Any, max_length: int | None) -> None:
+        """Adds to TRL's batch all that was kept from it."""
+        if not self._tokens:
+            return
+        self._cut(slice(max_length))
+        names = {name for tokens in self._tokens for name in tokens}
+        has_others = bool(names - {"input_ids", *_TYPES})
+        acted(ID, has_others)
+        if has_others and _KL + "input_ids" in batch:
+            self._to_one_width(batch)
+        rows = [tokens if names - tokens.keys() <= set(_TYPES) else None for tokens in self._tokens]
+        for prefix in [prefix for prefix in ("", _KL) if prefix + "input_ids" in batch]:
+            ids, mask = batch[prefix + "input_ids"], batch[prefix + "attention_mask"]
+            fields = along_the_batch(rows, ids, mask, self._real, self._collation.config)
+            batch.update({prefix + name: value for name, value in fields.items() if not prefix or name in _TYPES})
+        batch.update(self._media)
+
+
+def _with_an_images_column(rows: list[Any], reads_image: bool) -> list[Any]:
+    """Returns the very rows wherever TRL reads their images rightly."""
+
+    def is_read(row: Row) -> bool:
+        if reads_image and "image" in row:
+            return row["image"] is not None and not isinstance(row["image"], list)
+        return isinstance(row.get("images"), list)
+
+    def images(row: Row) -> list[object]:
+        return images_of({"image": row["image"]} if reads_image and row.get("image") is not None else row)
+
+    if all(map(is_read, rows)):
+        return rows
+    acted(ID)
+    return [{name: cell for name, cell in row.items() if name != "image"} | {"images": images(row)} for row in rows]
+
+
+def _for_trl(collator: Any, collation: Collation, row: Row) -> dict[str, Any]:
+    if getattr(collator, "assistant_only_loss", False):  # only the chat template can mark the assistant's tokens
+        example = dict(row)
+    else:
+        example = _examples.rendered(collation, row)
+        example |= {collator.dataset_text_field: example.pop("text")} if "messages" in row else {}
+    return {name: cell for name, cell in example.items() if name != "image"} | {"images": images_of(row)}
+
+
+def _in_the_models_precision(batch: Any, collation: Collation) -> None:
+    """Llama 4's processor gives bf16 pixels, whatever the model's dtype."""
+    import torch
+
+    pixels = batch.get("pixel_values")
+    if torch.is_tensor(pixels) and pixels.dtype == torch.bfloat16 and collation.dtype:
+        batch["pixel_values"] = pixels.to(collation.dtype)
+
+
+def collate_with_all_media(call: Call) -> object:
+    import torch
+
+    collator, written = call.instance, call.get("examples")
+    if not (collation := collation_of(collator)):
+        return call.run()
+    reads_image = any(
+        "image" in names_used(call.seam.owner, name)
+        for name in vars(call.seam.owner)
+        if "call" in name or "collate" in name
+    )
+    rows, placed = _with_an_images_column(written, reads_image), None
+    written = list(map(dict, written))  # TRL edits its rows
+    has_no_prompt = "chosen" in rows[0] and "prompt" not in rows[0]
+    has_more = any(has_inline_media(row) or _examples.videos_of(row, collation.video_columns) for row in rows)
+    if collation.is_rerouted or has_no_prompt or has_more:
+        placed = [_examples.with_media_in_place(collation, row) for row in rows]
+        rows = [_for_trl(collator, collation, row) for row in placed]
+    call.args[0] = copy.copy(collator)
+    call.args[0].processor = processor = _Processor(collation, written, placed and list(placed))
+    call.set("examples", rows)
+    batch = call.run()
+    processor.complete(batch, getattr(collator, "max_length", None))
+    _in_the_models_precision(batch, collation)
+    batch.update({name: torch.tensor([row[name] for row in written]) for name in REFERENCE_COLUMNS if name in rows[0]})
+    return batch

@@ -1,0 +1,222 @@
+"""`Trainer` leaves it to the model to divide a micro-batch's loss by the whole step's number of tokens.
+
+Many VLMs take a mean over the micro-batch instead, so a token of a short answer counts for more than one of a long
+answer. DPO and KTO do the same with their rows. Each such mean is now weighed by its share of the step. Where the
+shares are equal, that weight is exactly 1.
+"""
+
+import ast
+import functools
+import inspect
+import textwrap
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from vlfix._engine.activity import acted
+from vlfix._engine.call import Call
+from vlfix._engine.records import EachClass, Fault, Wrap
+from vlfix._engine.wrappers import home_of, reachable, stock_function
+from vlfix._seams import places
+from vlfix._seams.context import context
+from vlfix._seams.models import beneath_peft, class_of, is_built_in, names_used
+from vlfix._seams.subject import Subject
+from vlfix._seams.trainers.offline import OFFLINE, SFT, offline_spec
+from vlfix._seams.trainers.redeeming import names_media
+from vlfix._seams.trainers.state import once_per_trainer, state_of
+from vlfix._seams.training import TRAINER
+from vlfix._seams.upstream import Module, Tensor, Trainer
+
+_COUNT = "num_items_in_batch"
+_KEEPING_THE_LOSS = {"transformers", "accelerate", "torch", "vlfix", "functools", "None"}
+"""The homes of wrappers that leave a model's loss as it is."""
+_TAKING_THE_COUNT = {"trl", "liger_kernel"}
+_OF_THE_STEP = ("training_step", "get_batch_samples", "_compute_loss", "get_batch_loss_metrics")
+
+
+@dataclass
+class Means:
+    """The latest tensor that is known to be the mean loss of this micro-batch, times a number."""
+
+    loss: Tensor | None = None
+    version: int = 0
+    times: int = 1
+    output: Any = None
+
+    def note(self, loss: Tensor | None, times: int = 1) -> None:
+        self.loss, self.version, self.times = loss, getattr(loss, "_version", 0), times
+
+
+def _forward_owner(model: Module) -> type:
+    return next(cls for cls in class_of(model).__mro__ if "forward" in vars(cls))
+
+
+def _packages_round_forward(model: Module) -> set[str]:
+    functions = [each for each in reachable(model.forward, model) if inspect.isfunction(each)]
+    return {str(function.__globals__.get("__name__")).partition(".")[0] for function in functions}
+
+
+@functools.cache
+def _ignores_the_count(cls: type) -> bool:
+    """Says whether a `forward` works out a loss itself, and hands that none of its other keywords."""
+    tree = ast.parse(textwrap.dedent(inspect.getsource(stock_function(vars(cls)["forward"]))))
+    calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call)]
+    losses = [
+        call
+        for call in calls
+        if getattr(call.func, "attr", getattr(call.func, "id", "")) in ("loss_function", "CrossEntropyLoss")
+    ]
+    return bool(losses) and not any(keyword.arg in (None, _COUNT) for call in losses for keyword in call.keywords)
+
+
+def _counts_rows(trainer: Trainer) -> bool:
+    return offline_spec(trainer) not in (None, SFT)
+
+
+def _has_the_stock_step(trainer: Trainer) -> bool:
+    def is_stock(cls: type, name: str) -> bool:
+        is_a_librarys = home_of(vars(cls)[name]).partition(".")[0] in ("transformers", "trl")
+        return is_a_librarys or (name == "training_step" and {"super", name} <= names_used(cls, name))
+
+    methods = [(cls, name) for cls in type(trainer).__mro__ for name in _OF_THE_STEP if name in vars(cls)]
+    config = getattr(trainer.accelerator, "parallelism_config", None)
+    is_spread = trainer.args.n_gpu > 1 or any(getattr(config, f"{kind}_size", 1) > 1 for kind in ("cp", "sp", "tp"))
+    return all(is_stock(*each) for each in methods) and not is_spread and "compute_loss" not in vars(trainer)
+
+
+def _has_the_models_loss(trainer: Any, model: Module) -> bool:
+    if (
+        trainer.compute_loss_func
+        or trainer.label_smoother
+        or getattr(trainer, "loss_is_scaled_for_ga", None) is not None
+    ):
+        return False
+    keywords = inspect.getfullargspec(stock_function(vars(_forward_owner(model))["forward"])).varkw
+    is_turned_off = getattr(model, "accepts_loss_kwargs", bool(keywords)) and not trainer.model_accepts_loss_kwargs
+    # Idefics2 once ignored the labels that equal its image token, so its tokens cannot be counted here.
+    is_its_own = "_loss_function" in vars(model) or "ignore_index" in names_used(_forward_owner(model), "forward")
+    return not (is_turned_off or is_its_own) and _packages_round_forward(model) <= _KEEPING_THE_LOSS | _TAKING_THE_COUNT
+
+
+@once_per_trainer
+def _can_be_weighed(trainer: Trainer) -> bool:
+    model = beneath_peft(trainer.accelerator.unwrap_model(trainer.model))
+    if not is_built_in(cls := _forward_owner(model)) or not names_media(cls) or not hasattr(model, "generate"):
+        return False
+    if model.config.is_encoder_decoder or not _has_the_stock_step(trainer):
+        return False
+    return _counts_rows(trainer) or _has_the_models_loss(trainer, model)
+
+
+def _size_of(trainer: Trainer, batch: Any) -> Tensor | None:
+    """Returns the number of rows, or of tokens that are predicted."""
+    import torch
+
+    names = ("input_ids", "prompt_input_ids") if _counts_rows(trainer) else ("labels",)
+    ids = next((batch[name] for name in names if name in batch), None) if isinstance(batch, Mapping) else None
+    if not torch.is_tensor(ids) or ids.ndim != 2 or "shift_labels" in batch:
+        return None
+    size = ids.new_full((), len(ids)) if _counts_rows(trainer) else (ids[:, 1:] != -100).sum()
+    return size.to(trainer.accelerator.device)
+
+
+def _ranks_in_the_mean(trainer: Trainer) -> int:
+    """Unless `average_tokens_across_devices` is set, each rank is meant to take its own mean."""
+    is_across = not _counts_rows(trainer) and trainer.args.average_tokens_across_devices
+    return trainer.accelerator.num_processes if is_across else 1
+
+
+def measure_the_step(call: Call, result: Any) -> object:
+    import torch
+
+    trainer, (batches, counted) = call.instance, result
+    state_of(trainer).step_size = None
+    is_split = trainer.args.gradient_accumulation_steps * _ranks_in_the_mean(trainer) > 1
+    # Older releases also count each row's first label, which nothing predicts.
+    has_trls_loss = home_of(trainer.compute_loss) == SFT.module
+    is_recounted = has_trls_loss and offline_spec(trainer) is SFT and torch.is_tensor(counted)
+    sizes = [size for batch in batches if (is_split or is_recounted) and (size := _size_of(trainer, batch)) is not None]
+    if not sizes or len(sizes) < len(batches) or not _can_be_weighed(trainer):
+        return result
+    total = torch.stack(sizes).sum()
+    total = trainer.accelerator.gather(total).sum() if _ranks_in_the_mean(trainer) > 1 else total
+    state_of(trainer).step_size = (total, len(batches)) if is_split else None
+    if not is_recounted:
+        return result
+    acted(__name__, total.to(counted) != counted)
+    return batches, total.to(counted)
+
+
+def _see_the_models_loss(trainer: Trainer, means: Means, _: Module, __: object, kwargs: Any, output: Any) -> None:
+    model = beneath_peft(trainer.accelerator.unwrap_model(trainer.model))
+    is_unwrapped = _packages_round_forward(model) <= _KEEPING_THE_LOSS
+    is_a_mean = kwargs.get(_COUNT) is None or (is_unwrapped and _ignores_the_count(_forward_owner(model)))
+    if kwargs.get("labels") is not None and isinstance(output, Mapping):
+        means.output = output
+        means.note(output.get("loss") if is_a_mean else None)
+
+
+def _run_and_follow(call: Call, means: Means) -> Any:
+    """Runs one class's `compute_loss`, and notes its result where a library has made that of a mean."""
+    trainer, owner, result = call.instance, call.seam.owner, call.run()
+    loss, is_counted = result[0] if isinstance(result, tuple) else result, call.get(_COUNT) is not None
+    if f"{owner.__module__}:{owner.__name__}" == TRAINER and loss is means.loss:
+        means.note(loss, _ranks_in_the_mean(trainer) if is_counted and trainer.model_accepts_loss_kwargs else 1)
+    elif any((owner.__module__, owner.__name__) == (spec.module, spec.name) for spec in OFFLINE):
+        if _counts_rows(trainer):
+            means.note(loss)
+        elif "log_probs" in (means.output or ()):  # from the fused head
+            means.note(None if is_counted else loss)
+    return result
+
+
+def _balancing_term(trainer: Trainer, output: Any) -> Tensor | None:
+    if _counts_rows(trainer) or not hasattr(balancing := getattr(output, "aux_loss", None), "grad_fn"):
+        return None
+    config = trainer.accelerator.unwrap_model(trainer.model).config.get_text_config()
+    return balancing * vars(trainer).get("router_aux_loss_coef", getattr(config, "router_aux_loss_coef", 0.0))
+
+
+def weigh_by_its_share(call: Call) -> object:
+    trainer: Any = call.instance
+    if context.means is not None:
+        return _run_and_follow(call, context.means)
+    step, model = vars(trainer).get("_vlfix") and state_of(trainer).step_size, call.get("model")
+    if not step or not model.training or (size := _size_of(trainer, call.get("inputs"))) is None:
+        return call.run()
+    watch = functools.partial(_see_the_models_loss, trainer, means := Means())
+    with context.having(means=means), model.register_forward_hook(watch, with_kwargs=True):
+        loss = _run_and_follow(call, means)
+    if loss is not means.loss or loss._version != means.version:  # a subclass has made something else of it
+        return loss
+    # `training_step` divides the loss, unless it counts on the model to have done so.
+    divisor = getattr(trainer, "current_gradient_accumulation_steps", trainer.args.gradient_accumulation_steps)
+    divisor = 1 if trainer.model_accepts_loss_kwargs and not _counts_rows(trainer) else divisor
+    weight = (size * divisor * _ranks_in_the_mean(trainer) / (step[0].clamp(min=1) * means.times)).to(loss)
+    acted(__name__, weight != 1)
+    if (balancing := _balancing_term(trainer, means.output)) is None:
+        return loss * weight
+    return loss * weight + (divisor / step[1] - weight * means.times) * balancing.to(loss)  # it stays a plain mean
+
+
+FAULT = Fault(
+    id="accumulation-weights",
+    kind="wrong",
+    trigger="Fine-tuning Qwen-VL, Gemma or another VLM on labels, with gradient accumulation or on several GPUs.",
+    effect="Each micro-batch counts the same, however few tokens it has, so the gradient depends on the split.",
+    remedy="Each micro-batch's loss is weighed by its share of the step.",
+    affects={"transformers": ">=4.48"},
+    harms=Subject.sees_images,
+    stock_runs=(),
+    upstream=["https://github.com/huggingface/transformers/issues/37766"],
+    fixes=[
+        Wrap(f"{TRAINER}.get_batch_samples", after=measure_the_step),
+        EachClass(
+            "compute_loss",
+            target=TRAINER,
+            where=lambda cls: {"model", "inputs"} <= inspect.signature(vars(cls)["compute_loss"]).parameters.keys(),
+            around=weigh_by_its_share,
+            place=places.Loss.ACCUMULATION,
+        ),
+    ],
+)
