@@ -20,9 +20,10 @@ _PLAN = (
     ("steps:real_overhead", "4.53.2+0.20.0"),
     ("steps:media_route", "5.27.1+1.20.0"),
     ("resuming:real_model", "5.27.1+1.20.0"),
+    ("sharing:beside_the_peer", "5.27.1+1.20.0"),
+    ("sharing:other_models", "5.27.1+1.20.0"),
+    ("sharing:on_the_host", "5.27.1+1.20.0"),
     ("sharing:real_model", "5.27.1+1.20.0"),
-    ("sharing:nothing_to_share", "5.27.1+1.20.0"),
-    ("sharing:tiny_models", "5.27.1+1.20.0"),
     ("steps:checkpointing", "4.57.6+0.24.0"),
     ("steps:frozen_tower", "4.57.6+0.24.0"),
     ("steps:verifying", "4.57.6+0.24.0"),
@@ -38,6 +39,9 @@ _PLAN = (
 )
 
 
+_EXTRAS = {"sharing:beside_the_peer": ("prefix-grouper==0.0.1.post1",)}
+
+
 def load() -> dict[str, Any]:
     return json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
 
@@ -49,7 +53,8 @@ def run(filters: Sequence[str]) -> int:
         raise SystemExit(f"No such benchmark. They are: {', '.join(dict(_PLAN))}")
     for name, stack in plan:
         print(f"{name} on {stack}", flush=True)
-        command = [str(environments.build(Stack.parse(stack))), "-m", "matrix.benchmarks.measure", name]
+        python = environments.build(Stack.parse(stack), _EXTRAS.get(name, ()))
+        command = [str(python), "-m", "matrix.benchmarks.measure", name]
         variables = environments.variables(threads=None, stack=Stack.parse(stack))
         done = subprocess.run(command, capture_output=True, text=True, env=variables)
         if done.returncode:

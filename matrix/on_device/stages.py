@@ -86,7 +86,12 @@ def stages() -> dict[str, list[Check]]:
         "probes": _probes(plain),
         "probes-bf16": _probes([fault for fault in plain if fault not in _IN_BF16_ALREADY], in_bf16=True),
         "sharded": _on_one_rank(),
-        "speed": [Check("a step's seconds and peak memory", speed.of_one_step, ("trl",), is_apart=True)],
+        "speed": [
+            Check(
+                f"seconds and peak memory, {name}", functools.partial(speed.of_a_recipe, name), ("trl",), is_apart=True
+            )
+            for name in ("trl", "unsloth", "vlm_r1", "geo3k")
+        ],
         "two-ranks": _on_two_ranks(),
         "probes-apart": _probes(apart),
     }

@@ -10,6 +10,7 @@ from vlfix._engine.records import Fault
 from vlfix._seams import places
 from vlfix._seams.models import submodules
 from vlfix._seams.trainers.binding import AtTrainer
+from vlfix._seams.trainers.offline import at_offline
 from vlfix._seams.trainers.planning import PLAN
 from vlfix._seams.trainers.rollout import Rollout, at_sampling
 from vlfix._seams.trainers.state import once_per_trainer, state_of
@@ -41,11 +42,16 @@ def freeze_before_scoring(call: Call) -> None:
     _use_running_statistics(call.instance)
 
 
+def freeze_before_an_offline_pass(call: Call) -> None:
+    if any("pixel" in name for name in call.get("inputs")):
+        _use_running_statistics(call.instance, has_pixels=True)
+
+
 FAULT = Fault(
     id="batch-statistics",
     kind="wrong",
     trigger="Training a model whose tower has batch normalisation, such as FastVLM.",
-    effect="An image's features depend on the other images in its batch, so the rollout and the loss disagree.",
+    effect="An image's features depend on the other images in its batch, so no two passes agree.",
     remedy="Those layers use their saved statistics. Their weights still train.",
     affects={"trl": ">=0.20"},
     harms=lambda subject: any(vars(layer).get("track_running_stats") for layer in submodules(subject.model)),
@@ -54,5 +60,8 @@ FAULT = Fault(
         *at_sampling(freeze_before_sampling, places.Generate.STATISTICS),
         AtTrainer("scoring", prepare=freeze_before_scoring, place=places.Scoring.STATISTICS),
         AtTrainer("hidden states", prepare=freeze_before_scoring, place=places.Scoring.STATISTICS),
+        *at_offline(
+            "compute_loss", prepare=freeze_before_an_offline_pass, needs=("inputs",), place=places.Loss.STATISTICS
+        ),
     ],
 )

@@ -5,10 +5,8 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from vlfix._seams.checkpointing import is_wrapped
-from vlfix._seams.models import has_dropout, submodules
-from vlfix._seams.upstream import Module, Tensor
-
-_SAMPLED_VALUES = 64
+from vlfix._seams.models import dropout_rates, submodules
+from vlfix._seams.upstream import Module
 
 
 class Repeats:
@@ -39,26 +37,32 @@ class Repeats:
         return torch.cat(parts) if torch.is_tensor(values) else numpy.concatenate(parts)
 
 
-def repeats_among(items: Sequence[Sequence[Tensor]]) -> Repeats:
-    """Finds the repeats among items, which are equal when all their tensors are."""
-    # A few values of the first tensor sort them, so most are never compared.
-    import torch
+def content_of(value: Any) -> Hashable:
+    """Returns a key that equal images share, since a dataset decodes an image anew for each of its rows."""
+    if isinstance(value, list | tuple | dict):
+        return tuple(map(content_of, value.items() if isinstance(value, dict) else value))
+    if hasattr(value, "getpalette"):
+        return value.mode, value.size, value.tobytes(), str(value.getpalette()), str(value.info)
+    if hasattr(value, "tobytes"):
+        return value.shape, str(value.dtype), value.tobytes()
+    return value if isinstance(value, str | bytes | int | float) else id(value)
 
-    def sample(values: Tensor) -> Tensor:
-        return values.flatten()[torch.arange(_SAMPLED_VALUES) * (values.numel() - 1) // (_SAMPLED_VALUES - 1)]
 
-    alike: dict[Hashable, list[int]] = {}
-    keys = []
-    for place, values in enumerate(torch.stack([sample(item[0].detach()) for item in items]).tolist()):
-        earlier = alike.setdefault(tuple(values), [])
-        keys.append(next((other for other in earlier if all(map(torch.equal, items[other], items[place]))), place))
-        earlier += [place] * (keys[-1] == place)
-    return Repeats(keys)
+def is_noisy(part: Module) -> bool:
+    """Says whether a pass draws dropout masks. The adapters of a reference pass are disabled, and draw none."""
+    modules = submodules(part)
+    disabled = [
+        module.lora_dropout
+        for module in modules
+        if vars(module).get("_disable_adapters") and "lora_dropout" in module._modules
+    ]
+    unused = {id(each) for holder in disabled for each in submodules(holder)}
+    return any(module.training and id(module) not in unused and dropout_rates(module) for module in modules)
 
 
 def hazard(part: Module, model: Module) -> str | None:
     """Returns why this part of the model cannot be run once for several rows."""
-    if has_dropout(part):
+    if is_noisy(part):
         return f"{type(part).__name__} has dropout, which differs from row to row; set it, or lora_dropout, to 0"
     everything = submodules(model)
     configs = [config for module in everything for config in vars(module).get("peft_config", {}).values()]

@@ -1,7 +1,7 @@
 """TRL shuffles a rollout's rows before it cuts them into micro-batches, so a group is spread over all of them.
 
-The rows of one optimizer step are now sorted by group. The step keeps its rows, and the shuffle its random draws. That
-is exact only where the loss is a sum over rows.
+The rows of one optimizer step are now sorted by prompt, where that is cheaper than TRL's order. The step keeps its
+rows, and the shuffle its random draws. That is exact only where the loss is a sum over rows.
 """
 
 from typing import Any
@@ -14,14 +14,26 @@ from vlfix._seams import places, sharing
 from vlfix._seams.context import context
 from vlfix._seams.models import has_dropout, submodules
 from vlfix._seams.trainers.binding import AtTrainer
-from vlfix._seams.trainers.parts import uses_liger
+from vlfix._seams.trainers.parts import bare_model, names_in_effect
 from vlfix._seams.trainers.specs import GRPO, RLOO
 from vlfix._seams.upstream import Trainer
+from vlfix.patches.speedups import _decoders, _losses, _rows, zero_advantages
+from vlfix.patches.speedups._prompts import has_whole_weights
+from vlfix.patches.speedups._repeats import Repeats
+from vlfix.patches.speedups._rows import Row
 
 ID = "grouped-rows"
-_SUMS_OVER_ROWS = ("grpo", "dr_grpo", "dapo", "cispo", "sapo", "luspo", "vespo")
-_LOSSES = ("compute_loss", "_compute_loss")
-_OF_THE_LOSS = ("loss_type", "top_entropy_quantile", "_entropy_bonus_enabled", "aux_loss_enabled")
+_DESCRIPTION = "vlfix_rows"
+"""In a batch: what `_rows` says of each row. It is shuffled with the others."""
+_TOKENS_FOR_EACH_WIDTH = 6
+"""A token costs a layer about as much as attending to this many times the layer's width in keys."""
+
+
+def describe_the_rows(call: Call, batch: Any) -> object:
+    trainer = call.instance
+    has_a_choice = min(trainer.args.steps_per_generation, trainer.args.gradient_accumulation_steps) > 1
+    is_due = has_a_choice and context.batching is trainer and trainer.model.training and _rows.is_a_batch(batch)
+    return batch | {_DESCRIPTION: _rows.of_a_batch(trainer, batch)} if is_due else batch
 
 
 def note_the_trainer(call: Call) -> object:
@@ -29,42 +41,63 @@ def note_the_trainer(call: Call) -> object:
         return call.run()
 
 
-def _depends_on_the_split(trainer: Trainer) -> str | None:
+def _depends_on_the_split(trainer: Trainer, size: int) -> str | None:
     import torch
 
     steps, accumulated = trainer.args.steps_per_generation, trainer.args.gradient_accumulation_steps
-    losses = [getattr(owner, name, None) for owner in (trainer, type(trainer)) for name in _LOSSES]
+    has_batch_norm = any(isinstance(part, torch.nn.modules.batchnorm._BatchNorm) for part in submodules(trainer.model))
     reasons = {
-        "this loss_type takes a mean over each micro-batch": getattr(trainer, "loss_type", "grpo")
-        not in _SUMS_OVER_ROWS,
-        "top_entropy_quantile ranks the tokens of each micro-batch": getattr(trainer, "top_entropy_quantile", 1) < 1,
-        "the entropy bonus is a mean over each micro-batch": getattr(trainer, "_entropy_bonus_enabled", False),
-        "the experts are balanced over each micro-batch": getattr(trainer, "aux_loss_enabled", False),
-        "Liger's loss is not proved": uses_liger(trainer),
-        "the trainer has a loss of its own": not all(
-            str(getattr(loss, "__module__", "")).startswith(("trl.trainer.", "vlfix.")) for loss in filter(None, losses)
-        ),
         "dropout would draw other masks for a row": has_dropout(trainer.model),
-        "batch norm takes statistics of each micro-batch": any(
-            isinstance(part, torch.nn.modules.batchnorm._BatchNorm) for part in submodules(trainer.model)
-        ),
+        "batch norm takes statistics of each micro-batch": has_batch_norm,
         "optimizer steps and rollouts do not line up": steps % accumulated and accumulated % steps,
     }
-    return next((reason for reason, holds in reasons.items() if holds), None)
+    # Micro-batches of one row stay what they are, in any order.
+    is_only_an_order = size == 1 and _losses.has_trls_step(trainer)
+    of_the_loss = None if is_only_an_order else _losses.couples_its_rows(trainer)
+    return of_the_loss or next((reason for reason, holds in reasons.items() if holds), None)
+
+
+def _cost(rows: list[Row], size: int, edge: int, width: int, carries: bool) -> float:
+    """Estimates the decoder's work in tokens. Its attention still pads each micro-batch to its longest row."""
+    total, earlier = 0.0, set[int]()
+    for first in range(0, len(rows), size):
+        live = [row for row in rows[first : first + size] if row.end > edge]
+        prompts = {row.key: edge - row.start for row in live}
+        longest = max((row.end - edge for row in live), default=0)
+        total += sum(length for key, length in prompts.items() if key not in earlier)
+        total += len(live) * longest * (longest + max(prompts.values(), default=0)) / (_TOKENS_FOR_EACH_WIDTH * width)
+        earlier = set(prompts) if carries else earlier
+    return total
+
+
+def _cheaper_order(trainer: Trainer, rows: list[Row], size: int, of_one_step: int, edge: int) -> list[int] | None:
+    rows = _rows.without_zero_advantages(rows, edge) if zero_advantages.is_in_force(trainer) else rows
+    groups = Repeats([row.key for row in rows]).source
+    order = sorted(
+        range(len(rows)), key=lambda at: (at // (size * of_one_step), rows[at].end > edge, groups[at], rows[at].end)
+    )
+    if _decoders.decoder_hazard(trainer.model, trainer):  # only the tower gains, and the decoder may pad more
+        trims = "permute_sequence_dict" in names_in_effect(trainer, "_prepare_inputs")
+        return None if trims else order
+    width, carries = bare_model(trainer).config.get_text_config().hidden_size, has_whole_weights(trainer)
+    costs = [_cost(each, size, edge, width, carries) for each in ([rows[at] for at in order], rows)]
+    return order if costs[0] < costs[1] else None
 
 
 def sort_each_step(call: Call) -> None:
     trainer, batch, pieces = context.batching, call.get("tensor_dict"), call.get("num_chunks")
-    if trainer is None or sharing.GROUP not in batch:
+    if trainer is None or _DESCRIPTION not in batch:
         return
-    groups = batch[sharing.GROUP].tolist()
-    size, of_one_step = len(groups) // pieces, min(pieces, trainer.args.gradient_accumulation_steps)
-    if 1 in (size, of_one_step):
-        return
-    if reason := _depends_on_the_split(trainer):
+    batch = dict(batch)
+    description = batch.pop(_DESCRIPTION)
+    call.set("tensor_dict", batch)
+    size, of_one_step = len(description) // pieces, min(pieces, trainer.args.gradient_accumulation_steps)
+    if reason := _depends_on_the_split(trainer, size):
         return disable(ID, reason)
+    (rows,) = _rows.read([description])
+    if not (order := _cheaper_order(trainer, rows, size, of_one_step, batch["prompt_ids"].shape[1])):
+        return
     acted(__name__)
-    order = sorted(range(len(groups)), key=lambda row: (row // (size * of_one_step), groups[row]))
 
     def in_order(values: Any) -> Any:
         if isinstance(values, list):
@@ -86,7 +119,8 @@ FAULT = Fault(
     reorders_rows=True,
     fixes=[
         *sharing.FOLLOW,
-        AtTrainer("batches", around=note_the_trainer, place=places.Batches.GROUPED_ROWS, reads=_OF_THE_LOSS),
+        AtTrainer("batches", around=note_the_trainer, place=places.Batches.GROUPED_ROWS, reads=_losses.OF_THE_LOSS),
+        AtTrainer("rollout", after=describe_the_rows, place=places.Rollout.GROUPED_ROWS),
         *(
             Wrap(
                 f"{spec.module}:split_tensor_dict",

@@ -4,7 +4,6 @@ It now gets the distinct rows' images. They are padded as all rows would be, sin
 """
 
 import re
-from collections.abc import Hashable
 from typing import Any
 
 from vlfix._engine.activity import acted
@@ -13,22 +12,11 @@ from vlfix._engine.disabled import disable
 from vlfix._engine.records import EachClass, Fault
 from vlfix._seams import sharing
 from vlfix._seams.models import is_built_in
-from vlfix.patches.speedups._repeats import Repeats
+from vlfix.patches.speedups._repeats import Repeats, content_of
 
 ID = "shared-preprocessing"
 _BY_ROW = re.compile("(Idefics2|Idefics3|SmolVLM)ImageProcessor(Fast|Pil)?")
 _BY_IMAGE = re.compile("(CLIP|Gemma3|Glm4v|Llava|LlavaNext|Qwen2VL|Siglip)ImageProcessor(Fast|Pil)?")
-
-
-def _content(image: Any) -> Hashable:
-    """Returns a key that equal images share, since a dataset decodes an image anew for each of its rows."""
-    if isinstance(image, list | tuple):
-        return tuple(map(_content, image))
-    if hasattr(image, "getpalette"):
-        return image.mode, image.size, image.tobytes(), str(image.getpalette()), str(image.info)
-    if hasattr(image, "tobytes"):
-        return image.shape, str(image.dtype), image.tobytes()
-    return image if isinstance(image, str) else id(image)
 
 
 def _sizes(name: str, output: Any, images: list[int]) -> list[int]:
@@ -50,7 +38,7 @@ def process_distinct_rows(call: Call) -> object:
         return call.run()
     if not isinstance(rows, list) or len(rows) < 2 or (is_by_row and not isinstance(rows[0], list)):
         return call.run()
-    if not (repeats := Repeats(list(map(_content, rows)))):
+    if not (repeats := Repeats(list(map(content_of, rows)))):
         return call.run()
     fewer, distinct = call.copy(), [rows[place] for place in repeats.distinct]
     fewer.set("images", distinct)

@@ -1,145 +1,217 @@
-"""The loss runs each prompt once for every completion, and so do the old and the reference log-probs.
+"""The loss and the other scoring passes run each prompt once for every completion, and every padded position.
 
-A decoder layer treats each token by itself, apart from attention. So it now gets one row, with each distinct prompt
-once and every completion, and its attention function puts the rows together again. No forward is copied. A KV cache
-could not serve here, since checkpointed layers drop it.
+A decoder layer treats each token by itself, apart from attention. So it now gets one row of the real tokens, with each
+prompt once, and its attention puts the rows together again. A prompt that goes on into the next micro-batch is kept
+for it. No forward is copied.
 """
 
-import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
-from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.disabled import disable
-from vlfix._engine.records import DECLINED, EachClass, Fault, Wrap
+from vlfix._engine.records import Fault
 from vlfix._seams import places, sharing
-from vlfix._seams.models import Overlay, cache_of, class_of
+from vlfix._seams.checkpointing import is_wrapped
+from vlfix._seams.context import context
+from vlfix._seams.models import submodules
 from vlfix._seams.trainers.binding import AtTrainer
-from vlfix._seams.upstream import Module, Tensor
-from vlfix.patches.speedups import _decoders
-from vlfix.patches.speedups._fold import Fold
-
-ID = "shared-prompt"
-_FOR_LAYERS, _FOR_ATTENTION = "vlfix_pass", "vlfix_fold"
-_MODELING = "transformers.modeling_utils"
-
-
-class _Pass:
-    def __init__(self, scope: sharing.Scope) -> None:
-        self.scope, self.has_looked = scope, False
-        self.fold: Fold | None = None
+from vlfix._seams.trainers.continuation import has_two_way_prefix
+from vlfix._seams.trainers.specs import spec_of
+from vlfix._seams.trainers.state import once_per_trainer, state_of
+from vlfix._seams.training import checkpointed_layers
+from vlfix._seams.upstream import Module, Tensor, Trainer
+from vlfix.patches.speedups import _decoders, _losses, _rows
+from vlfix.patches.speedups._passes import ID, Carry, Passes, Scoring, backbone_of
+from vlfix.patches.speedups._prompts import has_whole_weights
+from vlfix.patches.speedups._repeats import is_noisy
+from vlfix.patches.speedups._rows import Row
 
 
-def say_if_unproved(call: Call) -> object:
-    if (scope := sharing.current()) and scope.model and (reason := _decoders.has_no_proved_decoder(scope.model)):
-        disable(ID, reason)
-    return call.run()
+@dataclass
+class _MicroBatch:
+    tensors: dict[str, tuple[Tensor, int]]
+    """Each with its version, so that an edit shows without a look at any value."""
+    rows: list[Row]
+    next_rows: list[Row]
 
 
-def mark_the_pass(call: Call) -> None:
-    scope = sharing.current()
-    if scope is None or not scope.completion_length or ((cache := cache_of(call)) and cache.get_seq_length()):
+@dataclass
+class _Plans:
+    buffered: object = None
+    micro_batches: dict[int, _MicroBatch] = field(default_factory=dict)
+    """By the id of each one's prompts."""
+    in_the_loss: _MicroBatch | None = None
+    is_unedited: bool = False
+    carry: Carry = field(default_factory=Carry)
+    run: object = None
+    """The `TrainerState` of the call to `train` that the carry belongs to."""
+    scoring: Scoring | None = None
+
+
+@once_per_trainer
+def _plans(_: Trainer) -> _Plans:
+    return _Plans()
+
+
+def _tensors_of(batch: Mapping[str, Any]) -> dict[str, tuple[Tensor, int]]:
+    return {name: (value, value._version) for name, value in batch.items() if getattr(value, "ndim", 0)}
+
+
+def plan_the_micro_batches(call: Call, inputs: object) -> object:
+    """Reads all that is needed of a rollout's micro-batches, in one go."""
+    trainer, plans = call.instance, _plans(call.instance)
+    buffered = trainer._buffered_inputs
+    if buffered is plans.buffered or not trainer.model.training:
+        return inputs
+    plans.buffered, plans.micro_batches = buffered, {}
+    if isinstance(buffered, list) and all(map(_rows.is_a_batch, buffered)) and _decoders.decoder_of(trainer.model):
+        described = _rows.read([_rows.of_a_batch(trainer, batch) for batch in buffered])
+        for batch, rows, next_rows in zip(buffered, described, [*described[1:], []], strict=True):
+            plans.micro_batches[id(batch["prompt_ids"])] = _MicroBatch(_tensors_of(batch), rows, next_rows)
+    return inputs
+
+
+def hand_the_gradients_back(call: Call) -> object:
+    trainer, plans, batch = call.instance, _plans(call.instance), call.get("inputs")
+    if not trainer.model.training or not _rows.is_a_batch(batch) or not _losses.has_trls_step(trainer):
+        return call.run()
+    if plans.run is not trainer.state:  # an earlier run was stopped in the middle of a step
+        plans.run, plans.carry = trainer.state, Carry()
+    plans.in_the_loss = planned = plans.micro_batches.get(id(batch["prompt_ids"]))
+    found = _tensors_of(batch)
+    plans.is_unedited = planned is not None and all(
+        name in found and found[name][0] is tensor and found[name][1] == version
+        for name, (tensor, version) in planned.tensors.items()
+    )
+    carry, earlier = plans.carry, list(plans.carry.open)
+    try:
+        loss = call.run()
+    finally:
+        plans.in_the_loss = None
+    if trainer.accelerator.sync_gradients or (earlier and planned is None):
+        carry.closed, carry.open = carry.closed + carry.open, []
+    pairs, carry.closed = [pair for prompts in carry.closed for pair in prompts.gathered()], []
+    if not pairs:
+        return loss
+    from vlfix.patches.speedups._hand_back import with_gradients
+
+    return with_gradients(loss, pairs)
+
+
+def _may_take_two_passes(trainer: Trainer, model: Module) -> bool:
+    """The tower then sees other images together, and a prompt's keys leave their layer's checkpoint."""
+    import torch
+
+    parts = submodules(model)
+    if not has_whole_weights(trainer) or is_noisy(model) or has_two_way_prefix(trainer.processing_class):
+        return False
+    if any(isinstance(part, torch.nn.modules.batchnorm._BatchNorm) for part in parts):
+        return False
+    return not torch.is_grad_enabled() or not (
+        checkpointed_layers(model, reentrant=True) or any(map(is_wrapped, parts))
+    )
+
+
+def _must_reach_the_tower(trainer: Trainer, model: Module, decoder: Module) -> bool:
+    import torch
+
+    if not torch.is_grad_enabled():
+        return False
+    of_the_decoder = set(map(id, decoder.parameters()))
+    weights = [w for w in backbone_of(model, decoder).parameters() if w.requires_grad and id(w) not in of_the_decoder]
+    is_reduced = trainer.accelerator.num_processes > 1 and trainer.accelerator.sync_gradients
+    return bool(weights) and (is_reduced or all(weight.grad is None for weight in weights))
+
+
+def _with_the_gain(reason: str, rows: list[Row], edge: int, width: int) -> str:
+    tokens = sum({row.key: edge - row.start for row in rows}.values()) + sum(row.end - edge for row in rows)
+    return f"{reason}. The loss would then run {len(rows) * width / tokens:.1f} times fewer tokens"
+
+
+def _obstacle(trainer: Trainer, model: Module) -> str | None:
+    if reason := _decoders.decoder_hazard(model, trainer):
+        return reason
+    mixers = _decoders.mixers_of(_decoders.decoder_of(model))  # type: ignore[arg-type]
+    is_causal = all(getattr(mixer, "is_causal", True) for mixer in mixers)
+    return None if is_causal or has_two_way_prefix(trainer.processing_class) else "a prompt attends to its completion"
+
+
+def _rows_of(call: Call, plans: _Plans, edge: int) -> tuple[list[Row], list[Row] | None]:
+    """Returns the call's rows and, if they are those of the planned micro-batch, the next one's."""
+    trainer, planned = call.instance, plans.in_the_loss
+    rows, next_rows = (planned.rows, planned.next_rows) if planned else ([], [])
+    if context.sharing and context.sharing.skips_zero_advantages:
+        rows, next_rows = (_rows.without_zero_advantages(each, edge) for each in (rows, next_rows))
+    rows = [row._replace(has_no_advantage=0) for row in rows]
+    steps = filter(None, map(spec_of(trainer).method, ("scoring", "hidden states")))
+    if planned and plans.is_unedited and _losses.is_trls_own(trainer, *steps):
+        return rows, next_rows
+    ids, mask = call.get("input_ids"), call.get("attention_mask")
+    (found,) = _rows.read([_rows.described(trainer, call.by_name(), ids, mask, call.get("logits_to_keep"))])
+    return found, next_rows if found == rows else None
+
+
+def plan_the_call(call: Call) -> None:
+    import torch
+
+    trainer, plans, model = call.instance, _plans(call.instance), sharing.scored_model(call)
+    plans.scoring, width, kept = None, call.get("input_ids").shape[1], call.get("logits_to_keep")
+    if not isinstance(kept, int) or not 0 < kept < width or call.get("attention_mask") is None:
         return
-    if reason := _decoders.decoder_hazard(call, scope):
-        return disable(ID, reason)
-    call.kwargs[_FOR_LAYERS] = _Pass(scope)
+    if reason := _obstacle(trainer, model):
+        if "dropout" not in reason:
+            disable(ID, reason)
+        elif plans.micro_batches and state_of(trainer).is_first(plan_the_call):
+            every_row = [row for planned in plans.micro_batches.values() for row in planned.rows]
+            disable(ID, _with_the_gain(reason, every_row, width - kept, max(row.end for row in every_row)))
+        return
+    decoder, (rows, next_rows) = _decoders.decoder_of(model), _rows_of(call, plans, width - kept)
+    assert decoder is not None
+    is_planned = next_rows is not None and torch.is_grad_enabled()
+    plans.scoring = Scoring(
+        decoder,
+        rows,
+        width - kept,
+        has_two_passes=_may_take_two_passes(trainer, model),
+        has_a_two_way_prompt=has_two_way_prefix(trainer.processing_class),
+        carry=plans.carry if is_planned else Carry(),
+        next_rows=next_rows if next_rows and is_planned and not trainer.accelerator.sync_gradients else [],
+        must_reach_the_tower=_must_reach_the_tower(trainer, model, decoder),
+    )
 
 
-def _sees_its_completion(layer: Module, mask: Tensor | None, prompt_length: int) -> bool:
-    if mask is None or mask.ndim == 2:
-        return not getattr(layer.self_attn, "is_causal", True)
-    later = mask[:, :, prompt_length - 1, prompt_length:]
-    return bool((later > -1e4 if later.is_floating_point() else later).any())
-
-
-def _fold_for(call: Call, scope: sharing.Scope) -> Fold | None:
-    states = _decoders.hidden_states(call)
-    prompt_length = states.shape[1] - (scope.completion_length or 0)
-    if len(states) == 1 or prompt_length < 2:
-        return None
-    # Equal states could come from unequal images, whose gradients differ, so the trainer's groups count too.
-    if not (repeats := _decoders.repeated_prompts(call, prompt_length, scope.groups)):
-        return None
-    if _sees_its_completion(call.instance, call.kwargs.get("attention_mask"), prompt_length):
-        disable(ID, "a prompt attends to its completion")
-        return None
-    if not _decoders.hands_keywords_on(class_of(call.instance)):
-        disable(ID, "this release's decoder layers pass no keywords to their attention")
-        return None
-    acted(__name__)
-    scope.shared.add(ID)
-    return Fold(repeats, prompt_length, states.shape[1], states.device)
-
-
-def run_folded(call: Call) -> object:
-    if (current := call.kwargs.pop(_FOR_LAYERS, None)) is not None and not current.has_looked:
-        current.has_looked, current.fold = True, _fold_for(call, current.scope)
-    if current is None or current.fold is None:
-        return call.run()
-    folded, current.fold.was_attended = call.copy(), False
-    folded.kwargs |= {name: None for name in _decoders.CACHE_NAMES if name in call.kwargs}  # the loss never reads it
-    folded.kwargs[_FOR_ATTENTION] = current.fold
-    output = _decoders.run_on(folded, current.fold.fold, current.fold.unfold)
-    if current.fold.was_attended:
-        return output
-    # Each completion has read the ones before it, so the layer runs again on the plain rows.
-    disable(ID, "a hook or another library keeps the shared layout from this model's attention")
-    return call.run()
-
-
-class _Backend(str):
-    """A name under which an attention module looks up its function, and finds `attend`."""
-
-    module: Module
-    fold: Fold
-    was_used = False
-
-    def attend(self, _: object, queries: Tensor, keys: Tensor, values: Tensor, *args: Any, **options: Any) -> object:
-        self.was_used, name = True, self.module.config._attn_implementation
-        mask = args[0] if args else options.pop("attention_mask")
-        if name == "eager":
-            function = sys.modules[class_of(self.module).__module__].eager_attention_forward
-        else:
-            function = sys.modules[_MODELING].ALL_ATTENTION_FUNCTIONS[name]
-
-        def stock(*tensors: Tensor) -> Tensor:
-            return function(self.module, *tensors, *args[1:], **options)[0]
-
-        in_parts = name == "eager" or getattr(function, "__module__", "").endswith("integrations.sdpa_attention")
-        method = self.fold.attend_in_parts if in_parts else self.fold.attend_whole
-        return method(stock, queries, keys, values, mask), None
-
-
-def attend_by_row(call: Call) -> object:
-    if (fold := call.kwargs.pop(_FOR_ATTENTION, None)) is None:
-        return call.run()
-    backend = _Backend("sdpa")
-    backend.module, backend.fold = call.instance, fold
-    call.args[0] = Overlay(backend.module, config=Overlay(backend.module.config, _attn_implementation=backend))
-    output = call.run()
-    fold.was_attended = backend.was_used
-    return output
-
-
-def look_up(call: Call) -> object:
-    return call.args[1].attend if isinstance(call.args[1], _Backend) else DECLINED
+def run_each_prompt_once(chunk: Call) -> object:
+    plans = _plans(chunk.instance)
+    if (scoring := plans.scoring) is None:
+        return chunk.run()
+    end = scoring.done + len(chunk.get("input_ids"))
+    with Passes(scoring, chunk).hooked(backbone_of(sharing.scored_model(chunk), scoring.decoder)):
+        result = chunk.run()
+    scoring.done = end
+    plans.scoring = scoring if end < len(scoring.rows) else None
+    return result
 
 
 FAULT = Fault(
     id=ID,
     kind="speed-up",
-    trigger="Scoring several completions of a prompt in one micro-batch.",
-    effect="The loss, and the old and reference log-probs, run a prompt once for each completion.",
-    remedy="Each distinct prompt passes through the decoder once, and its completions attend to it.",
+    trigger="Scoring several completions of a prompt, or completions of unequal lengths.",
+    effect="The loss, and the old and reference log-probs, run a prompt once for each completion, and run the padding.",
+    remedy="Each prompt passes through the model once, its completions attend to it, and no layer runs padding.",
     affects=sharing.RELEASES,
     requires=sharing.REQUIRES,
     trainers=sharing.TRAINERS,
     fixes=[
         *sharing.FOLLOW,
-        AtTrainer("scoring", around=say_if_unproved, place=places.Scoring.SHARED_PROMPT),
-        AtTrainer("hidden states", around=say_if_unproved, place=places.Scoring.SHARED_PROMPT),
-        *_decoders.at_decoder(mark_the_pass, run_folded, place=places.Forward.SHARED_PROMPT),
-        EachClass("forward", where=_decoders.is_attention, around=attend_by_row, place=places.Forward.SHARED_PROMPT),
-        Wrap(f"{_MODELING}:AttentionInterface.__getitem__", split=look_up),
+        AtTrainer(
+            "batches", after=plan_the_micro_batches, place=places.Batches.SHARED_PROMPT, reads=("_buffered_inputs",)
+        ),
+        AtTrainer("loss", around=hand_the_gradients_back, place=places.Loss.SHARED_PROMPT),
+        *(
+            AtTrainer(step, prepare=plan_the_call, around=run_each_prompt_once, place=places.Scoring.SHARED_PROMPT)
+            for step in ("scoring", "hidden states")
+        ),
     ],
 )

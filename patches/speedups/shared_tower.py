@@ -15,13 +15,16 @@ from vlfix._seams.generate import GENERATE
 from vlfix._seams.models import class_of, is_built_in, submodules
 from vlfix._seams.trainers.binding import AtTrainer
 from vlfix._seams.trainers.parts import sees_images
-from vlfix.patches.speedups._repeats import Repeats, hazard, repeats_among
+from vlfix._seams.upstream import Tensor
+from vlfix.patches.speedups import _checksums
+from vlfix.patches.speedups._repeats import Repeats, hazard
 
 ID = "shared-tower"
 # The census takes a step of every VLM that is built on one of these. None mixes one image with another.
-_PROVED = """CLIPVisionModel Glm4vVisionModel Idefics2VisionTransformer Idefics3VisionTransformer InternVLVisionModel
-Qwen2_5_VisionTransformerPretrainedModel Qwen2VisionTransformerPretrainedModel Qwen3_5MoeVisionModel Qwen3_5VisionModel
-Qwen3VLMoeVisionModel Qwen3VLVisionModel SiglipVisionModel SmolVLMVisionTransformer""".split()  # noqa: SIM905
+_PROVED = """CLIPVisionModel Gemma4VisionModel Glm4vVisionModel Idefics2VisionTransformer Idefics3VisionTransformer
+InternVLVisionModel Qwen2_5_VisionTransformerPretrainedModel Qwen2VisionTransformerPretrainedModel
+Qwen3_5MoeVisionModel Qwen3_5VisionModel Qwen3VLMoeVisionModel Qwen3VLVisionModel SiglipVisionModel
+SmolVLMVisionTransformer""".split()  # noqa: SIM905
 
 
 def _is_tower(cls: type) -> bool:
@@ -50,23 +53,38 @@ def _spread(output: object, repeats: Repeats, sizes: list[int]) -> object:
     )
 
 
+def _described(pixels: Tensor, others: dict[str, Tensor]) -> list[list[int]]:
+    """Reads each image's checksum, its number of entries in `pixels`, and its share of the output, all at once."""
+    import torch
+
+    grids, cells = others.get("grid_thw"), others.get("pixel_position_ids")
+    sizes = pixels.new_ones(len(pixels), dtype=torch.long) if grids is None else grids.prod(-1).long()
+    keys = _checksums.joined([_checksums.of_runs(pixels, sizes), *map(_checksums.of_entries, others.values())])
+    shares = sizes if cells is None else (cells != -1).all(-1).sum(1)  # Gemma 4 drops its padding
+    return torch.stack([keys, sizes, shares.to(sizes.device)]).tolist()
+
+
 def encode_distinct_images(call: Call) -> object:
     import torch
 
-    if (scope := sharing.current()) is None or scope.model is None:
+    if (scope := sharing.current()) is None or scope.model is None or scope.has_distinct_prompts:
         return call.run()
     tensors = {name: value for name, value in call.by_name().items() if torch.is_tensor(value)}
     name = call.parameters.names[1]
     pixels, grids = tensors.pop(name, None), tensors.get("grid_thw")
-    if pixels is None or pixels.requires_grad or tensors.keys() - {"grid_thw", "patch_attention_mask"}:
+    if (
+        pixels is None
+        or pixels.requires_grad
+        or tensors.keys() - {"grid_thw", "patch_attention_mask", "pixel_position_ids"}
+    ):
         disable(ID, "the tower gets inputs that are not proved")
         return call.run()
-    sizes = [1] * len(pixels) if grids is None else grids.prod(-1).tolist()
-    if len(sizes) < 2 or sum(sizes) != len(pixels):
+    if len(pixels if grids is None else grids) < 2:
+        return call.run()
+    keys, sizes, shares = _described(pixels, tensors)
+    if sum(sizes) != len(pixels) or not (repeats := Repeats(keys)):
         return call.run()
     images = pixels.split(sizes)
-    if not (repeats := repeats_among(list(zip(images, *tensors.values(), strict=True)))):
-        return call.run()
     if reason := hazard(call.instance, scope.model):
         disable(ID, reason)
         return call.run()
@@ -74,8 +92,8 @@ def encode_distinct_images(call: Call) -> object:
     scope.shared.add(ID)
     call.set(name, torch.cat([images[place] for place in repeats.distinct]))
     for name, value in tensors.items():
-        call.set(name, value[repeats.distinct])
-    return _spread(call.run(), repeats, [sizes[place] for place in repeats.distinct])
+        call.set(name, value.index_select(0, _checksums.on_device(repeats.distinct, value.device)))
+    return _spread(call.run(), repeats, [shares[place] for place in repeats.distinct])
 
 
 FAULT = Fault(

@@ -26,6 +26,7 @@ class Rollout(IntEnum):
     CONTEXT = auto()
     BAD_ROWS = auto()
     SHARING = auto()
+    GROUPED_ROWS = auto()
     UNSEEN_COLUMNS = auto()
     TICKETS_FOR_THE_LOSS = auto()
     # Each row's media are noted, and each fault says whether they need the media route.
@@ -76,6 +77,7 @@ class Generate(IntEnum):
     AUTOCAST = auto()
     SHARING = auto()
     SHARED_PREFILL = auto()
+    FINISHED_ROWS = auto()
     SHARED_TOWER = auto()
 
 
@@ -109,6 +111,7 @@ class Batches(IntEnum):
 
     IGNORED_IMAGES = auto()
     COUNT_ONCE = auto()
+    SHARED_PROMPT = auto()
     GROUPED_ROWS = auto()
 
 
@@ -116,13 +119,15 @@ class Loss(IntEnum):
     """`compute_loss`."""
 
     ACCUMULATION = auto()
+    STATISTICS = auto()
     BLANK_MEDIA = auto()
     BALANCING_LOSS = auto()
     IGNORED_IMAGES = auto()
     DENOMINATOR = auto()
     LATER_IMAGES = auto()
     SLIDING_COMPLETIONS = auto()
-    SHARING = auto()
+    SHARED_PROMPT = auto()
+    ZERO_ADVANTAGES = auto()
 
 
 class Scoring(IntEnum):
@@ -134,10 +139,10 @@ class Scoring(IntEnum):
     TEXT_ONLY_ROWS = auto()
     SECOND_BOS = auto()
     STATISTICS = auto()
+    SHARING = auto()
+    SHARED_PROMPT = auto()  # before the blank row, so that it counts the real ones
     BLANK_ROW = auto()
     BALANCING_LOSS = auto()
-    SHARING = auto()
-    SHARED_PROMPT = auto()
     SHARED_TOWER = auto()
 
 
@@ -168,8 +173,6 @@ class Forward(IntEnum):
     ATTENTION_SCALE = auto()
     ROUTER_GRADIENTS = auto()
     ATTENTION_OUTPUTS = auto()
-    SHARED_PREFILL = auto()
-    SHARED_PROMPT = auto()
 
 
 class Collator(IntEnum):

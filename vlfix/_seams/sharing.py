@@ -13,13 +13,11 @@ from vlfix._seams.generate import GENERATE
 from vlfix._seams.trainers.binding import AtTrainer
 from vlfix._seams.trainers.rollout import FOLLOW_ROLLOUTS, rollout_by
 from vlfix._seams.trainers.specs import GRPO, RLOO
-from vlfix._seams.upstream import Module, Tensor, Trainer
+from vlfix._seams.upstream import Module, Trainer
 
 RELEASES = {"transformers": ">=4.53", "trl": ">=0.20"}
 TRAINERS = (GRPO.name, RLOO.name)
 REQUIRES = ("rollout-checkpointing", "token-type-shift", "token-type-padding", "pixel-routing", "dropped-inputs")
-GROUP = "vlfix_group"
-"""In a batch: for each row, the number of the dataset row that it answers."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,8 +27,12 @@ class Scope:
     """While it samples or scores."""
     completion_length: int | None = None
     """While it scores."""
-    groups: Tensor | None = None
+    has_distinct_prompts: bool = False
+    """Each row of the model's call is known to have a prompt of its own."""
+    skips_zero_advantages: bool = False
     is_off: bool = False
+    is_a_replay: bool = False
+    """`verify` is running a call again. That must neither use nor leave anything of the other micro-batches."""
     shared: set[str] = dataclasses.field(default_factory=set)
     """The speed-ups that have found something to share."""
 
@@ -44,15 +46,13 @@ def within(**changes: Any) -> contextlib.AbstractContextManager[None]:
     return context.having(sharing=dataclasses.replace(context.sharing or Scope(), **changes))
 
 
-def _roll_out(call: Call) -> object:
-    import torch
+def scored_model(call: Call) -> Module:
+    return call.get("model" if call.accepts("model") else "unwrapped_model")
 
-    trainer = call.instance
-    with within(trainer=trainer):
-        batch = call.run()
-    rows = len(batch["completion_ids"])
-    numbers = torch.arange(rows, device=batch["completion_ids"].device) + rows * trainer.accelerator.process_index
-    return batch | {GROUP: numbers // trainer.num_generations} if trainer.model.training else batch
+
+def _roll_out(call: Call) -> object:
+    with within(trainer=call.instance):
+        return call.run()
 
 
 def _generate(call: Call) -> object:
@@ -62,21 +62,14 @@ def _generate(call: Call) -> object:
         return call.run()
 
 
-def _compute_loss(call: Call) -> object:
-    with within(groups=call.get("inputs").get(GROUP)):
-        return call.run()
-
-
 def _score(call: Call) -> object:
-    model = call.get("model" if call.accepts("model") else "unwrapped_model")
-    with within(trainer=call.instance, model=model, completion_length=call.get("logits_to_keep")):
+    with within(trainer=call.instance, model=scored_model(call), completion_length=call.get("logits_to_keep")):
         return call.run()
 
 
 FOLLOW = (
     *FOLLOW_ROLLOUTS,
     AtTrainer("rollout", around=_roll_out, place=places.Rollout.SHARING),
-    AtTrainer("loss", around=_compute_loss, place=places.Loss.SHARING),
     AtTrainer("scoring", around=_score, place=places.Scoring.SHARING),
     AtTrainer("hidden states", around=_score, place=places.Scoring.SHARING),
     Wrap(GENERATE, around=_generate, place=places.Generate.SHARING),

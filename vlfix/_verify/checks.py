@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 import torch
 
-from vlfix._seams import sharing
 from vlfix._seams.trainers.tickets import are_tickets
 from vlfix._seams.upstream import Tensor
 from vlfix._verify import own_sample
@@ -248,7 +247,7 @@ class Checks:
                 right = passes.alone(single, span, targets)
         except CannotCheck:
             found = passes.scores
-            with eager_attention(self.policy.core), sharing.within(is_off=True):
+            with eager_attention(self.policy.core):
                 right = passes.run(self.call, passes.targets).scores()
         figure = passes.gap(found, right)
         tolerance = passes.allowance(figure, passes.tolerance)
@@ -315,14 +314,14 @@ class Checks:
 
     def shared(self) -> Check:
         passes, scores = self.passes, self.passes.scores
-        with sharing.within(is_off=True):
+        with passes.with_the_speed_ups():
             figure = passes.gap(passes.run(self.call, passes.targets).scores(), scores)
-        if not passes.shared:
+        if not passes.shared or not passes.targets:
             raise CannotCheck("nothing in the micro-batch is shared")
         if not self.policy.is_sharded:
-            found = self._gradients(self.call, passes.targets)
-            with sharing.within(is_off=True):
-                right = self._gradients(self.call, passes.targets)
+            right = self._gradients(self.call, passes.targets)
+            with passes.with_the_speed_ups():
+                found = self._gradients(self.call, passes.targets)
             # The sums change their order, which checkpointing's do not.
             if (gap := distance(found, right)) > (tolerance := 4 * passes.gradient_tolerance):
                 return Check("shared", FAILED, gap, tolerance, "The gradients differ.")

@@ -24,6 +24,7 @@ from vlfix._verify.watch import watching_the_loss
 
 _WORTH_ANOTHER_LOOK = {
     "call": ("rollout", "alone", "image", "gradients", "reference", "attention", "shared"),
+    "scored token": ("rollout", "alone", "image", "gradients", "reference", "attention", "shared"),
     "media": ("rollout", "alone", "image", "gradients", "attention"),
     "padding": ("rollout", "alone"),
     "turn": ("rollout",),
@@ -75,6 +76,7 @@ class Examination:
         turns = 0 if "later turn" in self._seen else max(map(len, map(passes.matches, passes.spans)), default=0)
         has_padding = any(len(span.columns) < passes.call.shape[1] for span in passes.spans)
         found = {"media": media_in(passes.call.inputs), "padding": has_padding, "turn": turns, "later turn": turns > 1}
+        found["scored token"] = bool(passes.targets)  # every completion may be masked
         return {"call", *(trait for trait, value in found.items() if value)}
 
     def _check(self, call: ModelCall) -> tuple[Checks, list[str]] | None:

@@ -47,6 +47,7 @@ class Passes:
     misplaced: list[str] = field(default_factory=list)
     clashes: list[int] = field(default_factory=list)
     shared: set[str] = field(default_factory=set)
+    _shares: bool = False
 
     @functools.cached_property
     def spans(self) -> list[Span]:
@@ -74,7 +75,11 @@ class Passes:
         def targets(span: Span) -> Targets:
             turns, tokens = self.matches(span), dict(zip(span.columns, span.tokens, strict=True))
             drawn = [column for turn in turns for column in spread(list(turn[0].steps), MOST_TARGETS // len(turns))]
-            return {(span.row, column): tokens[column] for column in drawn} or targets_of(self.policy, self.call, span)
+            found = {(span.row, column): tokens[column] for column in drawn} or targets_of(self.policy, self.call, span)
+            # With the speed-ups, the step's own pass gives log-probs only for the completions.
+            scope = sharing.current()
+            first = self.call.shape[1] - scope.completion_length if scope and scope.completion_length else 0
+            return {place: token for place, token in found.items() if place[1] >= first}
 
         def how_telling(span: Span) -> tuple[object, ...]:
             padding = span.columns[0], self.call.shape[1] - len(span.columns)
@@ -94,11 +99,21 @@ class Passes:
         model = self.policy.model
         with same_randomness(*self.policy.devices), same_bookkeeping(model), steady(model, with_noise), uncounted():
             try:
-                with without_collecting_hooks(model):
+                with without_collecting_hooks(model), sharing.within(is_off=not self._shares):
                     yield
             finally:
                 torch.clear_autocast_cache()  # it would hand the next pass weights that were cast without gradients
                 forget_the_order_of_modules(self.policy.wrapped)
+
+    @contextlib.contextmanager
+    def with_the_speed_ups(self) -> Iterator[None]:
+        """Other passes are made without them, since they score only the batch and the tokens that the loss has."""
+        self._shares = True
+        try:
+            with sharing.within(is_a_replay=True, shared=self.shared):
+                yield
+        finally:
+            self._shares = False
 
     def run(self, call: ModelCall, targets: Targets, with_noise: bool = False, is_redrawn: bool = False) -> Scored:
         with self.without_a_trace(with_noise):
@@ -108,12 +123,11 @@ class Passes:
 
     @contextlib.contextmanager
     def by_itself(self) -> Iterator[None]:
-        """Keeps the speed-ups, and the offsets that an earlier batch has left, from a sample that runs alone."""
+        """Keeps the offsets that an earlier batch has left from a sample that runs alone."""
         with contextlib.ExitStack() as stack:
             for module in submodules(self.policy.core):
                 if "rope_deltas" in vars(module):
                     stack.enter_context(overridden(module, rope_deltas=None))
-            stack.enter_context(sharing.within(is_off=True))
             yield
 
     def alone(self, single: ModelCall, span: Span, targets: Targets) -> Scores:
@@ -132,7 +146,7 @@ class Passes:
     @functools.cached_property
     def _batch(self) -> Scored | Exception:
         model, image_id = self.policy.model, token_id(self.policy.core.config, "image")
-        with watching_patch_positions(model, self.clashes), sharing.within(shared=self.shared):
+        with watching_patch_positions(model, self.clashes):
             try:
                 with watching_token_types(model, image_id, self.misplaced, False):
                     return self.run(self.call, self.targets)

@@ -95,7 +95,7 @@ def test_ranks_with_speed_ups(wrapping):
     vlfix.apply(strict=True, speedups=True)
 
     def once_it_has_shared(trainer):
-        assert disabled.reasons == {} and min(rows) == 1  # the folded batch is one row
+        assert disabled.reasons == {} and min(rows) == 1  # the real tokens are one row
         return whole_weights(trainer)
 
     def prepare(trainer):

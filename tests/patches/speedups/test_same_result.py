@@ -1,6 +1,7 @@
 """With the speed-ups, a step that really samples draws the same tokens, and has the same gradient."""
 
 import functools
+import gc
 
 import pytest
 
@@ -8,7 +9,6 @@ pytest.importorskip("trl")
 
 import hypothesis
 import torch
-import transformers
 from hypothesis import strategies as st
 from stacks import affected, slow_before_5
 
@@ -16,12 +16,12 @@ import vlfix
 from vlfix._engine import disabled, registry
 from vlfix._lab.case import relative_gap
 from vlfix._lab.families import present
-from vlfix._lab.families.parts import FIRST_WORD
+from vlfix._lab.families.parts import EOS, FIRST_WORD
 from vlfix._lab.models import build, logits, rollout
 from vlfix._lab.samples import ImageGrid, padded, samples
 from vlfix._lab.steps.plan import Plan
 from vlfix._lab.steps.recorded import take_step
-from vlfix._lab.training import TAKES_IMAGE_LISTS, RecordingTrainer, dataset, has_trl
+from vlfix._lab.training import TAKES_IMAGE_LISTS, RecordingTrainer, dataset, has_trl, reward_of
 
 pytestmark = pytest.mark.skipif(not affected("shared-prompt"), reason="the speed-ups need TRL 0.20")
 SPEEDUPS = [fault.id for fault in registry.faults() if fault.kind == "speed-up"]
@@ -39,10 +39,15 @@ def run(speedups, family, counts=(1, 1), attention=None, prepare=lambda _: None,
     model, work = build(family, attention), []
     mlp = next(part for name, part in model.named_modules() if name.endswith("0.mlp") and "vis" not in name)
     mlp.register_forward_pre_hook(lambda _, inputs: work.append(inputs[0].shape[:2].numel()))
-    settings = SIZES | {"generation_kwargs": {"suppress_tokens": list(range(3, FIRST_WORD))}} | settings
+    ends = {"suppress_tokens": list(range(3, FIRST_WORD)), "sequence_bias": [[[EOS], 3.0]]}  # so that lengths differ
+    settings = SIZES | {"generation_kwargs": ends} | settings
     trainer = RecordingTrainer(family, dataset(counts), model=model, scripted=False, **settings)
     prepare(trainer)
     return trainer.run().last_batch["completion_ids"].tolist(), torch.cat(trainer.recorder.steps), sum(work)
+
+
+def with_a_tie(completion_ids, row, **_):
+    return [reward * number for reward, number in zip(reward_of(completion_ids), row, strict=True)]
 
 
 def work_saved(*args, **options):
@@ -55,20 +60,21 @@ def work_saved(*args, **options):
 @hypothesis.settings(max_examples=10)
 @hypothesis.given(
     family=st.sampled_from(present("qwen2_5_vl", "qwen3_vl", "idefics3", "gemma3", "llava")),
+    ties=st.booleans(),
     counts=st.sampled_from([(1, 1), (2, 1), (0, 2)] if TAKES_IMAGE_LISTS else [(1, 1)]),
     attention=st.sampled_from(["sdpa", "eager"]),
     adapters=st.sampled_from([None, "text", "all"]),
     reentrant=st.sampled_from([None, False, True]),
     loss_type=st.sampled_from(LOSSES),
     beta=st.sampled_from([0.0, 0.1]),
-    split=st.sampled_from([(4, 2, 2), (2, 2, 4), (4, 4, 2), (8, 1, 1)]),
+    split=st.sampled_from([(4, 2, 2), (2, 2, 4), (4, 4, 2), (8, 1, 1), (1, 8, 8)]),
     num_iterations=st.sampled_from([1, 2]),
 )
-def test_any_settings(family, reentrant, split, **settings):
+def test_any_settings(family, reentrant, split, ties, **settings):
     names = ("per_device_train_batch_size", "gradient_accumulation_steps", "steps_per_generation")
     settings |= dict(zip(names, split, strict=True)) | {"gradient_checkpointing": reentrant is not None}
     settings |= {"gradient_checkpointing_kwargs": {"use_reentrant": bool(reentrant)}}
-    assert work_saved(family, max_steps=2, **settings) > 1.1
+    assert work_saved(family, max_steps=2, reward=with_a_tie if ties else reward_of, **settings) > 1.1
 
 
 @pytest.mark.parametrize("loss_type", LOSSES)
@@ -110,6 +116,13 @@ def with_a_shut_projector(trainer):
         ({"prepare": with_its_own_loss, "loss_type": "grpo"}, "grouped-rows", "a loss of its own"),
         ({"top_entropy_quantile": 0.5, "loss_type": "grpo"}, "grouped-rows", "top_entropy_quantile"),
         ({"loss_type": "bnpo"}, "grouped-rows", "loss_type"),
+        ({"beta": 0.1}, "zero-advantages", "KL term"),
+        (
+            {"prepare": with_its_own_loss, "loss_type": "grpo", "reward": with_a_tie},
+            "zero-advantages",
+            "a loss of its own",
+        ),
+        ({"prepare": with_its_own_attention}, "finished-rows", "another library"),
     ],
 )
 @slow_before_5
@@ -133,24 +146,45 @@ def test_a_family_that_is_not_proved_is_left_alone():
     assert all("not proved" in vlfix.status()[name].reason for name in SPEEDUPS if name != "grouped-rows")
 
 
-def test_layers_that_keep_their_keywords_from_attention_share_no_prompt():
-    def gradient(speedups):
+def test_dropout_says_what_a_rate_of_zero_would_gain():
+    work_saved("llava", prepare=with_dropout)
+    assert "times fewer tokens" in vlfix.status()["shared-prompt"].reason
+
+
+@pytest.mark.parametrize("loss_type", ["grpo", "dr_grpo"])
+def test_a_prompt_is_run_once_for_micro_batches_of_one_row(loss_type):
+    sizes = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8, "gradient_checkpointing": True}
+    sizes |= {"gradient_checkpointing_kwargs": {"use_reentrant": False}}
+    assert work_saved("qwen2_5_vl", loss_type=loss_type, **sizes) > 2
+
+
+def test_a_step_whose_rows_are_all_tied_leaves_zeros_for_adam():
+    def weights(speedups):
         vlfix.apply(strict=True, speedups=speedups)
-        return torch.cat([part.flatten() for part in take_step(Plan("glm4v", ["s"])).gradient.values()])
+        turns = iter([1.0, 0.0, 1.0])
 
-    assert relative_gap(*map(gradient, (False, True))) < 1e-5
-    assert ("no keywords" in vlfix.status()["shared-prompt"].reason) is transformers.__version__.startswith("4.53")
+        def reward(completion_ids, **_):
+            counts = next(turns)
+            return [each * counts for each in reward_of(completion_ids)]
+
+        options = {"learning_rate": 1e-3, "adam_epsilon": 1e-3, "lr_scheduler_type": "constant", "loss_type": "grpo"}
+        model = RecordingTrainer("llava", reward=reward, max_steps=3, **options).run().model
+        pairs = zip(model.parameters(), build("llava").parameters(), strict=True)
+        return torch.cat([(after - before).detach().flatten() for after, before in pairs])
+
+    assert relative_gap(*map(weights, (False, True))) < 1e-3 and vlfix.status()["zero-advantages"].acted
 
 
-def test_a_folded_row_that_reaches_plain_attention_is_scored_again_unfolded():
-    def with_a_hook(trainer):
-        def forget(_, args, kwargs):
-            return args, kwargs | {"vlfix_fold": None, "attention_mask": None} if "vlfix_fold" in kwargs else kwargs
+def test_a_run_leaves_no_hook_on_the_model():
+    def hooks(speedups):
+        vlfix.apply(strict=True, speedups=speedups)
+        model = RecordingTrainer("llava", gradient_checkpointing=True).run().model
+        gc.collect()
+        return [
+            (len(part._forward_hooks), len(part._forward_pre_hooks), "layers" in vars(part)) for part in model.modules()
+        ]
 
-        trainer.model.model.language_model.layers[1].self_attn.register_forward_pre_hook(forget, with_kwargs=True)
-
-    work_saved("llava", prepare=with_a_hook)
-    assert "keeps the shared layout" in vlfix.status()["shared-prompt"].reason
+    assert hooks(False) == hooks(True)
 
 
 def test_a_call_outside_a_trainer_keeps_its_bits_and_its_work():
@@ -177,9 +211,10 @@ def test_they_are_off_unless_asked_for(choose):
 
 def test_the_variable_and_undo(monkeypatch):
     monkeypatch.setenv("VLFIX_SPEEDUPS", "1")
-    layer = type(build("llava").model.language_model.layers[0])
+    tower = type(build("llava").model.vision_tower)
+    stock = vars(tower)["forward"]
     states = functools.partial(map, lambda name: vlfix.status()[name].state, SPEEDUPS)
     vlfix.apply()
-    assert set(states()) == {"applied"} and "__call__" in vars(layer)
+    assert set(states()) == {"applied"} and vars(tower)["forward"] is not stock
     vlfix.undo()
-    assert set(states()) == {"skipped"} and "__call__" not in vars(layer)
+    assert set(states()) == {"skipped"} and vars(tower)["forward"] is stock

@@ -1,6 +1,7 @@
 """Which slices of a batch's image tensors belong to which row."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 WITH_PIXELS = ("pixel_values", "pixel_attention_mask", "spatial_shapes", "image_position_ids")
@@ -14,8 +15,11 @@ def is_laid_out_by_row(batch: Mapping[str, Any]) -> bool:
     return batch["pixel_values"].ndim >= 5 and batch.get("image_sizes") is None
 
 
-def entries_by_row(batch: Mapping[str, Any], rows: int) -> dict[str, list[int]] | None:
+def entries_by_row(
+    batch: Mapping[str, Any], rows: int, patches: Sequence[int] | None = None
+) -> dict[str, list[int]] | None:
     """Returns how many leading entries of each image tensor each row owns, or None if the layout is unknown."""
+    # `patches` are each row's, where they have been read from the grids already.
     pixels, grids, images = batch.get("pixel_values"), batch.get("image_grid_thw"), batch.get("num_images")
     if not hasattr(pixels, "ndim"):
         return None
@@ -23,7 +27,8 @@ def entries_by_row(batch: Mapping[str, Any], rows: int) -> dict[str, list[int]] 
     if batch.get("num_tiles") is not None:
         counts = list(batch["num_tiles"])
     elif grids is not None:
-        counts = [int(owned.prod(-1).sum()) for owned in grids.split(images)] if len(grids) == sum(images) else []
+        sizes = iter(grids.prod(-1).tolist() if patches is None else ())
+        counts = [sum(itertools.islice(sizes, count)) for count in images] if patches is None else list(patches)
     elif is_laid_out_by_row(batch):
         counts = [1] * rows
     else:

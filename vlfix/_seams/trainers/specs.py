@@ -83,7 +83,13 @@ _OF_BATCHED = {
     "chat_template_kwargs": ">=0.25",
     "_tokenize_prompts": ">=0.29.1",
 }
-_OF_REWARDED = {**_OF_BATCHED, "reward_funcs": ">=0.14", "_step": ">=0.20", "aux_loss_enabled": ">=1.7"}
+_OF_REWARDED = {
+    **_OF_BATCHED,
+    "reward_funcs": ">=0.14",
+    "_step": ">=0.20",
+    "_buffered_inputs": ">=0.20",
+    "aux_loss_enabled": ">=1.7",
+}
 
 
 def _for_tools(releases: str, suffix_releases: str) -> list[Method]:
