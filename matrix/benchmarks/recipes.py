@@ -74,6 +74,7 @@ def two_layers(family: str) -> tuple[Any, Any]:
     sizes = {"intermediate_size": 1536, "moe_intermediate_size": 768}
     sizes |= {"vocab_size": 1024, "vocab_size_per_layer_input": 1024}
     text.update({name: size for name, size in sizes.items() if getattr(text, name, None)})
+    torch.manual_seed(0)
     model = randomise(type(small)._from_config(config).float())
     model.generation_config = small.generation_config
     return model, _of_any_size(processor)
@@ -103,14 +104,14 @@ class Run(transformers.TrainerCallback):
         self.completions: list[list[int]] = []
         self.gradients: list[Any] = []
         self.at_each_token = lambda: None
-        self._recipe, self._lengths, tokenizer = recipe, recipe.lengths(divisor), processor.tokenizer
+        self._recipe, self.lengths, tokenizer = recipe, recipe.lengths(divisor), processor.tokenizer
         self._letters = torch.tensor(tokenizer.convert_tokens_to_ids(list("abcdefghijklmnopqrstuvwxyz")))
         self._end, (group, size, accumulated) = tokenizer.eos_token_id, recipe.sizes
         settings |= {"beta": recipe.beta, "optim": "sgd"}
         stock = model._get_logits_processor
         model._get_logits_processor = lambda *args, **kwargs: self._with_the_steering(stock(*args, **kwargs))
         settings |= {"num_generations": group, "per_device_train_batch_size": size, "loss_type": recipe.loss_type}
-        settings |= {"gradient_accumulation_steps": accumulated, "max_steps": len(self._lengths) // size // accumulated}
+        settings |= {"gradient_accumulation_steps": accumulated, "max_steps": len(self.lengths) // size // accumulated}
         settings |= {"max_completion_length": recipe.completions[2] // divisor, "gradient_checkpointing": True}
         with tempfile.TemporaryDirectory() as folder:
             if recipe.beta:  # the trainer loads its reference model from where the policy came from
@@ -143,7 +144,7 @@ class Run(transformers.TrainerCallback):
         return peft.LoraConfig(r=2, target_modules=names, lora_dropout=self._recipe.lora_dropout)
 
     def _with_the_steering(self, processors: Any) -> Any:
-        lengths, drawn = torch.tensor(self._lengths[len(self.completions) :], device=Hardware.device), [0]
+        lengths, drawn = torch.tensor(self.lengths[len(self.completions) :], device=Hardware.device), [0]
         letters = self._letters.to(Hardware.device)
 
         def steer(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
@@ -166,5 +167,5 @@ class Run(transformers.TrainerCallback):
 
     def train(self) -> None:
         self.trainer.train()
-        if list(map(len, self.completions)) != self._lengths:
+        if list(map(len, self.completions)) != self.lengths:
             raise RuntimeError("The completions do not have the recipe's lengths.")

@@ -11,7 +11,7 @@ from typing import Any
 from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._seams.models import is_built_in, names_used
-from vlfix._seams.trainers.continuation import along_the_batch
+from vlfix._seams.trainers.continuation import along_the_batch, has_two_way_prefix
 from vlfix._seams.trainers.offline import Collation, collation_of
 from vlfix._seams.trainers.rows import Row, images_of
 from vlfix._seams.trainers.samples import Sample
@@ -154,6 +154,15 @@ def _in_the_models_precision(batch: Any, collation: Collation) -> None:
         batch["pixel_values"] = pixels.to(collation.dtype)
 
 
+def _check_for_a_suffix(batch: Any, collation: Collation) -> None:
+    types = batch.get("token_type_ids")
+    if "labels" in batch and has_two_way_prefix(collation.processor) and (types is None or not types.any()):
+        raise ValueError(
+            f"vlfix: {type(collation.processor).__name__} takes all of this text for a prompt, whose tokens attend both "
+            "ways, so each would see the token that it is to predict. Use `prompt` and `completion` columns."
+        )
+
+
 def collate_with_all_media(call: Call) -> object:
     import torch
 
@@ -177,6 +186,7 @@ def collate_with_all_media(call: Call) -> object:
     call.set("examples", rows)
     batch = call.run()
     processor.complete(batch, getattr(collator, "max_length", None))
+    _check_for_a_suffix(batch, collation)
     _in_the_models_precision(batch, collation)
     batch.update({name: torch.tensor([row[name] for row in written]) for name in REFERENCE_COLUMNS if name in rows[0]})
     return batch

@@ -37,6 +37,7 @@ class Carry:
     open: list[Prompts] = field(default_factory=list)
     closed: list[Prompts] = field(default_factory=list)
     """Those whose gathered gradient the loss at hand must hand back."""
+    has_been_used: bool = False
 
 
 @dataclass
@@ -211,7 +212,7 @@ class Passes:
         room = self._scoring.edge * len(self._scoring.next_rows or later)
         known = {key for each in carry.open for key in each.lengths}
         room -= sum({row.key: self._scoring.edge - row.start for row in later if row.key not in known}.values())
-        held, still_open = [], []
+        held, still_open, carry.has_been_used = [], [], True
         for prompts in carry.open:
             size = sum(prompts.lengths.values())
             stays = any(row.key in prompts.lengths for row in later) and size <= room
@@ -224,8 +225,6 @@ class Passes:
 
     def _of_some_prompts(self, inputs: dict[str, Any], first: int, rows: list[Row], chosen: list[int]) -> Any:
         """Returns the model's inputs for these rows' prompts, or None where they cannot be told apart by row."""
-        import torch
-
         shape, edge, media = inputs["input_ids"].shape, self._scoring.edge, self._chunk.get("pixel_values")
         start = first - self._first
         index, selected, owned = on_device(chosen, inputs["input_ids"].device), dict[str, Any](), None
@@ -239,8 +238,7 @@ class Passes:
             owned = entries_by_row(inputs | counts, len(rows), [row.media for row in rows])
         for name, value in inputs.items():
             if owned and name in owned:
-                parts = value.split(owned[name])
-                selected[name] = torch.cat([parts[at] for at in chosen])
+                selected[name] = _of_these_rows(value, owned[name], chosen)
             elif name == "position_ids" and value is not None:
                 selected[name] = (value if value.shape[-2] == 1 else value.index_select(-2, index))[..., :edge]
             elif name == "cache_position" and value is not None:
@@ -256,6 +254,8 @@ class Passes:
         return selected | {"use_cache": False}
 
     def _run_prompts(self, backbone: Module, inputs: dict[str, Any], rows: list[Row]) -> Prompts:
+        import torch
+
         edge = self._scoring.edge - 1
         layout = Layout([Span(row.key, row.start, edge) for row in rows], edge, edge + 1, list(range(len(rows))), [])
         layout.written, self._is_inside = (written := {}), True
@@ -265,7 +265,18 @@ class Passes:
                 backbone(**inputs)
         finally:
             layout.written, self._is_inside = None, False  # a replay writes nothing, and the graph holds the layout
+        torch.clear_autocast_cache()  # a cast that both passes read would gather their gradients
         return Prompts({row.key: edge - row.start for row in rows}, written)
+
+
+def _of_these_rows(values: Tensor, counts: Sequence[int], rows: list[int]) -> Tensor:
+    """Neighbouring rows need no copy of their pixels."""
+    import torch
+
+    if rows[-1] - rows[0] < len(rows):
+        return values[sum(counts[: rows[0]]) : sum(counts[: rows[-1] + 1])]
+    parts = values.split(list(counts))
+    return torch.cat([parts[row] for row in rows])
 
 
 def _of_one_token(shape: Sequence[int], edge: int) -> Layout:

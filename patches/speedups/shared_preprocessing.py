@@ -21,9 +21,11 @@ _BY_IMAGE = re.compile("(CLIP|Gemma3|Glm4v|Llava|LlavaNext|Qwen2VL|Siglip)ImageP
 
 def _sizes(name: str, output: Any, images: list[int]) -> list[int]:
     """Returns how many leading entries of that output each row has, from how many images it has."""
+    import numpy
+
     if name != "pixel_values" or "image_grid_thw" not in output:
         return images
-    patches = iter([int(frames * height * width) for frames, height, width in output["image_grid_thw"]])
+    patches = iter(numpy.prod(numpy.asarray(output["image_grid_thw"]), -1).tolist())
     return [sum(next(patches, 0) for _ in range(count)) for count in images]
 
 

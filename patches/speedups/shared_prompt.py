@@ -93,11 +93,12 @@ def hand_the_gradients_back(call: Call) -> object:
     if trainer.accelerator.sync_gradients or (earlier and planned is None):
         carry.closed, carry.open = carry.closed + carry.open, []
     pairs, carry.closed = [pair for prompts in carry.closed for pair in prompts.gathered()], []
-    if not pairs:
-        return loss
-    from vlfix.patches.speedups._hand_back import with_gradients
+    from vlfix.patches.speedups._hand_back import sum_in_place, with_gradients
 
-    return with_gradients(loss, pairs)
+    loss = with_gradients(loss, pairs) if pairs else loss
+    if carry.has_been_used and not hasattr(trainer.model, "peft_config"):  # an adapter's gradients are small
+        sum_in_place(loss)
+    return loss
 
 
 def _may_take_two_passes(trainer: Trainer, model: Module) -> bool:
@@ -174,7 +175,7 @@ def plan_the_call(call: Call) -> None:
         decoder,
         rows,
         width - kept,
-        has_two_passes=_may_take_two_passes(trainer, model),
+        has_two_passes=(is_planned or not torch.is_grad_enabled()) and _may_take_two_passes(trainer, model),
         has_a_two_way_prompt=has_two_way_prefix(trainer.processing_class),
         carry=plans.carry if is_planned else Carry(),
         next_rows=next_rows if next_rows and is_planned and not trainer.accelerator.sync_gradients else [],

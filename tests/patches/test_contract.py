@@ -12,7 +12,7 @@ from vlfix._lab.verdicts import OK
 
 # Their probes run in other processes, or end in a refusal, so this process counts no call.
 UNCOUNTED = {"checkpointing-mode", "head-scale", "imageless-rank", "rollout-uneven-ranks", "tower-precision"}
-UNCOUNTED |= {"sharded-adapters", "sharded-reference", "unused-tower"}
+UNCOUNTED |= {"sharded-adapters", "sharded-reference", "unused-tower", "offline-imageless-rank"}
 
 
 def pytest_generate_tests(metafunc):

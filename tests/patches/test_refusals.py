@@ -43,15 +43,17 @@ if importlib.util.find_spec("trl"):
     from vlfix._lab.shrinking import tiny
     from vlfix._lab.shrinking.processors import with_tool_calls
     from vlfix._lab.steps import tool_calls
-    from vlfix._lab.steps.alone import Reference
+    from vlfix._lab.steps.alone import Reference, gradient_gap
     from vlfix._lab.steps.conditions import with_qlora
     from vlfix._lab.steps.judge import judge
+    from vlfix._lab.steps.offline import OfflineStep, as_they_are, offline_error, right_gradient, take_offline_step
     from vlfix._lab.steps.plan import Plan, noise_image
     from vlfix._lab.steps.recorded import take_step, trainer_for
     from vlfix._lab.steps.rounding import MOST_TIMES_THE_ROUNDING, step_in_roundings
     from vlfix._lab.steps.tool_calls import tool_step_error
     from vlfix._lab.training import RecordingTrainer, dataset
     from vlfix._seams.trainers.rows import in_parts
+    from vlfix.patches.offline.offline_imageless_rank_probe import shard
     from vlfix.patches.runs.head_scale_probe import distillation_error
 
 ROOT = Path(vlfix.__file__).parent
@@ -553,6 +555,71 @@ def several_returns_of_adjacent_tiled_images(is_wrong):
     batch = dict(processor(text=texts, images=images, padding=True, return_tensors="pt"))
     right = rollout(model, batch, 1)[1].repeat_interleave(2, 0)
     return gap(rollout(model, batch, 1, do_sample=True, num_return_sequences=2)[1], right)
+
+
+def offline_error_on(edit, trainer="SFT", source="column"):
+    """Against each sample alone, as it was before the edit."""
+    step = OfflineStep(
+        Plan("llava", ["s", "w"], source=source), trainer, stored=lambda rows: as_they_are(list(map(edit, rows)))
+    )
+    return offline_error(step)
+
+
+@refusal("_examples:with_media_in_place", "media in an answer", trl=">=0.22")
+def an_image_in_an_answer(is_wrong):
+    def moved(row):
+        row["completion"][0]["content"].insert(0, row["prompt"][0]["content"].pop(0))
+        return row
+
+    return offline_error_on(moved if is_wrong else dict, source="messages")
+
+
+@refusal("_examples:check_the_cut", "cut into the media of row", trl=">=0.22")
+def a_max_length_inside_an_image(is_wrong):
+    return offline_error(OfflineStep(Plan("llava", ["s", "s"]), labels="all", max_length=6 if is_wrong else 200))
+
+
+@refusal("offline_media:_check_the_columns", "`pictures` holds images", trl=">=0.22")
+def a_column_of_another_name_in_sft(is_wrong):
+    def renamed(row):
+        row["prompt"][0]["content"].pop(0)
+        return {"pictures": row.pop("images"), **row}
+
+    return offline_error_on(renamed if is_wrong else dict)
+
+
+@refusal("offline_media:_refuse_media_among_text", "as plain text", trl=">=0.22")
+def a_tokenizer_for_sft(is_wrong):
+    def subclass(cls):
+        def made(processing_class, **others):
+            processing_class.tokenizer.chat_template = processing_class.chat_template
+            return cls(processing_class=processing_class.tokenizer if is_wrong else processing_class, **others)
+
+        return made
+
+    plan = Plan("llava", ["s", "w"], source="messages", subclass=subclass, maker=lambda: copy.deepcopy(tiny("llava")))
+    return offline_error(OfflineStep(plan))
+
+
+@refusal("image_loading:load_an_examples_images", "clip to 8 bits", trl=">=0.22")
+def sixteen_bits_in_sft(is_wrong):
+    with mock.patch("vlfix._lab.steps.plan.noise_image", lambda *own: noise_image(*own).convert("L").convert("RGB")):
+        return offline_error_on(lambda row: row | {"images": [in_16_bits(row["images"][0])]} if is_wrong else row)
+
+
+@refusal("_collating:_check_for_a_suffix", "the token that it is to predict", trl=">=0.22")
+def whole_conversations_for_paligemma(is_wrong):
+    return offline_error(OfflineStep(Plan("paligemma", ["s", "w"]), labels="all" if is_wrong else "completion"))
+
+
+def sharded_dpo_error(is_wrong, _rank):
+    step = OfflineStep(Plan("qwen2_5_vl", ["s", "-" if is_wrong else "w"], source="messages"), "DPO")
+    return gradient_gap(take_offline_step(step, shard), right_gradient(step))
+
+
+@refusal("offline_imageless_rank:add_blank_media", "lacks the media", trl=">=0.20,<0.29", torch=">=2.9")
+def a_rank_without_an_image_in_early_dpo(is_wrong):
+    return max(on_two_ranks(functools.partial(sharded_dpo_error, is_wrong), patience=10))
 
 
 @pytest.mark.parametrize("entry", REFUSALS, ids=lambda entry: entry.case.__name__)

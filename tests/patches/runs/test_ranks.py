@@ -14,7 +14,9 @@ from ranks import IMAGE_COUNTS, assert_same_step, flat, trainer_for
 
 import vlfix
 from matrix import mixed_ranks
+from matrix.benchmarks.recipes import Recipe, Run, two_layers
 from vlfix._engine import disabled
+from vlfix._lab.case import relative_gap
 from vlfix._lab.models import build
 from vlfix._lab.ranks import on_two_ranks
 
@@ -156,3 +158,25 @@ def text_under_ddp(finds_unused, is_frozen, rank):
 def test_a_tower_that_ddp_does_not_wait_for_gets_no_gradient(patched, finds_unused, is_frozen):
     for without_gradient, acted in on_two_ranks(functools.partial(text_under_ddp, finds_unused, is_frozen)):
         assert any(without_gradient) and not acted
+
+
+def weights_after_accumulating(wrapping, speedups, rank):
+    """The first rank's rows are all tied, and the ranks' completions end at different times."""
+    vlfix.apply(strict=True, speedups=speedups)
+    recipe = Recipe(((64, 64), (128, 96), (96, 80), (64, 72)), (48, 0.4, 96), (4, 2, 4), (0, 1), "dr_grpo")
+    settings = {"learning_rate": 1.0, "gradient_checkpointing_kwargs": {"use_reentrant": False}}
+    run = Run(recipe, *two_layers("qwen2_5_vl"), 8, **settings)
+    run.trainer.args.max_steps, run.lengths = 1, run.lengths[8 * rank :]
+    run.trainer.remove_callback(run)
+    before = whole_weights(run.trainer)
+    wrap(run.trainer, wrapping)
+    run.trainer.train()
+    return torch.cat([(w - before[name]).flatten() for name, w in whole_weights(run.trainer).items()]).numpy()
+
+
+@needs(trl=">=0.24")
+@slow_before_5
+@pytest.mark.parametrize("wrapping", WITH_FSDP1_SLOW)
+def test_ranks_that_leave_out_different_work(wrapping):
+    right, found = (on_two_ranks(functools.partial(weights_after_accumulating, wrapping, on)) for on in (False, True))
+    assert all(relative_gap(torch.tensor(own), torch.tensor(right[0])) < 1e-4 for own in found)

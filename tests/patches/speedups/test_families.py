@@ -8,6 +8,7 @@ pytest.importorskip("trl")
 
 import hypothesis
 import numpy
+import torch
 from hypothesis import strategies as st
 from stacks import affected, needs, slow_before_5
 
@@ -18,6 +19,7 @@ from matrix.benchmarks.recipes import RECIPES, Recipe, Run, two_layers
 from vlfix._engine import disabled
 from vlfix._lab.shrinking import architectures
 from vlfix._lab.training import has_trl
+from vlfix.patches.speedups._hand_back import sum_in_place
 
 pytestmark = pytest.mark.skipif(not affected("shared-prompt"), reason="the speed-ups need TRL 0.20")
 SHORT = Recipe(((64, 64), (128, 96), (96, 80)), (48, 0.4, 96), (4, 2, 6), tied=(1,), loss_type="dr_grpo")
@@ -80,3 +82,18 @@ def test_a_public_recipe_keeps_its_gain_and_its_few_host_reads():
     with HostReads() as reads:
         run.train()
     assert 0 < reads.own <= 10
+
+
+def test_two_passes_over_the_same_weights_hold_no_second_copy_of_the_gradients():
+    def step(prepare):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(*(torch.nn.Linear(128, 128) for _ in range(8)))
+        model(torch.ones(128)).sum().backward()
+        loss = model(model(torch.rand(128))).sum()
+        prepare(loss)
+        with Gauge() as gauge:
+            loss.backward()
+        return gauge.peak, torch.cat([weight.grad.flatten() for weight in model.parameters()])
+
+    (held, right), (less, found) = map(step, (id, sum_in_place))
+    assert less < held / 3 and torch.allclose(found, right, atol=1e-6)

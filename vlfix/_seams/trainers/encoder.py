@@ -95,8 +95,9 @@ class Encoder:
 
     @functools.cached_property
     def with_a_wide_image(self) -> dict[str, Any]:
-        """A processor that tiles does so here."""
-        return self.run([self.showing(blank("image", 1536, 512))])
+        """A processor that tiles does so here. One that keeps an image's own size gets a small one, to save memory."""
+        size = (192, 64) if "image_grid_thw" in self.with_one_image else (1536, 512)
+        return self.run([self.showing(blank("image", *size))])
 
     @functools.cached_property
     def with_two_images(self) -> dict[str, Any]:

@@ -1,0 +1,162 @@
+"""SFT, DPO and KTO give the gradient of each sample alone, and keep the bits of a step that stock gets right."""
+
+import functools
+import pickle
+import subprocess
+import sys
+import tempfile
+import warnings
+from dataclasses import replace
+
+import pytest
+
+pytest.importorskip("trl")
+
+import datasets
+import hypothesis
+import torch
+from hypothesis import strategies as st
+from stacks import has, needs, slow_before_5
+
+import vlfix
+from vlfix._lab.case import TOLERANCE
+from vlfix._lab.ranks import on_two_ranks
+from vlfix._lab.steps.alone import gradient_gap
+from vlfix._lab.steps.offline import (
+    FIRST_WITH_IMAGES,
+    OfflineStep,
+    as_files,
+    as_they_are,
+    offline_error,
+    offline_trainer,
+    right_gradient,
+    take_offline_step,
+)
+from vlfix._lab.steps.plan import Plan
+from vlfix.patches.offline.offline_imageless_rank_probe import shard
+
+pytestmark = needs(trl=">=0.20")
+TRAINERS = [name for name, releases in FIRST_WITH_IMAGES.items() if has(trl=releases)] or ["DPO"]
+WITH_SFT = needs(trl=">=0.22")
+
+
+@slow_before_5
+@hypothesis.settings(max_examples=10)
+@hypothesis.given(
+    trainer=st.sampled_from(TRAINERS),
+    family=st.sampled_from(["qwen2_5_vl", "gemma3", "idefics3"]),
+    rows=st.lists(st.sampled_from(["s", "w", "-", "st"]), min_size=2, max_size=3),
+    source=st.sampled_from(["column", "messages"]),
+    micro_batch=st.sampled_from([1, 2, None]),
+    is_lora=st.booleans(),
+)
+def test_any_layout_and_split(trainer, family, rows, source, micro_batch, is_lora):
+    vlfix.apply(strict=True)
+    plan = Plan(family, ["t", *rows], source=source, is_lora=is_lora)
+    assert offline_error(OfflineStep(plan, trainer, None if trainer == "KTO" else micro_batch)) < TOLERANCE
+
+
+@pytest.mark.parametrize("source", ["column", "messages"])
+@pytest.mark.parametrize("trainer", TRAINERS)
+@slow_before_5
+def test_videos(patched, trainer, source):
+    assert offline_error(OfflineStep(Plan("qwen2_5_vl", ["v", "s"], source=source), trainer)) < TOLERANCE
+
+
+@WITH_SFT
+def test_a_stream(patched, tmp_path):
+    def streamed(rows):
+        return as_files(rows, str(tmp_path)).to_iterable_dataset()
+
+    assert offline_error(OfflineStep(Plan("llava", ["-", "w"], source="messages"), stored=streamed)) < TOLERANCE
+
+
+@WITH_SFT
+def test_images_that_arrow_stores_inside_messages(patched):
+    step = OfflineStep(Plan("llava", ["s", "w"], source="messages"), stored=datasets.Dataset.from_list)
+    assert offline_error(step) < TOLERANCE
+
+
+@needs(trl=">=1.20")
+def test_assistant_only_loss(patched):
+    plan = Plan("qwen2_5_vl", ["s", "w"], source="messages")
+    assert offline_error(OfflineStep(plan, labels="assistant", micro_batch=1)) < TOLERANCE
+
+
+@WITH_SFT
+def test_a_cut_after_the_image_cuts_every_per_token_input(patched):
+    step = OfflineStep(Plan("gemma3", ["s", "s"]), labels="all")
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = offline_trainer(step, folder)
+        shortest = int(trainer.data_collator([trainer.train_dataset[0]])["attention_mask"].sum())
+    assert offline_error(replace(step, max_length=shortest - 1)) < TOLERANCE
+
+
+@needs(trl="<0.29")
+def test_precomputed_reference_log_probs(patched):
+    plan = Plan("llava", ["s", "w"], source="messages", settings={"precompute_ref_log_probs": True})
+    assert offline_error(OfflineStep(plan, "DPO")) < TOLERANCE
+
+
+def bits_on_stock_and_patched(step):
+    stock = take_offline_step(step)
+    vlfix.apply(strict=True)
+    patched = take_offline_step(step)
+    return stock.keys() == patched.keys() and all(map(torch.equal, stock.values(), patched.values()))
+
+
+@needs(trl=">=1.8")
+@pytest.mark.parametrize("trainer", TRAINERS)
+def test_a_column_without_accumulation_keeps_its_bits(trainer):
+    assert bits_on_stock_and_patched(OfflineStep(Plan("llava", ["s", "w"]), trainer))
+
+
+@needs(trl=">=1.8")
+def test_a_subclass_that_makes_its_own_loss_keeps_its_bits():
+    def subclass(cls):
+        class Squared(cls):
+            def compute_loss(self, *args, **kwargs):
+                return super().compute_loss(*args, **kwargs) ** 2
+
+        return Squared
+
+    assert bits_on_stock_and_patched(OfflineStep(Plan("qwen2_5_vl", ["s", "w"], subclass=subclass), micro_batch=1))
+
+
+@WITH_SFT
+def test_a_users_collator_gets_the_rows_as_they_are(patched, tmp_path):
+    step, collator = OfflineStep(Plan("llava", ["s", "w"], source="messages"), stored=as_they_are), list
+    step = replace(step, plan=replace(step.plan, settings={"dataset_kwargs": {"skip_prepare_dataset": True}}))
+    trainer = offline_trainer(step, str(tmp_path), data_collator=collator)
+    assert trainer.data_collator is collator and trainer.train_dataset[0].keys() == {"prompt", "completion"}
+
+
+@WITH_SFT
+@pytest.mark.parametrize(("labels", "count"), [("all", 1), ("completion", 0)])
+def test_training_on_placeholders_gets_one_warning(patched, tmp_path, labels, count):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        offline_trainer(OfflineStep(Plan("llava", ["s", "w"]), labels=labels), str(tmp_path))
+    assert sum("completion_only_loss=True" in str(each.message) for each in caught) == count
+
+
+def error_of_a_rank(step, is_sharded, _rank):
+    return gradient_gap(take_offline_step(step, shard if is_sharded else id), right_gradient(step))
+
+
+@needs(trl=">=0.29", torch=">=2.9")
+@pytest.mark.parametrize(("trainer", "is_sharded"), [("SFT", False), ("SFT", True), ("DPO", True)])
+def test_two_ranks_with_accumulation_and_a_row_without_an_image(patched, trainer, is_sharded):
+    step = OfflineStep(Plan("qwen2_5_vl", ["s", "-", "w", "t"], source="messages"), trainer, micro_batch=1)
+    assert max(on_two_ranks(functools.partial(error_of_a_rank, step, is_sharded))) < TOLERANCE
+
+
+@WITH_SFT
+@pytest.mark.slow
+def test_a_spawned_worker_collates_with_the_fixes(patched, tmp_path):
+    trainer = offline_trainer(OfflineStep(Plan("llava", ["s", "w"], source="messages")), str(tmp_path))
+    given = pickle.dumps((trainer.data_collator, list(trainer.train_dataset)))
+    code = (
+        "import pickle, sys; collate, rows = pickle.load(sys.stdin.buffer); print(len(collate(rows)['pixel_values']))"
+    )
+    assert subprocess.run([sys.executable, "-c", code], input=given, capture_output=True).stdout.split()[-1] == b"2"
