@@ -17,6 +17,8 @@ _PLAN = (
     ("positions:rope_index", "5.3.0+0.29.1"),
     ("steps:tiny_overhead", "4.53.2+0.20.0"),
     ("steps:tiny_overhead", "5.27.1+1.20.0"),
+    ("steps:six_tiny_steps", "5.27.1+1.20.0"),
+    ("steps:offline_overhead", "5.27.1+1.20.0"),
     ("steps:real_overhead", "4.53.2+0.20.0"),
     ("steps:media_route", "5.27.1+1.20.0"),
     ("resuming:real_model", "5.27.1+1.20.0"),

@@ -1,19 +1,26 @@
 """What a GRPO step costs."""
 
 import functools
+import gc
 import random
+import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import peft
 import torch
 import transformers
+import trl
+from datasets import Dataset
 from trl import GRPOTrainer
 
 import vlfix
 from vlfix._lab.families import processor
 from vlfix._lab.models import build, enable_checkpointing, gradients
-from vlfix._lab.training import arguments, dataset
+from vlfix._lab.shrinking import tiny
+from vlfix._lab.steps.offline import OfflineStep, with_answers
+from vlfix._lab.steps.plan import Plan
+from vlfix._lab.training import arguments, dataset, reward_of
 from vlfix._seams.trainers.state import state_of
 from vlfix.patches.images.dropped_inputs import _how_often_carried
 
@@ -78,6 +85,57 @@ def tiny_overhead() -> Iterator[Row]:
         build("idefics3"), lambda completions, **_: list(map(float, range(len(completions)))), **parts
     )
     yield from _overhead(trainer, "a tiny Idefics3", "<= 1.03", pairs=150, repeats=3)
+
+
+def _whole_runs(make: Callable[[], Any], pairs: int) -> float:
+    """The time of `train()`, patched over stock. Each run has a new trainer, so it pays for all that is done once."""
+    depths = random.Random(0)
+
+    def run(_: Action) -> float:
+        trainer = make()
+        trainer.remove_callback(transformers.PrinterCallback)
+        return _beneath(depths.randrange(200), lambda: seconds(trainer.train))
+
+    torch.set_num_threads(1)
+    sides = [_side(is_patched, run, list) for is_patched in (True, False)]
+    sides[0]()
+    gc.freeze()  # each trainer collects garbage, and would walk all that has been imported
+    return ratio(*sides, pairs)
+
+
+def six_tiny_steps() -> Iterator[Row]:
+    def make() -> Any:
+        settings = {"max_completion_length": 16, "generation_kwargs": {"suppress_tokens": list(range(16))}}
+        parts = {"args": arguments(max_steps=6, **settings), "train_dataset": dataset()}
+        return GRPOTrainer(build("idefics3"), reward_of, processing_class=processor("idefics3"), **parts)
+
+    yield row(
+        "Six steps on a tiny Idefics3 with a new trainer, patched over stock: time", _whole_runs(make, 40), "<= 1.03"
+    )
+
+
+def offline_overhead() -> Iterator[Row]:
+    """With an `images` column and no accumulation, which stock gets right."""
+    model, prepare = smolvlm.load()
+    model = peft.get_peft_model(model, smolvlm.adapters())
+    rows = OfflineStep(Plan("", ["s"])).rows()
+    with tempfile.TemporaryDirectory() as folder:
+
+        def make(steps: int, model: Any, prepare: Any) -> Any:
+            settings = {
+                "use_cpu": True,
+                "bf16": False,
+                "report_to": "none",
+                "save_strategy": "no",
+                "disable_tqdm": True,
+            }
+            config = trl.SFTConfig(folder, max_steps=steps, per_device_train_batch_size=1, **settings)
+            return trl.SFTTrainer(model, config, train_dataset=Dataset.from_list(rows), processing_class=prepare)
+
+        real = _whole_runs(lambda: make(1, model, prepare), 8)
+        yield row("An SFT step on SmolVLM-256M, patched over stock: time", real, "<= 1.02")
+        small = _whole_runs(lambda: make(30, tiny("llava")[0], with_answers(tiny("llava")[1])), 20)
+        yield row("The same, for 30 steps on a tiny LLaVA", small, "<= 1.02")
 
 
 def real_overhead() -> Iterator[Row]:

@@ -158,8 +158,8 @@ def _check_for_a_suffix(batch: Any, collation: Collation) -> None:
     types = batch.get("token_type_ids")
     if "labels" in batch and has_two_way_prefix(collation.processor) and (types is None or not types.any()):
         raise ValueError(
-            f"vlfix: {type(collation.processor).__name__} takes all of this text for a prompt, whose tokens attend both "
-            "ways, so each would see the token that it is to predict. Use `prompt` and `completion` columns."
+            f"vlfix: {type(collation.processor).__name__} takes all of this text for a prompt, whose tokens attend "
+            "both ways, so each would see the token that it is to predict. Use `prompt` and `completion` columns."
         )
 
 

@@ -110,6 +110,7 @@ def _finish_building(trainer: Trainer, findings: _Findings) -> None:
         return
     columns = _datasets.VIDEO_COLUMNS if sees_images(trainer) else ()
     shown = [name for name in columns if any(videos_of(row, [name]) for row in findings.rows)]
+    shown = shown if findings.rows else list(columns)  # before TRL 0.29, DPO has looked at no row of a stream
     _check_the_columns(trainer, findings.rows, shown)
     if offline.offline_spec(trainer) is EARLY_DPO and sees_images(trainer):
         arguments = {name: getattr(trainer.args, name, None) for name in _early_dpo.ARGUMENTS}

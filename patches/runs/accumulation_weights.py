@@ -181,8 +181,10 @@ def weigh_by_its_share(call: Call) -> object:
     trainer: Any = call.instance
     if context.means is not None:
         return _run_and_follow(call, context.means)
-    step, model = vars(trainer).get("_vlfix") and state_of(trainer).step_size, call.get("model")
-    if not step or not model.training or (size := _size_of(trainer, call.get("inputs"))) is None:
+    step = vars(trainer).get("_vlfix") and state_of(trainer).step_size
+    if not step or len(call.args) < 3:  # `training_step` passes these two by position, whatever a subclass calls them
+        return call.run()
+    if not (model := call.args[1]).training or (size := _size_of(trainer, call.args[2])) is None:
         return call.run()
     watch = functools.partial(_see_the_models_loss, trainer, means := Means())
     with context.having(means=means), model.register_forward_hook(watch, with_kwargs=True):
@@ -214,7 +216,6 @@ FAULT = Fault(
         EachClass(
             "compute_loss",
             target=TRAINER,
-            where=lambda cls: {"model", "inputs"} <= inspect.signature(vars(cls)["compute_loss"]).parameters.keys(),
             around=weigh_by_its_share,
             place=places.Loss.ACCUMULATION,
         ),

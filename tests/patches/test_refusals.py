@@ -559,9 +559,8 @@ def several_returns_of_adjacent_tiled_images(is_wrong):
 
 def offline_error_on(edit, trainer="SFT", source="column"):
     """Against each sample alone, as it was before the edit."""
-    step = OfflineStep(
-        Plan("llava", ["s", "w"], source=source), trainer, stored=lambda rows: as_they_are(list(map(edit, rows)))
-    )
+    plan = Plan("llava", ["s", "w"], source=source, settings={"remove_unused_columns": False})
+    step = OfflineStep(plan, trainer, stored=lambda rows: as_they_are(list(map(edit, rows))))
     return offline_error(step)
 
 
@@ -585,7 +584,10 @@ def a_column_of_another_name_in_sft(is_wrong):
         row["prompt"][0]["content"].pop(0)
         return {"pictures": row.pop("images"), **row}
 
-    return offline_error_on(renamed if is_wrong else dict)
+    def stored(rows):
+        return as_a_dataset(list(map(renamed if is_wrong else dict, rows)))
+
+    return offline_error(OfflineStep(Plan("llava", ["s", "w"]), stored=stored))
 
 
 @refusal("offline_media:_refuse_media_among_text", "as plain text", trl=">=0.22")
