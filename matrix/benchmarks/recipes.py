@@ -75,7 +75,7 @@ def two_layers(family: str) -> tuple[Any, Any]:
     sizes |= {"vocab_size": 1024, "vocab_size_per_layer_input": 1024}
     text.update({name: size for name, size in sizes.items() if getattr(text, name, None)})
     torch.manual_seed(0)
-    model = randomise(type(small)._from_config(config).float())
+    model = randomise(small._from_config(config).float())
     model.generation_config = small.generation_config
     return model, _of_any_size(processor)
 

@@ -100,7 +100,7 @@ def _whole_runs(make: Callable[[], Any], pairs: int) -> float:
     sides = [_side(is_patched, run, list) for is_patched in (True, False)]
     sides[0]()
     gc.freeze()  # each trainer collects garbage, and would walk all that has been imported
-    return ratio(*sides, pairs)
+    return ratio(sides[0], sides[1], pairs)
 
 
 def six_tiny_steps() -> Iterator[Row]:

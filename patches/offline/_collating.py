@@ -182,7 +182,7 @@ def collate_with_all_media(call: Call) -> object:
         placed = [_examples.with_media_in_place(collation, row) for row in rows]
         rows = [_for_trl(collator, collation, row) for row in placed]
     call.args[0] = copy.copy(collator)
-    call.args[0].processor = processor = _Processor(collation, written, placed and list(placed))
+    call.args[0].processor = processor = _Processor(collation, written, list[Row](placed) if placed else None)
     call.set("examples", rows)
     batch = call.run()
     processor.complete(batch, getattr(collator, "max_length", None))

@@ -44,7 +44,9 @@ def telling_rows(dataset: Any) -> Iterator[Row]:
     for name in dataset.column_names if _is_stored(dataset) else ():
         cells = iter(dataset.with_format(None).select_columns([name]))
         if name in CONVERSATIONS:
-            found = map(has_inline_media, cells if _MAY_HOLD_MEDIA.search(repr(dataset.features[name])) else ())
+            found: Iterator[bool] = map(
+                has_inline_media, cells if _MAY_HOLD_MEDIA.search(repr(dataset.features[name])) else ()
+            )
         else:
             limit = None if name in VIDEO_COLUMNS else 1 if name in ("image", "images") else _ROWS_OF_OTHER_COLUMNS
             found = (bool(first_medium(cell[name])) for cell in itertools.islice(cells, limit))

@@ -38,7 +38,7 @@ _OF_THE_STEP = ("training_step", "get_batch_samples", "_compute_loss", "get_batc
 class Means:
     """The latest tensor that is known to be the mean loss of this micro-batch, times a number."""
 
-    loss: Tensor | None = None
+    loss: Any = None
     version: int = 0
     times: int = 1
     output: Any = None

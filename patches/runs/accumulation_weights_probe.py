@@ -17,7 +17,8 @@ from vlfix._lab.samples import ImageGrid, samples
 
 def split_error(family: str, answers: tuple[int, ...] = (1, 6), trainer: Any = transformers.Trainer) -> float:
     """Measures a plain `Trainer` with one row in each micro-batch, against the mean over all the answers' tokens."""
-    rows = [row.inputs for row in samples(family, *([1, ImageGrid(), 1 + length] for length in answers))]
+    layouts: list[list[int | ImageGrid]] = [[1, ImageGrid(), 1 + length] for length in answers]
+    rows = [row.inputs for row in samples(family, *layouts)]
     model, found = build(family), []
     for row, length in zip(rows, answers, strict=True):
         row["labels"] = row["input_ids"].clone()

@@ -189,7 +189,7 @@ class Passes:
         shape, edge = inputs["input_ids"].shape, self._scoring.edge - 1
         wanted, known = {row.key for row in later}, {key for each in carry.open for key in each.lengths}
         new = {rows[at].key: at for at in live if rows[at].key not in known}
-        tokens = sum(rows[at].end - edge for at in live)
+        tokens: float = sum(rows[at].end - edge for at in live)
         tokens += sum((edge - rows[at].start) / (2 if key in wanted else 1) for key, at in new.items())
         if tokens > _MOST_OF_THE_TOKENS * shape.numel():
             return inputs
@@ -212,7 +212,7 @@ class Passes:
         room = self._scoring.edge * len(self._scoring.next_rows or later)
         known = {key for each in carry.open for key in each.lengths}
         room -= sum({row.key: self._scoring.edge - row.start for row in later if row.key not in known}.values())
-        held, still_open, carry.has_been_used = [], [], True
+        held, still_open, carry.has_been_used = list[Prompts](), list[Prompts](), True
         for prompts in carry.open:
             size = sum(prompts.lengths.values())
             stays = any(row.key in prompts.lengths for row in later) and size <= room
@@ -225,7 +225,8 @@ class Passes:
 
     def _of_some_prompts(self, inputs: dict[str, Any], first: int, rows: list[Row], chosen: list[int]) -> Any:
         """Returns the model's inputs for these rows' prompts, or None where they cannot be told apart by row."""
-        shape, edge, media = inputs["input_ids"].shape, self._scoring.edge, self._chunk.get("pixel_values")
+        shape, edge = inputs["input_ids"].shape, self._scoring.edge
+        media: Any = self._chunk.get("pixel_values")
         start = first - self._first
         index, selected, owned = on_device(chosen, inputs["input_ids"].device), dict[str, Any](), None
         if not are_tickets(media) and inputs.get("pixel_values") is not None:
@@ -258,7 +259,7 @@ class Passes:
 
         edge = self._scoring.edge - 1
         layout = Layout([Span(row.key, row.start, edge) for row in rows], edge, edge + 1, list(range(len(rows))), [])
-        layout.written, self._is_inside = (written := {}), True
+        layout.written, self._is_inside = (written := dict[Any, Any]()), True
         try:
             self._lay_out(layout, has_two_passes=True)
             with sharing.within(has_distinct_prompts=True):

@@ -103,14 +103,15 @@ def decode_only_unfinished_rows(call: Call) -> object:
     scope, ids, setting = sharing.current(), call.get("input_ids"), functools.partial(_setting, call)
     if scope is None or scope.model is not call.instance or ids is None or (ends := setting("eos_token_id")) is None:
         return call.run()
-    reason, decoder = _decoders.decoder_hazard(call.instance, scope.trainer), _decoders.decoder_of(call.instance)
+    model: Any = call.instance
+    reason, decoder = _decoders.decoder_hazard(model, scope.trainer), _decoders.decoder_of(model)
     is_repeated = any((setting(name) or 1) > 1 for name in ("num_beams", "num_return_sequences"))
     if is_repeated or any(map(setting, _OTHER_SEARCHES + _OF_EVERY_ROW)):
         reason = reason or "only plain sampling is proved"
     if reason or decoder is None:
         disable(ID, str(reason))
         return call.run()
-    with _Decoding(scope, call.instance, decoder, ids, [ends] if isinstance(ends, int) else list(ends)).hooks:
+    with _Decoding(scope, model, decoder, ids, [ends] if isinstance(ends, int) else list(ends)).hooks:
         return call.run()
 
 

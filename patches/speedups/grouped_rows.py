@@ -30,9 +30,9 @@ _TOKENS_FOR_EACH_WIDTH = 6
 
 
 def describe_the_rows(call: Call, batch: Any) -> object:
-    trainer = call.instance
+    trainer: Any = call.instance
     has_a_choice = min(trainer.args.steps_per_generation, trainer.args.gradient_accumulation_steps) > 1
-    is_due = has_a_choice and context.batching is trainer and trainer.model.training and _rows.is_a_batch(batch)
+    is_due = has_a_choice and trainer.model.training and context.batching is trainer and _rows.is_a_batch(batch)
     return batch | {_DESCRIPTION: _rows.of_a_batch(trainer, batch)} if is_due else batch
 
 

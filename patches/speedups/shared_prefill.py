@@ -95,7 +95,8 @@ class _Prefill:
 def read_each_prompt_once(call: Call) -> object:
     if (scope := sharing.current()) is None or scope.model is not call.instance:
         return call.run()
-    reason, decoder = _decoders.decoder_hazard(call.instance, scope.trainer), _decoders.decoder_of(call.instance)
+    model: Any = call.instance
+    reason, decoder = _decoders.decoder_hazard(model, scope.trainer), _decoders.decoder_of(model)
     settings = call.get("generation_config")
     if (
         decoder

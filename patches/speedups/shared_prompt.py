@@ -146,7 +146,7 @@ def _rows_of(call: Call, plans: _Plans, edge: int) -> tuple[list[Row], list[Row]
     if context.sharing and context.sharing.skips_zero_advantages:
         rows, next_rows = (_rows.without_zero_advantages(each, edge) for each in (rows, next_rows))
     rows = [row._replace(has_no_advantage=0) for row in rows]
-    steps = filter(None, map(spec_of(trainer).method, ("scoring", "hidden states")))
+    steps = filter(None, (spec_of(trainer).method("scoring"), spec_of(trainer).method("hidden states")))
     if planned and plans.is_unedited and _losses.is_trls_own(trainer, *steps):
         return rows, next_rows
     ids, mask = call.get("input_ids"), call.get("attention_mask")
