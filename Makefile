@@ -4,7 +4,7 @@ MATRIX = $(PYTHON) -m matrix
 TYPED_PYTHON = $(MATRIX) python 5.27.1+1.20.0
 DEMO_PYTHON = $(MATRIX) python 4.53.2+0.20.0
 
-.PHONY: demo test test-vllm test-all lint test-gpu gpu-bundle rehearse-gpu-bundle matrix census check-results matrix-add docs bench
+.PHONY: demo test test-vllm test-all lint test-gpu gpu-bundle rehearse-gpu-bundle matrix census between check-results matrix-add docs bench
 
 demo:
 	@$(DEMO_PYTHON) -c ""
@@ -44,6 +44,10 @@ matrix:
 
 census:
 	$(MATRIX) census $(STACKS)
+	$(MATRIX) publish
+
+between:
+	$(MATRIX) between $(RELEASES)
 	$(MATRIX) publish
 
 check-results:

@@ -58,7 +58,7 @@ def load(name: str) -> dict[str, Any]:
 
 
 def fine_tune(name: str, rows: Dataset, folder: Path) -> None:
-    sizes = {"max_steps": 12, "per_device_train_batch_size": 1, "gradient_accumulation_steps": 2}
+    sizes = {"max_steps": 6, "per_device_train_batch_size": 1, "gradient_accumulation_steps": 2}
     settings = SFTConfig(str(folder), learning_rate=2e-3, max_length=None, **sizes, **SETTINGS)
     trainer = SFTTrainer(args=settings, train_dataset=rows, **load(name))
     vlfix.verify(trainer)

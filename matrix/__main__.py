@@ -4,7 +4,7 @@ import argparse
 import os
 import sys
 
-from . import benchmarks, bundle, census, environments, releases, suites
+from . import benchmarks, between, bundle, census, environments, releases, suites
 from .stacks import Stack
 
 
@@ -27,6 +27,9 @@ def main() -> int:
     count.add_argument("stacks", nargs="*")
     count.add_argument("--family", action="append", default=[], help="only this one, whatever its result")
     count.add_argument("--part", action="append", default=[], choices=census.PARTS, help="only this part of each entry")
+    compare = commands.add_parser("between", help="take the popular families through every minor release")
+    compare.add_argument("releases", nargs="*", help="only these of transformers, whatever their results")
+    compare.add_argument("--family", action="append", default=[], help="only this one, whatever its result")
     commands.add_parser("add", help="list the releases that the index has gained")
     commands.add_parser("publish", help="write the generated docs from the results")
     commands.add_parser("check", help="fail unless every result comes from the present code")
@@ -67,6 +70,8 @@ def main() -> int:
         return publish()
     if options.command == "census":
         return census.run([Stack.parse(text) for text in options.stacks], options.family, options.part)
+    if options.command == "between":
+        return between.run(options.releases, options.family)
     if options.command == "check":
         from .publish import check
 

@@ -23,25 +23,30 @@ class Stack:
     """A minor version such as `3.10`; by default the Python that runs this."""
     latest_torch: bool = False
     has_vllm: bool = False
+    peft: str | None = None
+    """By default one that suits the transformers release."""
 
     @classmethod
     def parse(cls, text: str) -> "Stack":
-        """`4.53.2`, `4.53.2+0.20.0`, or either followed by `@py3.10`, `@latest-torch` or `@vllm`."""
+        """`4.53.2`, `4.53.2+0.20.0`, or either followed by `@py3.10`, `@peft0.19.1`, `@latest-torch` or `@vllm`."""
         versions, *options = text.split("@")
         transformers, _, trl = versions.partition("+")
         python = next((option[2:] for option in options if option.startswith("py")), None)
+        peft = next((option[4:] for option in options if option.startswith("peft")), None)
         try:
-            for version in filter(None, (transformers or "?", trl, python)):
+            for version in filter(None, (transformers or "?", trl, python, peft)):
                 release(version)
-            if any(option not in ("latest-torch", "vllm") and not option.startswith("py") for option in options):
+            if any(
+                option not in ("latest-torch", "vllm") and not option.startswith(("py", "peft")) for option in options
+            ):
                 raise ValueError
         except ValueError:
             raise SystemExit(f"{text!r} is not a stack; write 4.53.2 or 4.53.2+0.20.0") from None
-        return cls(transformers, trl or None, python, "latest-torch" in options, "vllm" in options)
+        return cls(transformers, trl or None, python, "latest-torch" in options, "vllm" in options, peft)
 
     def __str__(self) -> str:
         options = [f"@py{self.python}"] * bool(self.python) + ["@latest-torch"] * self.latest_torch
-        options += ["@vllm"] * self.has_vllm
+        options += ["@vllm"] * self.has_vllm + [f"@peft{self.peft}"] * bool(self.peft)
         return "+".join(filter(None, (self.transformers, self.trl))) + "".join(options)
 
     @property
@@ -61,6 +66,7 @@ class Stack:
             self.python and f"python-{self.python}",
             self.latest_torch and "latest-torch",
             self.has_vllm and "vllm",
+            self.peft and f"peft-{self.peft}",
         ]
         return "_".join(part for part in parts if part)
 
@@ -77,11 +83,12 @@ class Stack:
     def requirements(self) -> list[str]:
         version = release(self.transformers)
         if version >= (5,):
-            companions = ["accelerate==1.16.0", "peft==0.22.0"]
+            accelerate, peft = "1.16.0", "0.22.0"
         elif version >= (4, 57) or release(self.trl or "0") >= (1,):
-            companions = ["accelerate==1.12.0", "peft==0.18.0"]
+            accelerate, peft = "1.12.0", "0.18.0"
         else:
-            companions = ["accelerate==1.9.0", "peft==0.16.0" if version >= (4, 52) else "peft==0.14.0"]
+            accelerate, peft = "1.9.0", "0.16.0" if version >= (4, 52) else "0.14.0"
+        companions = [f"accelerate=={accelerate}", f"peft=={self.peft or peft}"]
         trl = [f"trl=={self.trl}"] if self.trl else []
         if (1, 15) <= release(self.trl or "0") < (1, 18):
             companions.append("numpy<2.4")  # their scoring kernel runs in Triton's interpreter, which needs it

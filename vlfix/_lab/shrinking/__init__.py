@@ -42,9 +42,8 @@ def randomise(model: Module, only: str = "") -> Module:
     return model
 
 
-@functools.cache
-def _recipe(family: str) -> tuple[Any, Any]:
-    hints, cls = HINTS.get(family, Hints()), getattr(transformers, architectures()[family])
+def _recipe(family: str, hints: Hints) -> tuple[Any, Any]:
+    cls = getattr(transformers, architectures()[family])
     default = transformers.AutoConfig.for_model(family, **copy.deepcopy(hints.parts))
     settings = small_settings(default, cls, hints)
     processor = processor_for(family, settings, hints)
@@ -56,9 +55,14 @@ def _recipe(family: str) -> tuple[Any, Any]:
     return config, processor
 
 
-def tiny(family: str) -> tuple[Module, Any]:
+@functools.cache
+def _usual_recipe(family: str) -> tuple[Any, Any]:
+    return _recipe(family, HINTS.get(family, Hints()))
+
+
+def tiny(family: str, hints: Hints | None = None) -> tuple[Module, Any]:
     """Returns a model in eval mode, with the same weights every time, and its processor."""
-    config, processor = _recipe(family)
+    config, processor = _recipe(family, hints) if hints else _usual_recipe(family)
     with torch.random.fork_rng([]):
         torch.manual_seed(0)
         model = getattr(transformers, architectures()[family])._from_config(copy.deepcopy(config))

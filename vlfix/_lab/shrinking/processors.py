@@ -109,7 +109,10 @@ def _built(family: str, settings: Settings, hints: Hints) -> Any:
     wanted = inspect.signature(cls.__init__).parameters
     arguments = {key: make() for key, make in parts.items() if key in wanted}
     arguments |= {key: value for key, value in values.items() if key in wanted and value is not None}
-    with mock.patch.object(cls, "check_argument_for_proper_class", create=True):  # 4.x wants its own tokenizer class
+    # 4.x wants the family's own class of tokenizer.
+    check = "check_argument_for_proper_class"
+    unchecked = {check: mock.DEFAULT} if hasattr(cls, check) else {"tokenizer_class": "AutoTokenizer"}
+    with mock.patch.multiple(cls, **unchecked):
         return cls(**arguments | hints.processor)
 
 
