@@ -13,6 +13,7 @@ from vlfix._engine.call import Call
 from vlfix._seams import places
 from vlfix._seams.models import is_model, submodules
 from vlfix._seams.trainers.binding import AtTrainer
+from vlfix._seams.trainers.scoring import media_key
 from vlfix._seams.upstream import Module, Tensor
 
 
@@ -42,7 +43,9 @@ def _check_the_mask(turns: Tensor, is_real: Tensor, model: Module, _: object, kw
 
 def _watch_the_masks(call: Call) -> object:
     inputs = call.get("inputs")
-    if not isinstance(inputs, Mapping) or inputs.get("tool_mask") is None or inputs.get("pixel_values") is None:
+    if not isinstance(inputs, Mapping) or inputs.get("tool_mask") is None:
+        return call.run()
+    if inputs.get(media_key(call.instance)) is None:
         return call.run()
     if not getattr(call.instance, "tools", None) or inputs["tool_mask"].all():
         return call.run()

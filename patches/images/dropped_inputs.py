@@ -18,7 +18,13 @@ from vlfix._seams.trainers.binding import AtTrainer, InOverrides
 from vlfix._seams.trainers.encoder import encoder_of
 from vlfix._seams.trainers.encodings import PER_TOKEN
 from vlfix._seams.trainers.media_route import media_route
-from vlfix._seams.trainers.parts import bare_model, bound_class_of, is_online_dpo, names_in_the_rollout
+from vlfix._seams.trainers.parts import (
+    bare_model,
+    bound_class_of,
+    carries_image_lists,
+    is_online_dpo,
+    names_in_the_rollout,
+)
 from vlfix._seams.trainers.pixels import entries_by_row, is_laid_out_by_row
 from vlfix._seams.trainers.redeeming import inputs_taken
 from vlfix._seams.trainers.rollout import Rollout, current_rollout
@@ -75,8 +81,29 @@ def _counts_tiles(trainer: Trainer, output: Mapping[str, Any]) -> bool:
     return "num_patches" in names and is_tiled and _reports_patch_counts(trainer)
 
 
+def _is_remade(trainer: Trainer, output: Mapping[str, Any]) -> bool:
+    """Says whether TRL, from 1.21, makes the same inputs of a row's images alone, and carries them on rightly."""
+    # It takes all of the processor's inputs, and gives type 1 to every token that has it in a text of its own.
+    model, ids = bare_model(trainer), output["input_ids"]
+    names = output.keys() - {"input_ids", "attention_mask"}
+    types = [output[name] for name in names & {"token_type_ids", "mm_token_type_ids"}]
+    if len(types) != len(names & encoder_of(trainer).per_token) or "labels" in names or names - inputs_taken(model):
+        return False
+    halves = [value for value in output.values() if hasattr(value, "is_floating_point") and value.is_floating_point()]
+    if any(value.element_size() < 4 and value.dtype != model.dtype for value in halves):
+        return False
+    markers = trainer.processing_class.tokenizer.added_tokens_decoder.keys()
+    marked = [set(ids[each == 1].tolist()) for each in types]
+    return all(
+        own <= markers and each[0].tolist() == [int(token in own) for token in ids[0].tolist()]
+        for each, own in zip(types, marked, strict=True)
+    )
+
+
 def _survives(trainer: Trainer, images: list[int], output: Mapping[str, Any]) -> bool:
     """Says whether the loss would get what the processor made of rows with these numbers of images."""
+    if carries_image_lists(trainer):
+        return _is_remade(trainer, output)
     model, carried = bare_model(trainer), names_in_the_rollout(trainer) | {"input_ids", "attention_mask", "labels"}
     lost = (output.keys() & inputs_taken(model)) - carried - _at_their_defaults(output)
     if "pixel_values" not in carried or "pixel_values" not in output or lost:
@@ -184,6 +211,8 @@ def _how_often_carried(trainer: Trainer, images: int, has_text_rows: bool) -> Ca
         return "never"
     is_carried = _survives(trainer, [1], wide) and (not several or _survives(trainer, [2], several))
     is_carried = is_carried and not (hasattr(trainer, "_tokenize_prompts") and not _takes_ragged_rows(trainer))
+    if carries_image_lists(trainer):
+        return "always" if is_carried else "never"
     is_counted = entries_by_row(wide, rows=1) is None or "spatial_shapes" in wide
     if has_text_rows and (is_counted or scores_the_padding or not is_carried):
         return "never"
@@ -192,6 +221,8 @@ def _how_often_carried(trainer: Trainer, images: int, has_text_rows: bool) -> Ca
 
 def _takes_any_tool_image(trainer: Trainer) -> bool:
     carried = _how_often_carried(trainer, 1, has_text_rows=True)
+    if carries_image_lists(trainer):
+        return carried != "never"
     return carried == "always" and _takes_tool_images(trainer, encoder_of(trainer).with_one_image)
 
 
@@ -204,10 +235,11 @@ def would_be_dropped(rollout: Rollout) -> bool:
     if not any(counts := [len(sample.media("image")) for sample in rollout.samples]):
         return False
     pads_the_rollout = "pad_to_multiple_of" in names_used(bound_class_of(trainer), "_generate_single_turn")
+    pads_the_rollout = pads_the_rollout and not carries_image_lists(trainer)
     if pads_the_rollout and trainer.pad_to_multiple_of and not trainer.use_vllm and _has_lists_of_lists(trainer):
         return True
     carried = _how_often_carried(trainer, min(max(counts), 2), not all(counts))
-    if carried in ("sometimes", "unknown"):
+    if carried in ("sometimes", "unknown") and not carries_image_lists(trainer):
         rollout.is_carried = functools.partial(_real_output_survives, rollout)
     return carried == "never"
 

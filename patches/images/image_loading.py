@@ -18,7 +18,7 @@ from vlfix._seams import places
 from vlfix._seams.subject import Subject
 from vlfix._seams.trainers.binding import AtTrainer
 from vlfix._seams.trainers.offline import Collation, conversations_in, edit_examples
-from vlfix._seams.trainers.parts import has_environments, names_in_the_rollout
+from vlfix._seams.trainers.parts import has_environments
 from vlfix._seams.trainers.ranks import stop_together
 from vlfix._seams.trainers.row_edits import edit_rows
 from vlfix._seams.trainers.rows import Row
@@ -63,7 +63,7 @@ def load_the_rows_images(trainer: Trainer, rows: Sequence[Row]) -> list[Row]:
     if not (loader := _loader_for(trainer)):
         return []
     # An environment is reset from the row, and should get it as written. This TRL takes all images from the prompts.
-    if has_environments(trainer) and not trainer.rollout_func and "tool_images" in names_in_the_rollout(trainer):
+    if has_environments(trainer) and not trainer.rollout_func and scores_the_prompts_images(trainer):
         return []
     changes = [_loaded(loader, row, ["images" if "images" in row else "image"], ["prompt"]) for row in rows]
     stop_together(trainer, ID, loader.complaints)
@@ -124,6 +124,6 @@ FAULT = Fault(
         AtTrainer(
             "planning", prepare=load_the_observations, place=places.Rollout.OBSERVATIONS, only_on={"trl": ">=0.29"}
         ),
-        AtTrainer("tools", around=load_the_tools_images, reads=_TOOL_TABLES),
+        AtTrainer("tools", around=load_the_tools_images, place=places.Tools.IMAGE_LOADING, reads=_TOOL_TABLES),
     ],
 )

@@ -11,7 +11,7 @@ from vlfix._engine.stack import is_loaded_within, version_of
 from vlfix._seams import places
 from vlfix._seams.subject import Subject
 from vlfix._seams.trainers.media_route import media_route
-from vlfix._seams.trainers.parts import is_online_dpo, names_in_the_rollout, sees_images
+from vlfix._seams.trainers.parts import is_online_dpo, scores_the_prompts_images, sees_images
 from vlfix._seams.trainers.ranks import stop_together
 from vlfix._seams.trainers.rollout import Rollout
 from vlfix._seams.trainers.row_edits import edit_rows
@@ -32,7 +32,7 @@ def has_images_that_trl_misses(rollout: Rollout) -> bool:
     shown, in_columns = (sample.media("image") for sample in rollout.samples), map(images_of, rollout.rows)
     if _reads_only_columns(trainer) or sum(map(len, shown)) <= sum(map(len, in_columns)):
         return False
-    return getattr(trainer, "rollout_func", None) is not None or "tool_images" not in names_in_the_rollout(trainer)
+    return getattr(trainer, "rollout_func", None) is not None or not scores_the_prompts_images(trainer)
 
 
 def _inline_images(row: Row) -> list[object]:

@@ -44,7 +44,7 @@ FAULT = Fault(
     trigger="Training on rows with different numbers of images.",
     effect="When rows have different numbers of images, the loss gives rows each other's images, or crashes.",
     remedy="Pixels go to rows by the layout that their tensors have.",
-    affects={"trl": ">=0.24"},
+    affects={"trl": ">=0.24,<1.21"},
     harms=lambda subject: subject.sees_images() and not subject.takes("image_grid_thw"),
     requires=["text-only-rows"],
     errors=[

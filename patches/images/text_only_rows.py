@@ -16,15 +16,17 @@ from vlfix._seams.subject import Subject
 from vlfix._seams.trainers.binding import AtTrainer
 from vlfix._seams.trainers.encodings import token_fields, token_rows, with_blank_rows
 from vlfix._seams.trainers.media_route import media_route
-from vlfix._seams.trainers.parts import sees_images
+from vlfix._seams.trainers.parts import carries_image_lists, sees_images
 from vlfix._seams.trainers.pixels import is_laid_out_by_row
 from vlfix._seams.trainers.rollout import Rollout, at_processor
 from vlfix._seams.trainers.row_edits import edit_rows
 from vlfix._seams.trainers.rows import Row, images_of, in_parts
 from vlfix._seams.trainers.scoring import at_scoring, drop_images, has_no_image, score_in_chunks
-from vlfix._seams.trainers.specs import BATCHED, spec_of
+from vlfix._seams.trainers.specs import BATCHED, WITH_TENSORS, spec_of
 from vlfix._seams.trainers.state import state_of
 from vlfix._seams.upstream import Trainer
+
+_WITH_TENSORS = {"trl": WITH_TENSORS}
 
 
 def _with(call: Call, **options: object) -> Any:
@@ -110,7 +112,7 @@ def skip_the_tower_in_a_whole_batch(call: Call) -> None:
 def cannot_be_scored_apart(rollout: Rollout) -> bool:
     """Says whether a batch with text-only rows needs the media route."""
     # Distillation has no scoring method to split, and no count of images there.
-    has_images = "image" in rollout.kinds
+    has_images = "image" in rollout.kinds and not carries_image_lists(rollout.trainer)
     return has_images and _has_text_only_rows(rollout) and not spec_of(rollout.trainer).method("scoring")
 
 
@@ -146,8 +148,15 @@ FAULT = Fault(
         *edit_rows(with_empty_lists, places.Rollout.EMPTY_CELLS),
         *at_processor("__call__", in_two_parts, places.Processor.TEXT_ONLY_ROWS),
         *at_processor("apply_chat_template", with_turns_in_parts, places.Processor.TEXT_ONLY_ROWS),
-        at_scoring(split=score_apart, around=skip_the_tower, place=places.Scoring.TEXT_ONLY_ROWS),
-        AtTrainer("hidden states", prepare=skip_the_tower_in_a_whole_batch, place=places.Scoring.TEXT_ONLY_ROWS),
+        at_scoring(
+            split=score_apart, around=skip_the_tower, place=places.Scoring.TEXT_ONLY_ROWS, only_on=_WITH_TENSORS
+        ),
+        AtTrainer(
+            "hidden states",
+            prepare=skip_the_tower_in_a_whole_batch,
+            place=places.Scoring.TEXT_ONLY_ROWS,
+            only_on=_WITH_TENSORS,
+        ),
         *media_route(cannot_be_scored_apart, place=places.Rollout.TEXT_ONLY_ROWS),
     ],
 )

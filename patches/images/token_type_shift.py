@@ -41,7 +41,7 @@ FAULT = Fault(
     trigger="Training Gemma3 on images.",
     effect="The loss sees Gemma3's image one token to the right of where the rollout saw it.",
     remedy="Token types are lined up with the ids.",
-    affects={"trl": ">=0.24"},
+    affects={"trl": ">=0.24,<1.21"},
     harms=_adds_a_token,
     fixes=[
         at_scoring(prepare=drop_second_bos, place=places.Scoring.SECOND_BOS),

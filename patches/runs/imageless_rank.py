@@ -23,10 +23,12 @@ from vlfix._seams.trainers.parts import bare_model, sees_images
 from vlfix._seams.trainers.redeeming import REDEEM
 from vlfix._seams.trainers.rollout import rollout_by
 from vlfix._seams.trainers.samples import KINDS, Sample, blank
-from vlfix._seams.trainers.scoring import at_scoring, has_no_image, score_in_chunks
+from vlfix._seams.trainers.scoring import at_scoring, has_no_image, images_by_row, media_of, score_in_chunks
 from vlfix._seams.trainers.specs import BATCHED, SEVERAL_RANKS
 from vlfix._seams.trainers.state import once_per_trainer, state_of
 from vlfix._seams.upstream import Module, Trainer
+
+_MEDIA_PARAMETERS = ("pixel_values", "num_images", "images", "image_inputs")
 
 
 def _shared_kinds(trainer: Trainer) -> frozenset[str]:
@@ -64,8 +66,8 @@ def _leaves_its_images_out(call: Call, trainer: Trainer) -> bool:
     if _is_sharded(trainer):
         raise ValueError(
             "vlfix: this pass scores rows without their images, while a rank with text-only rows runs the vision "
-            "tower. With sharded weights, that rank would hang. Leave `pixel_values` and `num_images` out of that "
-            "call, rather than passing None."
+            "tower. With sharded weights, that rank would hang. Leave `pixel_values` and `num_images`, or `images`, "
+            "out of that call, rather than passing None."
         )
     return True
 
@@ -81,7 +83,7 @@ def _add_blank_rows(call: Call, trainer: Trainer, completion_length: int) -> tup
     """Adds a row for each kind of media that only other ranks have. Returns how many, and the columns gained."""
     import torch
 
-    ids, pixels = call.get("input_ids"), call.get("pixel_values")
+    ids, pixels = call.get("input_ids"), media_of(call)
     if tickets.are_tickets(pixels):
         stubs = tickets.stubs_of(pixels)
     elif has_no_image(call) and not any("pixel" in name and name != "pixel_values" for name in _given(call)):
@@ -119,8 +121,8 @@ def _text_row(trainer: Trainer) -> tickets.Stub:
 
 
 def score_apart(call: Call) -> object:
-    counts = call.get("num_images")
-    is_safe = counts and all(counts) and not tickets.are_tickets(call.get("pixel_values"))
+    counts = images_by_row(call)
+    is_safe = counts and all(counts) and not tickets.are_tickets(media_of(call))
     return score_in_chunks(call) if _kinds_to_score(call.instance) and not is_safe else DECLINED
 
 
@@ -146,7 +148,7 @@ def _outside_the_balancing_loss(trainer: Trainer, real_rows: int) -> AbstractCon
 def score_with_every_kind(chunk: Call) -> object:
     rows = len(chunk.get("input_ids"))
     # TRL names these even when they are None. A pass that does not is made without images on every rank.
-    if not _kinds_to_score(chunk.instance) or chunk.by_name().keys().isdisjoint({"pixel_values", "num_images"}):
+    if not _kinds_to_score(chunk.instance) or chunk.by_name().keys().isdisjoint(_MEDIA_PARAMETERS):
         return chunk.run()
     if not _add_blank_rows(chunk, chunk.instance, chunk.get("logits_to_keep"))[0]:
         return chunk.run()

@@ -226,7 +226,7 @@ class Passes:
     def _of_some_prompts(self, inputs: dict[str, Any], first: int, rows: list[Row], chosen: list[int]) -> Any:
         """Returns the model's inputs for these rows' prompts, or None where they cannot be told apart by row."""
         shape, edge = inputs["input_ids"].shape, self._scoring.edge
-        media: Any = self._chunk.get("pixel_values")
+        media: Any = self._chunk.get("images", self._chunk.get("pixel_values"))
         start = first - self._first
         index, selected, owned = on_device(chosen, inputs["input_ids"].device), dict[str, Any](), None
         if not are_tickets(media) and inputs.get("pixel_values") is not None:
@@ -235,8 +235,11 @@ class Passes:
                 for name in ("num_images", "num_tiles")
                 if (each := self._chunk.get(name)) is not None
             }
-            counts = {"num_images": [1] * len(rows)} | counts
-            owned = entries_by_row(inputs | counts, len(rows), [row.media for row in rows])
+            entries = [row.media for row in rows]
+            if isinstance(media, list):
+                owned = entries_by_row(inputs | {"num_images": entries}, len(rows))
+            else:
+                owned = entries_by_row(inputs | {"num_images": [1] * len(rows)} | counts, len(rows), entries)
         for name, value in inputs.items():
             if owned and name in owned:
                 selected[name] = _of_these_rows(value, owned[name], chosen)

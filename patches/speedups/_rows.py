@@ -25,7 +25,7 @@ class Row(NamedTuple):
     end: int
     """Its real tokens are the columns from `start` up to here."""
     media: int
-    """Its entries in `pixel_values`."""
+    """Its entries in `pixel_values`, or in its list of images."""
     has_late_media: int
     """A placeholder lies in its completion, or is its prompt's last token. It then shares nothing."""
     is_irregular: int
@@ -38,7 +38,10 @@ def _of_the_media(batch: Mapping[str, Any], ids: Tensor) -> tuple[list[Tensor], 
     import torch
 
     pixels, grids, none = batch.get("pixel_values"), batch.get("image_grid_thw"), ids.new_zeros(len(ids))
-    if pixels is None:
+    if isinstance(images := batch.get("images"), list) and pixels is None:
+        keys, counts = [hash(content_of(row or [])) for row in images], [len(row or ()) for row in images]
+        return [_checksums.on_device(keys, ids.device)], _checksums.on_device(counts, ids.device), False
+    if (pixels := images if tickets.are_tickets(images) else pixels) is None:
         return [], none, False
     if tickets.are_tickets(pixels):
         samples = [stub.sample for stub in tickets.stubs_of(pixels)]

@@ -13,7 +13,7 @@ from packaging.version import InvalidVersion
 from vlfix._engine.releases import matches, release_of
 
 PACKAGES = ("transformers", "trl", "torch", "accelerate", "peft", "deepspeed", "flash_attn", "vllm")
-TESTED = {"transformers": ("4.45.0", "5.27.1"), "trl": ("0.20.0", "1.20.0")}
+TESTED = {"transformers": ("4.45.0", "5.27.1"), "trl": ("0.20.0", "1.21.0")}
 _VERSION_LINE = re.compile(r"""^__version__ = ["']([^"']+)["']""", re.MULTILINE)
 
 

@@ -96,6 +96,13 @@ class Vllm(IntEnum):
     PROMPTS = auto()
 
 
+class Tools(IntEnum):
+    """`_tool_call_loop`."""
+
+    IMAGE_LOADING = auto()
+    TICKETS = auto()
+
+
 class Rewards(IntEnum):
     """`_calculate_rewards`."""
 

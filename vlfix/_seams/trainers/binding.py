@@ -35,7 +35,9 @@ class AtTrainer(Fix):
                 method.signature_of,
                 feature=method.feature,
                 attributes={name: {"trl": spec.attributes[name]} for name in self.reads if name in spec.attributes},
-                needs=(*method.parameters, *self.needs),
+                needs=tuple(
+                    dict.fromkeys(method.renamed.get(name, name) for name in (*method.parameters, *self.needs))
+                ),
                 **fields,
             )
             for spec, method, fields in self._methods()

@@ -15,13 +15,15 @@ from vlfix._seams import places
 from vlfix._seams.models import token_id
 from vlfix._seams.trainers import tickets
 from vlfix._seams.trainers.binding import AtTrainer, InOverrides
+from vlfix._seams.trainers.image_lists import IN_PLACE_OF_IMAGE_LISTS, adopt_the_images_for_the_loss
 from vlfix._seams.trainers.issuing import ISSUE_TICKETS, issue, stub_of
-from vlfix._seams.trainers.parts import bare_model, names_in_the_rollout
+from vlfix._seams.trainers.parts import bare_model, carries_image_lists, names_in_the_rollout
 from vlfix._seams.trainers.pixels import MEDIA_KEYS
 from vlfix._seams.trainers.planning import PLAN
 from vlfix._seams.trainers.redeeming import REDEEM
 from vlfix._seams.trainers.rollout import Rollout, current_rollout
 from vlfix._seams.trainers.samples import KINDS, Sample
+from vlfix._seams.trainers.scoring import media_key, media_of
 from vlfix._seams.trainers.state import state_of
 from vlfix._seams.trainers.tool_images import FOLLOW_TOOLS, without_the_tools_images
 
@@ -29,6 +31,9 @@ from vlfix._seams.trainers.tool_images import FOLLOW_TOOLS, without_the_tools_im
 def _for_the_loss(rollout: Rollout, given: Any, ids: Any) -> Any:
     """Returns the rollout's tickets: those that the trainer got from its processor, if it asked for any."""
     trainer, is_given = rollout.trainer, tickets.are_tickets(given)
+    if isinstance(given, list) and len(given) == len(rollout.samples):  # a subclass may score other images
+        given = issue(rollout, [sample.with_images(row) for sample, row in zip(rollout.samples, given, strict=True)])
+        is_given = True
     markers = {token_id(bare_model(trainer).config, kind) for kind in KINDS} - {None}
     if getattr(trainer, "rollout_func", None) is None or not markers:
         return given if is_given else issue(rollout, rollout.samples)
@@ -40,6 +45,12 @@ def _for_the_loss(rollout: Rollout, given: Any, ids: Any) -> Any:
 
 def with_tickets(call: Call, pixels: Any) -> None:
     """Replaces the media arguments of a scoring call with these tickets."""
+    if carries_image_lists(call.instance):
+        return (
+            call.set("image_inputs", {"pixel_values": pixels})
+            if call.accepts("image_inputs")
+            else call.set("images", pixels)
+        )
     for name in [name for name in MEDIA_KEYS if call.get(name) is not None]:
         call.set(name, None)
     call.set("pixel_values", pixels)
@@ -62,6 +73,9 @@ def _is_trls_own_pass(rollout: Rollout, call: Call) -> bool:
     # A subclass may add a pass with no media or with pixels of its own, and means it to have those.
     if len(call.get("input_ids")) != len(rollout.samples):
         return False
+    if carries_image_lists(call.instance):
+        has_media = tickets.are_tickets(images := call.get("images")) or any(images or ())
+        return has_media or ("images" in call.kwargs and not rollout.has_images_for_the_loss)
     if (pixels := call.get("pixel_values")) is not None:
         return tickets.are_tickets(pixels) or not rollout.has_tickets_for_the_loss
     # TRL names `num_images` even when it is None.
@@ -69,7 +83,7 @@ def _is_trls_own_pass(rollout: Rollout, call: Call) -> bool:
 
 
 def _prepare_scoring(call: Call) -> None:
-    rollout, pixels = current_rollout(call.instance), call.get("pixel_values")
+    rollout, pixels = current_rollout(call.instance), media_of(call)
     if rollout and _is_trls_own_pass(rollout, call) and _needs_tickets(rollout, call.by_name()):
         with_tickets(call, _for_the_loss(rollout, pixels, call.get("input_ids")))
     elif tickets.are_tickets(pixels):
@@ -77,7 +91,7 @@ def _prepare_scoring(call: Call) -> None:
 
 
 def _check_arrival(call: Call) -> object:
-    if not tickets.are_tickets(pixels := call.get("pixel_values")):
+    if not tickets.are_tickets(pixels := media_of(call)):
         return call.run()
     stubs = [stub for stub in tickets.stubs_of(pixels) if stub.sample.kinds]
     before, result = [stub.times_redeemed for stub in stubs], call.run()
@@ -93,18 +107,20 @@ def _copy_before_the_rewards(call: Call) -> object:
     """Copies each row's media as soon as sampling is done."""
     # Stock has encoded the images by now, so what a reward does to them must not reach the loss.
     result = call.run()
-    if (rollout := current_rollout(call.instance)) and rollout.takes_media_route:
-        for sample in rollout.samples:
-            stub_of(rollout, sample)
-        return without_the_tools_images(rollout, result)
-    return result
+    if not (rollout := current_rollout(call.instance)) or not rollout.takes_media_route:
+        return result
+    if has_lists := carries_image_lists(call.instance):
+        adopt_the_images_for_the_loss(rollout, result)
+    for sample in rollout.samples:
+        stub_of(rollout, sample)
+    return result if has_lists else without_the_tools_images(rollout, result)
 
 
 def _hand_over(call: Call) -> object:
     batch, trainer = call.run(), call.instance
     if (rollout := current_rollout(trainer)) and _needs_tickets(rollout, batch):
-        pixels = _for_the_loss(rollout, batch.get("pixel_values"), batch["prompt_ids"])
-        batch = {name: value for name, value in batch.items() if name not in MEDIA_KEYS} | {"pixel_values": pixels}
+        pixels = _for_the_loss(rollout, batch.get(key := media_key(trainer)), batch["prompt_ids"])
+        batch = {name: value for name, value in batch.items() if name not in MEDIA_KEYS} | {key: pixels}
         if "num_images" in names_in_the_rollout(trainer):  # copies of TRL's scoring method cut the tickets by it
             batch["num_images"] = [1] * len(rollout.samples)
         for stub in rollout.stubs.values():  # the loss gets the rows in other chunks
@@ -118,8 +134,8 @@ def _free_after_the_last_loss(call: Call, loss: Any) -> object:
     """Frees the encodings of the rows that have had their last loss."""
     # An encoding is several times the size of its images, and a batch may be kept for long.
     trainer, inputs = call.instance, call.get("inputs")
-    if isinstance(inputs, Mapping) and tickets.are_tickets(inputs.get("pixel_values")):
-        for stub in filter(None, tickets.intact_stubs(inputs["pixel_values"])):
+    if isinstance(inputs, Mapping) and tickets.are_tickets(given := inputs.get(media_key(trainer))):
+        for stub in filter(None, tickets.intact_stubs(given)):
             stub.times_in_a_loss += 1
             if not trainer.model.training or stub.times_in_a_loss >= getattr(trainer, "num_iterations", 1):
                 stub.encoding = None
@@ -131,6 +147,7 @@ _FIXES = (
     *REDEEM,
     *ISSUE_TICKETS,
     *FOLLOW_TOOLS,
+    *IN_PLACE_OF_IMAGE_LISTS,
     AtTrainer("planning", around=_copy_before_the_rewards, place=places.Rollout.COPY_BEFORE_REWARDS),
     AtTrainer(
         "scoring",

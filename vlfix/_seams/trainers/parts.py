@@ -24,6 +24,11 @@ def sees_images(trainer: Trainer) -> bool:
     return hasattr(trainer.processing_class, "image_processor")
 
 
+def carries_image_lists(trainer: object) -> bool:
+    """Says whether its batches hold each row's images, which it encodes for each call of the model."""
+    return hasattr(trainer, "_get_image_inputs")
+
+
 def has_environments(trainer: Trainer) -> bool:
     return bool(getattr(trainer, "environment_factories", None) or getattr(trainer, "environments", None))
 
@@ -93,3 +98,10 @@ def copy_of_the_rollout(trainer: Trainer) -> type | None:
 def names_in_the_rollout(trainer: Trainer) -> set[str]:
     """Returns what the method that builds the loss's batch mentions: TRL's, or its copy. Online DPO has none."""
     return names_used(copy_of_the_rollout(trainer) or bound_class_of(trainer), spec_of(trainer).method("rollout") or "")
+
+
+def scores_the_prompts_images(trainer: Trainer) -> bool:
+    """Says whether the loss gets the images that the rollout found in the prompts, and not only the columns'."""
+    if carries_image_lists(trainer):
+        return spec_of(trainer).method("tools") is not None
+    return "tool_images" in names_in_the_rollout(trainer)

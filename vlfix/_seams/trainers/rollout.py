@@ -41,6 +41,9 @@ class Rollout:
     """Set where only the processor's output for these very rows can tell whether TRL's route will carry it."""
     has_tickets_for_the_loss: bool = False
     """The trainer has asked its processor for the loss's inputs, and was given tickets."""
+    has_images_for_the_loss: bool = False
+    """From TRL 1.21: the trainer itself has found images to give its scoring method."""
+    is_calling_tools: bool = False
     needs_route_for_tools: bool = False
     """TRL's route will do only for as long as no tool returns an image."""
     first_turn: list[tuple[list[int], int]] = field(default_factory=list)

@@ -37,6 +37,8 @@ class Sample:
             return self
         if isinstance(self.prompt, str):
             return replace(self, images=list(images))
+        if all(source_of(part) is image for part, image in zip(self.media("image"), images, strict=True)):
+            return self
         return replace(self, prompt=_filled(self.prompt, images, is_an_image))
 
     def snapshot(self) -> "Sample":

@@ -10,7 +10,26 @@ from typing import Any
 from vlfix._engine.call import Call
 from vlfix._engine.records import DECLINED, Fix
 from vlfix._seams.trainers.binding import AtTrainer
+from vlfix._seams.trainers.parts import carries_image_lists
 from vlfix._seams.trainers.pixels import PER_IMAGE, WITH_PIXELS, entries_by_row
+from vlfix._seams.upstream import Trainer
+
+
+def media_of(call: Call) -> Any:
+    """Returns what stands for a call's media: pixels, tickets, each row's list of images, or None."""
+    if not carries_image_lists(call.instance):
+        return call.get("pixel_values")
+    return (call.get("image_inputs") or {}).get("pixel_values", call.get("images"))
+
+
+def media_key(trainer: Trainer) -> str:
+    """Returns the same thing's name in this trainer's batches."""
+    return "images" if carries_image_lists(trainer) else "pixel_values"
+
+
+def images_by_row(call: Call) -> list[int] | None:
+    images = call.get("images")
+    return [len(row or ()) for row in images] if isinstance(images, list) else call.get("num_images")
 
 
 def at_scoring(**fix: Any) -> Fix:
@@ -26,7 +45,7 @@ def _chunk(call: Call, owned: Mapping[str, list[int]], start: int, end: int) -> 
         elif (isinstance(value, list) or getattr(value, "ndim", 0) > 0) and len(value) == rows:
             part.set(name, value[start:end])
     part.set("batch_size", end - start)
-    if not has_no_image(part):
+    if not has_no_image(part) and not carries_image_lists(call.instance):
         take_whole(part)
     return part
 
@@ -49,8 +68,8 @@ def score_in_chunks(call: Call) -> object:
 
 
 def has_no_image(call: Call) -> bool:
-    counts = call.get("num_images")
-    return call.get("pixel_values") is None or (counts is not None and not any(counts))
+    counts = images_by_row(call)
+    return media_of(call) is None or (counts is not None and not any(counts))
 
 
 def drop_images(call: Call) -> None:

@@ -20,6 +20,7 @@ Step = Literal[
     "planning",  # the first point at which the prompts are final
     "sampling",  # from prompts to lists of completion ids
     "turn",  # the same method, where tools may call it again with their images
+    "image inputs",  # from each row's list of images to the model's inputs
     "tools",
     "tool suffix",  # the ids that follow a turn in which tools were called
     "rewards",
@@ -42,6 +43,8 @@ class Method:
     feature: str | None = None
     signature_of: str | None = None
     """The method that spells its parameters out, on releases where it takes `*args`."""
+    renamed: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """For each parameter that these releases no longer have, the one that has taken its place."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +67,19 @@ class TrainerSpec:
 
 _ROLLOUT = "_generate_and_score_completions"
 _TOKENS = ("input_ids", "attention_mask", "logits_to_keep")
+WITH_TENSORS, WITH_IMAGE_LISTS = "<1.21", ">=1.21"
+"""The TRL releases whose batches carry the processor's tensors, and those that carry each row's images."""
+
+
+def _in_both_forms(method: Method, successor: str = "images") -> list[Method]:
+    renamed = dict.fromkeys(("pixel_values", "num_images", "multimodal_fields"), successor)
+    spans = [",".join(filter(None, (method.releases, span))) for span in (WITH_TENSORS, WITH_IMAGE_LISTS)]
+    return [
+        dataclasses.replace(method, releases=spans[0]),
+        dataclasses.replace(method, releases=spans[1], renamed=renamed),
+    ]
+
+
 _CONSTRUCTOR = Method("constructor", "__init__")
 _REWARDS = Method("rewards", "_calculate_rewards", ("inputs",))
 _SCORING = Method("scoring", "_get_per_token_logps_and_entropies", ("model", *_TOKENS))
@@ -75,6 +91,7 @@ _BATCHED = [
     Method("rollout", _ROLLOUT, ("inputs",)),
     Method("planning", "_generate", ("prompts",), ">=0.24"),
     Method("sampling", "_generate_single_turn", releases=">=0.24"),
+    Method("image inputs", "_get_image_inputs", ("images", "input_ids"), WITH_IMAGE_LISTS),
     Method("loss", "compute_loss", ("inputs",)),
 ]
 _OF_BATCHED = {
@@ -94,8 +111,14 @@ _OF_REWARDED = {
 
 def _for_tools(releases: str, suffix_releases: str) -> list[Method]:
     return [
-        Method("tools", "_tool_call_loop", ("completions", "multimodal_fields"), releases, TOOLS),
-        Method("turn", "_generate_single_turn", ("prompt_ids", "images", "multimodal_fields"), releases, TOOLS),
+        *_in_both_forms(Method("tools", "_tool_call_loop", ("completions", "multimodal_fields"), releases, TOOLS)),
+        Method(
+            "turn",
+            "_generate_single_turn",
+            ("prompt_ids", "images", "multimodal_fields"),
+            f"{releases},{WITH_TENSORS}",
+            TOOLS,
+        ),
         Method("tool suffix", "_get_tool_suffix_ids", (), suffix_releases, TOOLS),
     ]
 
@@ -109,7 +132,7 @@ GRPO = TrainerSpec(
         *_for_tools(">=1.1", ">=0.29.1"),
         Method("planning", _ROLLOUT, ("inputs",), "<0.24"),
         _REWARDS,
-        dataclasses.replace(_SCORING, signature_of="_full_logits_logps"),
+        *_in_both_forms(dataclasses.replace(_SCORING, signature_of="_full_logits_logps")),
         dataclasses.replace(_HIDDEN_STATES, releases=">=0.20,<1.14", feature=LIGER),
     ],
     attributes={
@@ -123,20 +146,20 @@ RLOO = TrainerSpec(
     module="trl.trainer.rloo_trainer",
     name="RLOOTrainer",
     releases=">=0.24",
-    methods=[*_BATCHED, _REWARDS, _SCORING],
+    methods=[*_BATCHED, _REWARDS, *_in_both_forms(_SCORING)],
     attributes=_OF_REWARDED,
 )
 DISTILLATION = TrainerSpec(
     module="trl.trainer.distillation_trainer",
     name="DistillationTrainer",
     releases=">=1.10",
-    methods=[*_BATCHED, *_for_tools(">=1.11", ">=1.11"), _HIDDEN_STATES],
+    methods=[*_BATCHED, *_for_tools(">=1.11", ">=1.11"), *_in_both_forms(_HIDDEN_STATES, "image_inputs")],
     attributes={**_OF_BATCHED, "tools": ">=1.11"},
 )
 ONLINE_DPO = TrainerSpec(
     module="trl.experimental.online_dpo.online_dpo_trainer",
     name="OnlineDPOTrainer",
-    releases=">=0.26",
+    releases=">=0.26,<1.21",
     methods=[
         _CONSTRUCTOR,
         Method("pairs", "training_step", ("inputs",)),

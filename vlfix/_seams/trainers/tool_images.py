@@ -20,6 +20,7 @@ from vlfix._seams.trainers.planning import share_kinds
 from vlfix._seams.trainers.rollout import Rollout, current_rollout, outside_the_rollout
 from vlfix._seams.trainers.rows import in_parts
 from vlfix._seams.trainers.samples import Sample, blank, is_an_image
+from vlfix._seams.trainers.specs import WITH_TENSORS
 from vlfix._seams.trainers.state import once_per_trainer
 from vlfix._seams.upstream import Trainer
 
@@ -119,32 +120,39 @@ def _check_the_numbering(turn: Call) -> None:
         )
 
 
+def note_the_turn(rollout: Rollout, turn: Call) -> bool:
+    """Says whether a tool has returned an image, and takes the media route if that calls for it."""
+    if has_a_tools_image := _has_a_tools_image(rollout, turn):
+        _check_the_numbering(turn)
+    is_needed = rollout.needs_route_for_tools and has_a_tools_image
+    acted("dropped-inputs", is_needed and not rollout.takes_media_route)
+    rollout.takes_media_route |= is_needed
+    return has_a_tools_image
+
+
+def showing_the_turns_images(rollout: Rollout, turn: Call, has_a_tools_image: bool) -> list[Sample]:
+    if any(sample.kinds - {"image"} for sample in rollout.samples):
+        raise ValueError("vlfix: TRL forgets a prompt's video once a tool returns an image. Use one or the other.")
+    rows = [[{"type": "image", "image": image} for image in row or ()] for row in turn.get("images")]
+    own: dict[str, Any] = {"options": rollout.samples[0].options, "has_a_tools_image": has_a_tools_image}
+    return [dataclasses.replace(encoder_of(turn.instance).showing(*row), **own) for row in rows]
+
+
 def _after_a_tool(call: Call) -> None:
     """Replaces a later turn's media with tickets."""
     # Once a tool has returned an image, the trainer encodes each row's images itself, as one flat list.
     rollout, fields = current_rollout(call.instance), call.get("multimodal_fields")
     if not rollout or not rollout.samples:
         return
-    has_a_tools_image = _has_a_tools_image(rollout, call)
-    if has_a_tools_image:
-        _check_the_numbering(call)
-    is_needed = rollout.needs_route_for_tools and has_a_tools_image
-    acted("dropped-inputs", is_needed and not rollout.takes_media_route)
-    rollout.takes_media_route |= is_needed
+    has_a_tools_image = note_the_turn(rollout, call)
     if not should_issue_tickets(rollout) or not (fields or has_a_tools_image):
         return
     if tickets.are_tickets((fields or {}).get("pixel_values")):
         return
     if not getattr(call.instance, "tools", None):  # this is the processor's own output, which `generate` can take
         return
-    if any(sample.kinds - {"image"} for sample in rollout.samples):
-        if not has_a_tools_image:
-            return call.set("multimodal_fields", {"pixel_values": issue(rollout, _continued(call))})
-        raise ValueError("vlfix: TRL forgets a prompt's video once a tool returns an image. Use one or the other.")
-    encoder = encoder_of(call.instance)
-    rows = [[{"type": "image", "image": image} for image in row or ()] for row in call.get("images")]
-    own: dict[str, Any] = {"options": rollout.samples[0].options, "has_a_tools_image": has_a_tools_image}
-    samples = [dataclasses.replace(encoder.showing(*row), **own) for row in rows]
+    is_kept = not has_a_tools_image and any(sample.kinds - {"image"} for sample in rollout.samples)
+    samples = _continued(call) if is_kept else showing_the_turns_images(rollout, call, has_a_tools_image)
     call.set("multimodal_fields", {"pixel_values": issue(rollout, samples)})
 
 
@@ -166,7 +174,7 @@ def without_the_tools_images(rollout: Rollout, sampled: Any) -> object:
 
 FOLLOW_TOOLS = (
     AtTrainer("turn", prepare=_after_a_tool),
-    AtTrainer("tools", prepare=_before_the_tools),
+    AtTrainer("tools", prepare=_before_the_tools, only_on={"trl": WITH_TENSORS}),
     AtTrainer("tools", after=_note_tool_images),
     AtTrainer("tool suffix", check=_check_the_template, only_on={"trl": ">=1.1"}),
 )

@@ -1,0 +1,84 @@
+"""The media route from TRL 1.21, whose batches carry each row's list of images, under the name `images`.
+
+One method of the trainer encodes those for every call of the model. Tickets take the lists' place, and pass through it.
+"""
+
+from typing import Any
+
+from vlfix._engine.call import Call
+from vlfix._engine.records import DECLINED
+from vlfix._seams import places
+from vlfix._seams.trainers import tickets
+from vlfix._seams.trainers.binding import AtTrainer, InOverrides
+from vlfix._seams.trainers.issuing import issue, should_issue_tickets
+from vlfix._seams.trainers.parts import scores_the_prompts_images
+from vlfix._seams.trainers.rollout import Rollout, current_rollout
+from vlfix._seams.trainers.rows import images_of
+from vlfix._seams.trainers.samples import Sample
+from vlfix._seams.trainers.specs import WITH_IMAGE_LISTS
+from vlfix._seams.trainers.tool_images import note_the_turn, showing_the_turns_images
+
+
+class _ImagesOf(list[object]):
+    """A row's images, which still lead to its other media once the tool loop has chosen its rows."""
+
+    def __init__(self, images: list[object] | None, sample: Sample) -> None:
+        super().__init__(images or ())
+        self.sample = sample
+
+
+def _pass_the_tickets_on(call: Call) -> object:
+    return {"pixel_values": images} if tickets.are_tickets(images := call.get("images")) else DECLINED
+
+
+def _call_the_tools(call: Call) -> object:
+    if not (rollout := current_rollout(call.instance)):
+        return call.run()
+    if any(sample.kinds - {"image"} for sample in rollout.samples):
+        rows = call.get("images") or [None] * len(rollout.samples)
+        call.set("images", list(map(_ImagesOf, rows, rollout.samples)))
+    rollout.is_calling_tools = True
+    try:
+        return call.run()
+    finally:
+        rollout.is_calling_tools = False
+
+
+def _give_generate_tickets(call: Call) -> None:
+    trainer, rollout, rows = call.instance, current_rollout(call.instance), call.get("images")
+    if not rollout or not rollout.samples or tickets.are_tickets(rows):
+        return
+    has_a_tools_image = bool(getattr(trainer, "tools", None)) and note_the_turn(rollout, call)
+    if not should_issue_tickets(rollout) or trainer.use_vllm:
+        return
+    if not rollout.is_calling_tools and len(call.get("prompt_ids")) == len(rollout.samples):
+        samples = list(map(Sample.with_images, rollout.samples, rows)) if rows else rollout.samples
+    elif rows and all(isinstance(row, _ImagesOf) for row in rows):
+        samples = [row.sample for row in rows]
+    else:
+        samples = showing_the_turns_images(rollout, call, has_a_tools_image) if rows else []
+    if any(sample.kinds for sample in samples):
+        call.set("images", issue(rollout, samples))
+
+
+def adopt_the_images_for_the_loss(rollout: Rollout, sampled: Any) -> None:
+    """Makes the samples hold the very images that TRL will score, so that other ones show as a subclass's."""
+    found = sampled[-1] if scores_the_prompts_images(rollout.trainer) else None
+    rows = found or list(map(images_of, rollout.rows))
+    rollout.has_images_for_the_loss = any(rows)
+    if len(rows) == len(rollout.samples):
+        rollout.samples = list(map(Sample.with_images, rollout.samples, rows))
+
+
+_ONLY_ON = {"trl": WITH_IMAGE_LISTS}
+IN_PLACE_OF_IMAGE_LISTS = (
+    AtTrainer("image inputs", replace=_pass_the_tickets_on),
+    InOverrides("image inputs", replace=_pass_the_tickets_on, needs=("images",)),
+    AtTrainer("tools", around=_call_the_tools, place=places.Tools.TICKETS, only_on=_ONLY_ON),
+    AtTrainer(
+        "sampling",
+        prepare=_give_generate_tickets,
+        needs=("prompt_ids", "images"),
+        only_on=_ONLY_ON,
+    ),
+)
