@@ -12,7 +12,7 @@ from vlfix._lab.verdicts import BEST_TO_WORST, CRASH, REFUSED, RIGHT, WRONG
 from .. import environments
 from ..stacks import Stack
 
-STACKS = tuple(map(Stack.parse, ("5.27.1+1.20.0", "5.17.0+1.10.0", "4.57.6+0.24.0", "4.53.2+0.20.0")))
+STACKS = tuple(map(Stack.parse, ("5.27.1+1.21.0", "5.27.1+1.20.0", "5.17.0+1.10.0", "4.57.6+0.24.0", "4.53.2+0.20.0")))
 SAME_GRADIENT = 1e-5
 PARTS = ("speed-ups", "rules", "tools", "stored", "offline")
 """What an entry holds beside its plain cases. Each can be run again by itself."""

@@ -164,6 +164,9 @@ def _part_of(family: str, part: str, right: list[str]) -> dict[str, Any]:
     """`right` are the family's plain cases that are right with vlfix."""
     # The older stacks take some parts with the popular families only. Flash attention's masks differ by family.
     takes_all = bool(right) and (family in POPULAR or has_trl(">=1.20"))
+    # These two depend on the model, which the stack with TRL 1.20 shares.
+    if part in ("rules", "offline") and has_trl(">=1.21") and family not in POPULAR:
+        return {}
     if part == "speed-ups":
         return with_speedups(family)
     if part == "rules":

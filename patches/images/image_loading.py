@@ -18,7 +18,7 @@ from vlfix._seams import places
 from vlfix._seams.subject import Subject
 from vlfix._seams.trainers.binding import AtTrainer
 from vlfix._seams.trainers.offline import Collation, conversations_in, edit_examples
-from vlfix._seams.trainers.parts import has_environments
+from vlfix._seams.trainers.parts import has_environments, scores_the_prompts_images
 from vlfix._seams.trainers.ranks import stop_together
 from vlfix._seams.trainers.row_edits import edit_rows
 from vlfix._seams.trainers.rows import Row
