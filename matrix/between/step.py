@@ -3,9 +3,12 @@
 from typing import Any
 
 import vlfix
-from vlfix._lab.steps.cases import CASES, attempted, judged, keep_only_for_a_reference, side_by_side
+from vlfix._lab.steps.cases import CASES, FAULTS_OF_ONE_SAMPLE, attempted, judged, keep_only, side_by_side
 from vlfix._lab.steps.plan import Plan
 from vlfix._lab.steps.recorded import Recorded
+
+_IN_THE_REFERENCE = ("image-positions", "missing-token-types", "missing-pad-id")
+"""Some releases need these even for one sample. The comparison with the other releases judges them."""
 
 
 def grpo_step(family: str) -> dict[str, Any]:
@@ -14,7 +17,7 @@ def grpo_step(family: str) -> dict[str, Any]:
     steps["stock"] = attempted(plan)
     vlfix.apply(strict=True)
     steps["patched"] = attempted(plan)
-    keep_only_for_a_reference(family)
+    keep_only([*_IN_THE_REFERENCE, *(fault for fault, own in FAULTS_OF_ONE_SAMPLE.items() if family in own)])
     advantages = {
         side: [round(value, 4) for value in step.advantages.values()]
         for side, step in steps.items()

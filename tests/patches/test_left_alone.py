@@ -9,6 +9,8 @@ import vlfix
 from vlfix._lab.families.parts import FIRST_WORD, PAD, text_settings
 from vlfix._lab.models import backward, build, enable_checkpointing, logits, randomise_weights, rollout
 from vlfix._lab.samples import ImageGrid, padded, samples, two_prompts
+from vlfix.patches.runs.expert_layout_probe import saved_and_loaded
+from vlfix.patches.runs.missing_pad_id_probe import text_model as qwens_text_model
 
 
 def text_model(family, **settings):
@@ -44,12 +46,19 @@ def an_adapter_of_this_release():
     return logits(model, two_prompts("llava")[0].inputs)
 
 
+def experts_in_this_releases_order():
+    torch.manual_seed(0)
+    return torch.cat([weight.flatten() for weight in saved_and_loaded(16, is_swapped=False)[1].parameters()])
+
+
 @pytest.mark.parametrize(
     ("fault", "program"),
     [
         ("several-returns", several_returns_with_an_image_in_each_row),
         ("older-adapters", an_adapter_of_this_release),
         pytest.param("balancing-loss", experts_without_their_balancing_loss, marks=needs(transformers=">=5.7")),
+        pytest.param("expert-layout", experts_in_this_releases_order, marks=needs(transformers=">=5.0")),
+        pytest.param("missing-pad-id", lambda: qwens_text_model(pad_token_id=PAD), marks=needs(transformers=">=5.0")),
         pytest.param("left-padding", left_padding_before_the_scales_first_step, marks=needs(transformers=">=4.57")),
     ],
 )
