@@ -12,14 +12,9 @@ from vlfix._seams.models import is_model, submodules
 from vlfix._seams.subject import Subject
 from vlfix._seams.trainers.redeeming import names_media
 from vlfix._seams.upstream import Module
+from vlfix.patches.runs._saved_weights import without_containers
 
 _PREFIX = "base_model.model."
-_MOVED = ("model", "language_model", "vision_model")
-"""The containers that releases have added, dropped or swapped."""
-
-
-def _without_containers(name: str) -> tuple[str, ...]:
-    return tuple(part for part in name.split(".") if part not in _MOVED)
 
 
 def _is_adapted(module: Module) -> bool:
@@ -32,7 +27,7 @@ def _renamed(key: str, modules: dict[str, Module], adapted: dict[tuple[str, ...]
     if any(owner in modules and _is_adapted(modules[owner]) for owner in owners):
         return key
     for owner in owners:
-        if owner not in modules and len(homes := adapted.get(_without_containers(owner), [])) == 1:
+        if owner not in modules and len(homes := adapted.get(without_containers(owner), [])) == 1:
             return _PREFIX * key.startswith(_PREFIX) + homes[0] + ".".join(parts).removeprefix(owner)
     return key
 
@@ -44,7 +39,7 @@ def use_this_releases_names(call: Call) -> None:
     modules = {name.removeprefix(_PREFIX): module for name, module in model.named_modules()}
     adapted = defaultdict[tuple[str, ...], list[str]](list)
     for name in [name for name, module in modules.items() if _is_adapted(module)]:
-        adapted[_without_containers(name)].append(name)
+        adapted[without_containers(name)].append(name)
     renamed = {_renamed(key, modules, adapted): value for key, value in saved.items()}
     if renamed.keys() != saved.keys() and len(renamed) == len(saved):
         acted(__name__)

@@ -9,8 +9,10 @@ import vlfix
 from vlfix._lab.families.parts import FIRST_WORD, PAD, text_settings
 from vlfix._lab.models import backward, build, enable_checkpointing, logits, randomise_weights, rollout
 from vlfix._lab.samples import ImageGrid, padded, samples, two_prompts
+from vlfix.patches.runs.adapter_conversion_probe import loading_error
 from vlfix.patches.runs.expert_layout_probe import saved_and_loaded
 from vlfix.patches.runs.missing_pad_id_probe import text_model as qwens_text_model
+from vlfix.patches.runs.saved_names_probe import loaded_from
 
 
 def text_model(family, **settings):
@@ -51,6 +53,12 @@ def experts_in_this_releases_order():
     return torch.cat([weight.flatten() for weight in saved_and_loaded(16, is_swapped=False)[1].parameters()])
 
 
+def a_text_models_weights_in_a_vlm():
+    torch.manual_seed(0)
+    loaded = loaded_from(build("llava"), lambda name: name.replace("language_model.", ""))
+    return torch.cat([weight.flatten() for weight in loaded.parameters()])
+
+
 @pytest.mark.parametrize(
     ("fault", "program"),
     [
@@ -59,6 +67,10 @@ def experts_in_this_releases_order():
         pytest.param("balancing-loss", experts_without_their_balancing_loss, marks=needs(transformers=">=5.7")),
         pytest.param("expert-layout", experts_in_this_releases_order, marks=needs(transformers=">=5.0")),
         pytest.param("missing-pad-id", lambda: qwens_text_model(pad_token_id=PAD), marks=needs(transformers=">=5.0")),
+        pytest.param("saved-names", a_text_models_weights_in_a_vlm, marks=needs(transformers=">=5.0")),
+        pytest.param(
+            "adapter-conversion", lambda: torch.tensor(loading_error("qwen3_vl")), marks=needs(transformers=">=5.3")
+        ),
         pytest.param("left-padding", left_padding_before_the_scales_first_step, marks=needs(transformers=">=4.57")),
     ],
 )

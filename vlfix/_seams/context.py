@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from vlfix._seams.trainers.rollout import Rollout
     from vlfix.patches.runs.accumulation_weights import Means
     from vlfix.patches.runs.head_scale import Heads
+    from vlfix.patches.runs.saved_names import Loading
 
 
 class Context(threading.local):
@@ -38,6 +39,8 @@ class Context(threading.local):
     """That of the model whose `generate` is running."""
     finished_model: Module | None = None
     """The model whose `generate` is done on this rank, and waits for the other ranks."""
+    loading: "Loading | None" = None
+    """While transformers 5 loads a VLM's weights."""
     mask_lead: int | None = None
     """How much longer than the ids its mask was then. A prompt that is given as embeddings has no ids."""
 
