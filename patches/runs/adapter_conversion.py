@@ -8,6 +8,7 @@ import sys
 from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.records import DECLINED, ErrorPattern, Fault, Wrap
+from vlfix._engine.stack import is_loaded_within
 from vlfix._seams.subject import Subject
 
 _MODULE = "transformers.integrations.peft"
@@ -24,7 +25,8 @@ def keep_the_config(call: Call) -> object:
 
 def _only_transposes(conversion: object) -> bool:
     names = {type(each).__name__ for each in getattr(conversion, "operations", ())}
-    return "Transpose" in names and names <= {"Transpose", "Force16BytesAlignment"}
+    stops_any = is_loaded_within("transformers", "<5.2")  # at a misspelt attribute
+    return "Transpose" in names and (stops_any or names <= {"Transpose", "Force16BytesAlignment"})
 
 
 def leave_out_the_transposes(call: Call) -> None:
@@ -41,11 +43,12 @@ FAULT = Fault(
     trigger="Loading a VLM's adapter with load_adapter, or by giving its folder to from_pretrained.",
     effect="The load crashes, on 5.4 and 5.5 for many families, and up to 5.12 for Qwen3-VL-MoE.",
     remedy="The conversions that are meant for fused experts are left out.",
-    affects={"transformers": ">=5.3,<5.13"},
+    affects={"transformers": ">=5.1,<5.2 or >=5.3,<5.13"},
     harms=Subject.sees_images,
     stock_runs=(),
     requires=["saved-names"],
     errors=[
+        "'WeightConverter' object has no attribute 'quantizatin_operations'",
         "WeightConverter requires at least one operation",
         ErrorPattern("KeyError: '...'", inside=["_convert_peft_config_moe"], needs_a_traceback=True),
         "WeightConverter.__init__() got an unexpected keyword argument 'distributed_operation'",

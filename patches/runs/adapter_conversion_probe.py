@@ -22,5 +22,5 @@ def loading_error(family: str) -> float:
 
 
 def cases() -> Iterator[Case]:
-    for family in ("qwen2_5_vl", "qwen3_vl_moe") if RELEASE >= (5, 3) else ():
+    for family in ("qwen2_5_vl", "qwen3_vl_moe") if RELEASE >= (5, 1) else ():
         yield case(loading_error, family)
