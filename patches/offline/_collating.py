@@ -38,6 +38,11 @@ def _padded(rows: list[Tensor], filler: int, options: Mapping[str, Any]) -> Tens
     )
 
 
+def _has_holes(output: Mapping[str, Tensor]) -> bool:
+    """BLIP-2's processor pads between the image and the text, and stock's bits depend on that."""
+    return bool((output["attention_mask"].diff().abs().sum(1) > 1).any())
+
+
 class _Processor:
     """Takes the place of the collator's processor for one batch."""
 
@@ -84,6 +89,8 @@ class _Processor:
         ids = [tokens["input_ids"] for tokens in self._tokens]
         fields = {"input_ids": _padded(ids, self._real.tokenizer.pad_token_id, options)}
         fields["attention_mask"] = _padded(list(map(torch.ones_like, ids)), 0, options)
+        if whole is not None and not limit and self._tokens[0].keys() == {"input_ids"} and _has_holes(whole):
+            fields = {name: whole[name] for name in fields}
         if "assistant_masks" in self._tokens[0]:
             fields["assistant_masks"] = _padded([tokens.pop("assistant_masks") for tokens in self._tokens], 0, options)
         return BatchFeature(fields)

@@ -22,7 +22,7 @@ import torch
 from heads import with_head
 from PIL import Image
 from safetensors.torch import load_file, save_file
-from stacks import has
+from stacks import MEDIA, WITH_ONLINE_DPO, has
 
 import vlfix
 from vlfix._lab.case import TOLERANCE, gap, relative_gap
@@ -35,6 +35,7 @@ from vlfix.patches.positions.packed_samples_probe import alone
 from vlfix.patches.runs.tied_head_probe import save_the_old_way
 
 if importlib.util.find_spec("trl"):
+    import datasets
     from edits import CHANGING, POINTS
     from row_sets import as_a_dataset
     from turn_ends import share_past_the_turn
@@ -252,7 +253,7 @@ def tickets_of_other_rows(is_wrong):
     def subclass(cls):
         class Direct(cls):
             def _compute_loss(self, model, inputs):
-                model(input_ids=inputs["prompt_ids"], pixel_values=inputs["pixel_values"][: 1 if is_wrong else None])
+                model(input_ids=inputs["prompt_ids"], pixel_values=inputs[MEDIA][: 1 if is_wrong else None])
                 return super()._compute_loss(model, inputs)
 
         return Direct
@@ -299,7 +300,7 @@ def a_tools_image_after_another_in_molmo(is_wrong):
     return tool_step_error("molmo2", "s s", tool_calls.RETURNED if is_wrong else None)
 
 
-@refusal("tool_images:_after_a_tool", "forgets a prompt's video", trl=">=1.20")
+@refusal("tool_images:showing_the_turns_images", "forgets a prompt's video", trl=">=1.20")
 def a_tools_image_after_a_video(is_wrong):
     return tool_step_error("qwen2_5_vl", "v v" if is_wrong else "s s")
 
@@ -405,7 +406,7 @@ def a_column_of_another_name(is_wrong):
     return error_on([row | {"prompt": in_parts(row["prompt"], not is_wrong)} for row in rows])
 
 
-@refusal("unseen_columns:_run_and_explain", "Pass the model's processor", trl="<0.25 or >=1.20")
+@refusal("unseen_columns:_run_and_explain", "Pass the model's processor", trl="<0.25 or >=1.20,<1.21")
 def a_tokenizer_for_a_processor(is_wrong):
     model, processor = copy.deepcopy(tiny("qwen2_5_vl"))
     processor.tokenizer.chat_template = processor.chat_template
@@ -415,13 +416,13 @@ def a_tokenizer_for_a_processor(is_wrong):
     return judge(Plan("qwen2_5_vl", ["s", "w"])).worst
 
 
-@refusal("inline_pictures:move_images_to_the_column", "exactly one in every row", trl=">=0.20,<0.24 or >=0.26")
+@refusal("inline_pictures:move_images_to_the_column", "exactly one in every row", trl=">=0.20,<0.24 or >=0.26,<1.21")
 def two_images_inside_a_prompt(is_wrong):
     trainer = "GRPO" if has(trl="<0.24") else "OnlineDPO"
     return judge(Plan("qwen2_5_vl", ["sw" if is_wrong else "w", "t"], trainer, "messages", is_lora=True)).worst
 
 
-@refusal("dropped_video:has_more_than_images", "holds video", trl=">=0.23")
+@refusal("dropped_video:has_more_than_images", "holds video", trl=WITH_ONLINE_DPO)
 def a_video_in_online_dpo(is_wrong):
     rows = ["v", "v"] if is_wrong else ["s", "w"]
     return judge(Plan("qwen2_5_vl", rows, "OnlineDPO", "messages", is_lora=True)).worst
@@ -585,7 +586,7 @@ def a_column_of_another_name_in_sft(is_wrong):
         return {"pictures": row.pop("images"), **row}
 
     def stored(rows):
-        return as_a_dataset(list(map(renamed if is_wrong else dict, rows)))
+        return datasets.Dataset.from_list(list(map(renamed if is_wrong else dict, rows)))
 
     return offline_error(OfflineStep(Plan("llava", ["s", "w"]), stored=stored))
 

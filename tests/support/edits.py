@@ -9,11 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 import transformers
 from PIL import ImageDraw
+from stacks import MEDIA
 from trl.trainer.utils import pad
 
 
 def _pixels(edit):
-    return lambda batch: batch | {"pixel_values": edit(batch["pixel_values"])}
+    """Each row's own list of images, as TRL keeps it from 1.21, is no tensor to edit."""
+    return lambda batch: batch | {MEDIA: edit(batch[MEDIA])} if torch.is_tensor(batch[MEDIA]) else batch
 
 
 def _seeded(like):

@@ -12,6 +12,11 @@ def has(**ranges):
     return matches(ranges, VERSIONS)
 
 
+MEDIA = "images" if has(trl=">=1.21") else "pixel_values"
+"""The key under which a rollout's batch has its media, or their tickets."""
+WITH_ONLINE_DPO = ">=0.23,<1.21"
+
+
 def needs(**ranges):
     return pytest.mark.skipif(not has(**ranges), reason=f"needs {ranges}")
 

@@ -5,7 +5,7 @@ import traceback
 import pytest
 import torch
 from PIL import ImageOps
-from stacks import affected, needs
+from stacks import WITH_ONLINE_DPO, affected, needs
 
 pytest.importorskip("trl")
 
@@ -159,7 +159,7 @@ def _double_while_decoding(trainer):
     "trainer",
     [
         pytest.param("RLOO", marks=needs(trl=">=0.24")),
-        pytest.param("OnlineDPO", marks=needs(trl=">=0.23")),
+        pytest.param("OnlineDPO", marks=needs(trl=WITH_ONLINE_DPO)),
         pytest.param("Distillation", marks=needs(trl=">=1.10")),
     ],
 )

@@ -11,7 +11,7 @@ import datasets
 import numpy
 import pytest
 import transformers
-from stacks import needs, slow_before_5
+from stacks import WITH_ONLINE_DPO, needs, slow_before_5
 
 pytest.importorskip("trl")
 
@@ -159,7 +159,7 @@ def stop_of(trainer_name, edit, takes_tokenizer=False, **settings):
             ("GRPO", ">=0.20"),
             ("RLOO", ">=0.24"),
             ("Distillation", ">=1.10"),
-            ("OnlineDPO", ">=0.23"),
+            ("OnlineDPO", WITH_ONLINE_DPO),
         )
     ],
 )
@@ -167,7 +167,7 @@ def test_every_trainer_stops_before_a_gradient(patched, trainer):
     assert "`img` holds images" in stop_of(trainer, {"img": ONE})
 
 
-@needs(trl=">=0.23")
+@needs(trl=WITH_ONLINE_DPO)
 def test_online_dpo_knows_no_images_column(patched):
     assert "in a column named `image`" in stop_of("OnlineDPO", {"images": [ONE]})
 

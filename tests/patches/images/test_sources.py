@@ -3,7 +3,7 @@
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from stacks import has, needs, slow_before_5
+from stacks import MEDIA, WITH_ONLINE_DPO, has, needs, slow_before_5
 
 pytest.importorskip("trl")
 
@@ -52,19 +52,19 @@ def test_videos_images_and_text_in_one_batch(patched, source):
     assert judge(Plan("qwen2_5_vl", ["v", "-", "sw"], source=source)).worst < TOLERANCE
 
 
-@needs(trl=">=0.23")
+@needs(trl=WITH_ONLINE_DPO)
 @pytest.mark.parametrize(("family", "rows"), [("qwen2_5_vl", ["s", "w"]), ("idefics3", ["w", "s"])])
 @slow_before_5
 def test_online_dpo(patched, family, rows):
     assert judge(Plan(family, rows, "OnlineDPO", is_lora=True)).worst < TOLERANCE
 
 
-@pytest.mark.parametrize("trainer", ["GRPO"] + ["OnlineDPO"] * has(trl=">=0.23"))
+@pytest.mark.parametrize("trainer", ["GRPO"] + ["OnlineDPO"] * has(trl=WITH_ONLINE_DPO))
 def test_an_image_inside_each_prompt(patched, trainer):
     assert judge(Plan("qwen2_5_vl", ["s", "w"], trainer, "messages", is_lora=True)).worst < TOLERANCE
 
 
-@needs(trl=">=0.23")
+@needs(trl=WITH_ONLINE_DPO)
 def test_online_dpo_with_a_model_type_that_it_does_not_know(patched):
     plan = Plan("llava", ["s", "w"], "OnlineDPO", is_lora=True)
     seen = take_step(plan, lambda trainer: setattr(trainer, "is_vision_model", False))
@@ -86,7 +86,7 @@ def batches_of(plan, edit=lambda batch: None):
 
 @pytest.mark.parametrize(("family", "is_own"), [("qwen2_5_vl", False), ("mllama", True)])
 def test_a_family_that_trl_carries_keeps_its_pixels_in_the_batch(patched, family, is_own):
-    assert {are_tickets(batch["pixel_values"]) for batch in batches_of(Plan(family, ["s", "w"]))} == {is_own}
+    assert {are_tickets(batch[MEDIA]) for batch in batches_of(Plan(family, ["s", "w"]))} == {is_own}
 
 
 @needs(trl=">=1.10")
@@ -115,7 +115,10 @@ def test_apply_verifies_another_trainer_too(capsys):
     report = vlfix.apply(verify=True)
     take_step(Plan("llava", ["s", "s"], "RLOO"))
     assert "vlfix: the first step" in capsys.readouterr().err
-    assert report["token-type-shift"].trainers[:2] == ("GRPOTrainer", "RLOOTrainer")
+    assert report["image-options" if has(trl=">=0.25") else "token-type-shift"].trainers[:2] == (
+        "GRPOTrainer",
+        "RLOOTrainer",
+    )
     assert report["rotary-precision"].trainers == ()
 
 

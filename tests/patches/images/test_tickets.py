@@ -11,7 +11,7 @@ import pytest
 import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from stacks import needs
+from stacks import MEDIA, has, needs
 
 pytest.importorskip("trl")
 
@@ -91,9 +91,7 @@ def test_several_passes_over_a_rollout_share_their_encodings(patched):
     """Once for the rollout and once for the loss, as TRL does from 0.24. Afterwards no encoding is left."""
     count, trainer = images_prepared(Plan("mllama", ["s", "w"], settings={"num_iterations": 3, "max_steps": 6}))
     assert count == 3  # the pass for the old log-probs comes before the shuffle, and so has other chunks
-    assert not any(
-        stub.encoding for batch in trainer._buffered_inputs for stub in tickets.stubs_of(batch["pixel_values"])
-    )
+    assert not any(stub.encoding for batch in trainer._buffered_inputs for stub in tickets.stubs_of(batch[MEDIA]))
     assert images_prepared(Plan("mllama", ["s", "w"], settings={"max_steps": 2}))[0] == 2
 
 
@@ -130,7 +128,7 @@ def rows_and_their_images(subclass):
         trainer._generate_and_score_completions = lambda rows: batches.append(stock(rows)) or batches[-1]
 
     take_step(Plan("paligemma", ["s", "s"], has_one_question=True, subclass=subclass), prepare)
-    parts = [stub.sample.media("image")[0] for stub in tickets.stubs_of(batches[0]["pixel_values"])]
+    parts = [stub.sample.media("image")[0] for stub in tickets.stubs_of(batches[0][MEDIA])]
     return [part["image"] if isinstance(part, dict) else part for part in parts]
 
 
@@ -158,8 +156,9 @@ def test_a_subclass_may_sample_from_other_images_than_it_trains_on(patched):
                 turns, clean = copy.deepcopy(prompts), [[own[0]["content"][0]["image"]] for own in prompts]
                 for own in turns:
                     own[0]["content"][0]["image"] = own[0]["content"][0]["image"].rotate(90)
-                *results, _, tool_images = super()._generate(turns)
-                return *results, clean, tool_images
+                results = list(super()._generate(turns))
+                results[-1 if has(trl=">=1.21") else -2] = clean
+                return tuple(results)
 
         return Noisy
 

@@ -1,7 +1,7 @@
 """A completion ends with its turn, however it was sampled."""
 
 import pytest
-from stacks import needs
+from stacks import WITH_ONLINE_DPO, needs
 
 pytest.importorskip("trl")
 
@@ -28,7 +28,7 @@ def test_a_rollout_funcs_completion_is_cut_and_not_called_truncated(patched):
     assert set(texts) == {ANSWER} and trainer.state.log_history[-1]["completions/clipped_ratio"] == 0
 
 
-@needs(trl=">=0.23")
+@needs(trl=WITH_ONLINE_DPO)
 def test_online_dpo_ends_there_and_takes_no_penalty():
     vlfix.apply(strict=True)
     texts, trainer = step("OnlineDPO", missing_eos_penalty=8.0)

@@ -45,7 +45,7 @@ def test_any_image_layout(patched, family, counts, micro_batch, column):
     assert RecordingTrainer(family, dataset(counts, column), **sizes).run().loss_error(with_rollout=True) < 1e-3
 
 
-@needs(trl=">=1.20")
+@needs(trl=">=1.20,<1.21")
 def test_without_pixel_routing_rows_get_each_others_images():
     vlfix.apply(skip=["pixel-routing", "merger-mismatch"])
     assert RecordingTrainer("idefics3", dataset((2, 0, 2, 0))).run().loss_error() > 0.1

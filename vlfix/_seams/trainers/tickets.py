@@ -76,9 +76,9 @@ def are_tickets(value: Any) -> bool:
 def stubs_of(tickets: Tensor) -> list[Stub]:
     if None in (stubs := intact_stubs(tickets)):
         raise ValueError(
-            "vlfix: this batch's `pixel_values` are not pixels, since TRL would lose some of this model's inputs. They "
-            "stand for each row's media, and have been edited, or kept outside torch. You may index, join, cast and "
-            "keep them. To change an image, change it in the dataset's row, as `with_transform` does."
+            "vlfix: this batch's `images` or `pixel_values` are not pixels, since TRL would lose some of this model's "
+            "inputs. They stand for each row's media, and have been edited, or kept outside torch. You may index, "
+            "join, cast and keep them. To change an image, change it in the dataset's row, as `with_transform` does."
         )
     return [stub for stub in stubs if stub]
 
