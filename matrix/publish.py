@@ -9,8 +9,9 @@ from vlfix._engine import registry
 from vlfix._engine.records import Fault
 from vlfix._lab.verdicts import BAD
 
-from . import audit, benchmarks, census, charts, headline, provenance, releases, results, shipped
+from . import audit, benchmarks, between, census, charts, headline, provenance, releases, results, shipped
 from .audit import Records
+from .between import page as between_page
 from .census import page as census_page
 from .environments import ROOT
 from .markdown import NOTICE, filled, table
@@ -140,6 +141,7 @@ def pages() -> dict[Path, str]:
     return {
         docs / "faults.md": _faults(records),
         docs / "models.md": census_page.page(),
+        docs / "releases.md": between_page.page(),
         docs / "compatibility.md": _compatibility(records),
         docs / "heatmap.svg": charts.heat_map(records, [fault.id for fault in _without_speedups()]),
         docs / "reward.svg": charts.rewards(*(row["curve"] for row in learning["rows"])),
@@ -166,6 +168,8 @@ def check() -> int:
     """Fails on each result that earlier code produced, since it says nothing of the present code."""
     stale = {"matrix": [s for s in releases.listed() if not provenance.is_current(results.load(s))]}
     stale["census"] = [s for s in census.STACKS if not provenance.is_current(*census.load(s).values())]
+    compared = between.load()
+    stale["between"] = [s for s in between.listed() if not provenance.is_current(*compared.get(str(s), {}).values())]
     for target, stacks in stale.items():
         if stacks:
             print(f"`make {target}` is due on {len(stacks)} stacks: {' '.join(map(str, stacks))}")

@@ -1,10 +1,11 @@
 """Where a release differs from the others."""
 
+import math
 import statistics
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from vlfix._lab.verdicts import RIGHT
+from vlfix._lab.verdicts import RIGHT, WRONG
 
 from ..audit import SAME_ANSWER
 from . import Entries
@@ -18,6 +19,7 @@ class Difference(NamedTuple):
     figure: str
     stack: str
     detail: str
+    is_silent: bool = False
 
 
 def _figures(entry: dict[str, Any], side: str) -> dict[str, Any]:
@@ -30,9 +32,8 @@ def _figures(entry: dict[str, Any], side: str) -> dict[str, Any]:
 def _usual(results: dict[str, Entries], family: str, figure: str) -> list[float]:
     """The median of all patched releases."""
     found = [_figures(entries[family], "patched").get(figure) for entries in results.values() if family in entries]
-    return [
-        statistics.median(column) for column in zip(*(each for each in found if isinstance(each, list)), strict=True)
-    ]
+    columns = zip(*(each for each in found if isinstance(each, list)), strict=True)
+    return [statistics.median(filter(math.isfinite, column)) for column in columns]
 
 
 def differences(results: dict[str, Entries], side: str) -> Iterator[Difference]:
@@ -45,9 +46,10 @@ def differences(results: dict[str, Entries], side: str) -> Iterator[Difference]:
                 usual = _usual(results, family, _JUDGED_BY.get(figure, figure))
                 gaps = [abs(one - other) for one, other in zip(value, usual, strict=True)]
                 if not all(gap < SAME_ANSWER for gap in gaps):
-                    yield Difference(family, figure, stack, f"off by {max(gaps):.1g}")
+                    yield Difference(family, figure, stack, f"off by {max(gaps):.1g}", is_silent=True)
             if (step := entry.get("step")) and step[side] != RIGHT:
-                yield Difference(family, "a GRPO step", stack, f"{step[side]}: {step.get(f'{side} detail')}")
+                detail = f"{step[side]}: {step.get(f'{side} detail')}"
+                yield Difference(family, "a GRPO step", stack, detail, is_silent=step[side] == WRONG)
 
 
 def problems(results: dict[str, Entries]) -> list[str]:

@@ -9,8 +9,9 @@ from ..markdown import table
 
 _VERDICTS = (RIGHT, REFUSED, CRASH, WRONG, NOT_RUN)
 _RULES = """\
-These steps run on a CPU, with `verify` on, under [stand-ins](matrix.md#stand-ins) that keep a GPU's rules. The newest
-stack takes them with every family. The others take flash attention with all, and the rest with the popular ones.
+These steps run on a CPU, with `verify` on, under [stand-ins](matrix.md#stand-ins) that keep a GPU's rules. The stack
+with TRL 1.20 takes them with every family, and the one with 1.21 with the popular ones. The older ones take flash
+attention with all, and the rest with the popular ones.
 
 | Rule | The step |
 | --- | --- |
@@ -28,7 +29,7 @@ In half precision, the error of the loss, of the rollout and of the gradient mus
 one sample at a time in the same precision. Flash attention is not run where a family does not support it."""
 _TOOLS = """\
 The four completions of a step call a tool no, one, two and no times. The rollout and the loss of each turn are
-compared with that sample alone, given only what came before the turn. The newest stack takes every family, and 5.17.0
+compared with that sample alone, given only what came before the turn. 5.27.1 takes every family, and 5.17.0
 the popular ones."""
 
 _STORED = """\
@@ -39,7 +40,7 @@ _OFFLINE = """\
 Each family takes a step of TRL's own trainers, with `verify` on, from the first release in which each takes images.
 The gradient is compared with that of the documented loss, one sample at a time. The reference model differs from the
 policy. The steps with images inside messages use LoRA and reentrant checkpointing, and their micro-batches are
-unequal. A step that is right on stock must keep its bits."""
+unequal. A step that is right on stock must keep its bits. TRL 1.21 takes only the popular families."""
 
 Results = dict[str, dict[str, dict[str, Any]]]
 

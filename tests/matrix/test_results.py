@@ -6,7 +6,8 @@ import shutil
 
 import pytest
 
-from matrix import audit, census, headline, provenance, publish, releases, results, sample
+from matrix import audit, between, census, headline, provenance, publish, releases, results, sample
+from matrix.between import audit as between_audit
 from matrix.stacks import Stack, release
 from vlfix._engine import registry, stack
 from vlfix._lab.verdicts import BAD, REFUSED, WRONG
@@ -23,6 +24,21 @@ def test_the_results_and_the_ranges_agree():
 @pytest.mark.parametrize("stack", census.STACKS, ids=str)
 def test_the_census_has_no_silent_error_and_no_harm(stack):
     assert census.load(stack) and census.problems(stack, census.load(stack)) == []
+
+
+def test_every_minor_release_gives_the_same_answers():
+    found = between.load()
+    assert list(found) == list(map(str, between.listed())) and between_audit.problems(found) == []
+    minors = {release(stack.transformers)[:2] for stack in RECORDS if release(stack.transformers) >= (4, 49)}
+    assert minors == {release(stack.transformers)[:2] for stack in between.listed()}
+
+
+@pytest.mark.parametrize("error", [0.01, float("nan")])
+@pytest.mark.parametrize("figure", ["gradient", "load adapter"])
+def test_one_release_that_differs_is_noticed(figure, error):
+    found = between.load()
+    found[stack := list(found)[20]]["gemma3"]["patched"][figure][1] += error
+    assert [problem.startswith(f"{stack}: gemma3, {figure}") for problem in between_audit.problems(found)] == [True]
 
 
 def test_verify_stops_nineteen_in_twenty_of_the_census_runs_that_are_silently_wrong():
@@ -53,10 +69,12 @@ def test_any_edit_of_the_library_changes_its_fingerprint(tmp_path):
 def test_results_of_earlier_code_fail_the_check_and_the_docs_say_so(monkeypatch, capsys):
     for module in (results, census):
         monkeypatch.setattr(module, "load", functools.partial(as_made_by_this_code, module.load))
+    compared = {s: {n: own | {"code": FINGERPRINT} for n, own in each.items()} for s, each in between.load().items()}
+    monkeypatch.setattr(between, "load", lambda: compared)
     assert publish.check() == 0
     current = publish.pages()
     monkeypatch.setattr(provenance, "fingerprint", lambda: "after an edit")
-    assert publish.check() == 1 and "`make census` is due on 4 stacks" in capsys.readouterr().out
+    assert publish.check() == 1 and "`make census` is due on 5 stacks" in capsys.readouterr().out
     changed = {path.name for path, text in publish.pages().items() if text != current[path]}
     assert changed >= {"README.md", "compatibility.md"}
 
