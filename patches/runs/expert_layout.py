@@ -1,8 +1,10 @@
 """transformers 5 swapped the last two axes of Qwen3-VL-MoE's experts, and the released checkpoints have the old order.
 
 5.0 and 5.1 do not swap them while loading. Later releases go by each weight's shape, and so miss one that is square.
+5.0 and 5.1 also save each expert apart, cut along the wrong axis, and later releases leave those experts at random.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 from vlfix._engine.activity import acted
@@ -10,7 +12,7 @@ from vlfix._engine.call import Call
 from vlfix._engine.records import ErrorPattern, Fault, Wrap
 from vlfix._engine.stack import is_loaded_within
 from vlfix._seams.subject import built_on
-from vlfix._seams.upstream import Tensor
+from vlfix._seams.upstream import Config, Tensor
 
 _NAMES = ("gate_up_proj", "down_proj")
 
@@ -20,49 +22,62 @@ def _shape(saved: Any) -> tuple[int, ...]:
 
 
 class _Swapped:
-    """A weight in a safetensors file. It is read only when the loader asks, so that one at a time is in memory."""
+    """The saved weights, joined and with their axes swapped. They are read only when the loader asks for them."""
 
-    def __init__(self, saved: Any) -> None:
-        self._saved = saved
+    def __init__(self, experts: list[list[Any]], shape: list[int]) -> None:
+        self._experts, self._shape = experts, shape
 
     def get_shape(self) -> list[int]:
-        experts, rows, columns = self._saved.get_shape()
-        return [experts, columns, rows]
+        return self._shape
 
     def get_dtype(self) -> str:
-        return str(self._saved.get_dtype())
+        return str(self._experts[0][0].get_dtype())
 
-    def __getitem__(self, index: object) -> Tensor:
-        return self._saved[...].transpose(1, 2)[index].contiguous()
+    def __getitem__(self, index: Any) -> Tensor:
+        import torch
+
+        joined = [torch.cat([part[...] for part in parts]) for parts in self._experts]
+        return (torch.stack(joined) if joined[0].ndim == 2 else joined[0]).mT[index].contiguous()
+
+
+def _in_the_old_order(saved: Mapping[str, Any], owner: str, text: Config) -> dict[str, list[list[str]]]:
+    """Returns the keys that make up each of a layer's two weights, if they are in the old order."""
+    width, inner = text.hidden_size, text.moe_intermediate_size
+    shapes = {key.removeprefix(owner): _shape(weight) for key, weight in saved.items() if key.startswith(owner)}
+    # The two weights are never both square, so together they tell the order.
+    if [shapes.get(name, ())[1:] for name in _NAMES] == [(width, 2 * inner), (inner, width)]:
+        is_missed = width in (inner, 2 * inner) or is_loaded_within("transformers", "<5.2")
+        return {name: [[owner + name]] for name in _NAMES if is_missed}
+    is_miscut = shapes.get("0.gate_proj.weight") == (width // 2, 2 * inner) != (inner, width)
+    if not is_miscut or is_loaded_within("transformers", "<5.2"):
+        return {}
+    return {
+        name: [[f"{owner}{expert}.{part}_proj.weight" for part in parts] for expert in range(text.num_experts)]
+        for name, parts in zip(_NAMES, (("gate", "up"), ("down",)), strict=True)
+    }
 
 
 def swap_the_experts_axes(call: Call) -> None:
-    config, saved = getattr(call.get("model"), "config", None), call.get("state_dict")
+    config: Any = getattr(call.get("model"), "config", None)
     if not str(getattr(config, "model_type", "")).startswith("qwen3_vl_moe"):
         return
-    text = config.get_text_config()
+    text, saved = config.get_text_config(), dict(call.get("state_dict"))
     width, inner = text.hidden_size, text.moe_intermediate_size
-    if is_loaded_within("transformers", ">=5.2") and width not in (inner, 2 * inner):
-        return
-    # The two weights are never both square, so together they tell the order.
-    swapped = {}
-    for owner in [key.removesuffix(_NAMES[0]) for key in saved if key.endswith(f"experts.{_NAMES[0]}")]:
-        pair = {owner + name: saved[owner + name] for name in _NAMES if owner + name in saved}
-        if [_shape(weight)[1:] for weight in pair.values()] == [(width, 2 * inner), (inner, width)]:
-            swapped |= {
-                key: _Swapped(weight) if hasattr(weight, "get_shape") else weight.transpose(1, 2).contiguous()
-                for key, weight in pair.items()
-            }
-    if swapped:
-        acted(__name__)
-        call.set("state_dict", {**saved, **swapped})
+    shapes = dict(zip(_NAMES, ([2 * inner, width], [width, inner]), strict=True))
+    for owner in {key.partition(".experts.")[0] + ".experts." for key in saved if ".experts." in key}:
+        for name, keys in _in_the_old_order(saved, owner, text).items():
+            experts = [list(map(saved.pop, own)) for own in keys]
+            swapped = _Swapped(experts, [text.num_experts, *shapes[name]])
+            saved[owner + name] = swapped if hasattr(experts[0][0], "get_shape") else swapped[...]
+            acted(__name__)
+            call.set("state_dict", saved)
 
 
 FAULT = Fault(
     id="expert-layout",
     kind="wrong",
-    trigger="Loading a Qwen3-VL-MoE that transformers 4.57 saved, on 5.0 or 5.1, or with square experts.",
-    effect="The checkpoint is refused for its shapes, or a square weight of each expert loads transposed.",
+    trigger="Loading Qwen3-VL-MoE on 5.0 or 5.1, loading what those saved, or loading one with square experts.",
+    effect="The checkpoint is refused for its shapes, or its experts load transposed or at random.",
     remedy="Both weights' shapes say which order the checkpoint has, and its axes are swapped if that is the old one.",
     affects={"transformers": ">=5.0"},
     harms=built_on("qwen3_vl_moe"),

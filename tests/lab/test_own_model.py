@@ -128,6 +128,7 @@ def test_doctor_tries_a_video_and_says_what_it_has_not_tried(capsys, tmp_path):
     assert (video["stock"] != "right", video["patched"]) == (True, "right") and "vLLM" in str(record["not_tried"])
 
 
+@needs(trl="<1.21")  # where stock gets Gemma 3 wrong
 def test_doctor_shrinks_a_large_config(capsys, tmp_path):
     folder = saved("gemma3", tmp_path, hidden_size=4096, intermediate_size=16384)
     code, record = answer(capsys, "doctor", "--model", folder)
@@ -152,6 +153,7 @@ def test_doctor_takes_few_tiles_and_leaves_other_processors_alone():
     assert (before, tiles()) == (17, 5) and [other.to_json_string() for other in others] == settings
 
 
+@needs(trl="<1.21")
 def test_doctor_fails_where_the_patched_step_is_wrong(capsys, tmp_path, monkeypatch):
     monkeypatch.setenv("VLFIX", "0")
     code, record = answer(capsys, "doctor", "--model", saved("gemma3", tmp_path))

@@ -188,7 +188,7 @@ def test_a_subclass_that_takes_one_steps_share_of_the_tokens_itself():
     assert_unharmed(lambda: weights_after(vision_trainer(Corrected, **own)))
 
 
-@needs(trl=">=0.24")
+@needs(trl=">=0.24,<1.21")
 def test_a_subclass_that_trims_its_completions_and_leaves_the_token_types():
     class Trimming(GRPOTrainer):
         def _compute_loss(self, model, inputs):

@@ -50,7 +50,7 @@ def an_adapter_of_this_release():
 
 def experts_in_this_releases_order():
     torch.manual_seed(0)
-    return torch.cat([weight.flatten() for weight in saved_and_loaded(16, is_swapped=False)[1].parameters()])
+    return torch.cat([weight.flatten() for weight in saved_and_loaded(16, "5.2")[1].parameters()])
 
 
 def a_text_models_weights_in_a_vlm():

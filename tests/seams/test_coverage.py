@@ -50,6 +50,7 @@ def with_own_scoring(base, edit=lambda types: types):
     return type("Own", (base,), {SCORING: score})
 
 
+@needs(trl="<1.21")
 def test_a_method_that_goes_round_a_fix_gets_one_warning(patched):
     trainer, told = run(Plan("gemma3", ["s", "s"], has_one_question=True, subclass=with_own_scoring))
     assert len(told) == 1 and f"Own.{SCORING}" in told[0] and "pixel-routing" in told[0] and "verify" in told[0]
@@ -60,7 +61,7 @@ def test_a_method_that_goes_round_a_fix_gets_one_warning(patched):
     assert vlfix.status(trainer)["rotary-precision"].state == "applied"
 
 
-@pytest.mark.skipif(not SHIFTS, reason="this TRL passes no token types")
+@pytest.mark.skipif(not SHIFTS or has(trl=">=1.21"), reason="this TRL passes no token types")
 def test_the_run_stops_where_that_fault_is_seen(patched):
     plan = Plan(
         "gemma3",

@@ -5,7 +5,7 @@ import traceback
 import pytest
 import torch
 from PIL import ImageOps
-from stacks import WITH_ONLINE_DPO, affected, needs
+from stacks import WITH_ONLINE_DPO, affected, has, needs
 
 pytest.importorskip("trl")
 
@@ -36,7 +36,7 @@ def stopped(trainer, **options):
     return failed(error.value), str(error.value)
 
 
-@needs(transformers=">=5.5", trl=">=0.29.1")
+@needs(transformers=">=5.5", trl=">=0.29.1,<1.21")
 def test_finds_pads_that_both_sides_attend_to():
     vlfix.apply(skip=["prompt-padding", "dropped-inputs"])
     verification = verified(Plan("gemma4", ["s", "w"]))
@@ -103,7 +103,8 @@ def test_finds_a_distorted_image():
 def test_names_the_dropped_video():
     vlfix.apply(skip=["dropped-video"])
     with pytest.warns(vlfix.VlfixWarning, match="would explain it: dropped-video"):
-        assert "rollout" in failed(verified(Plan("qwen2_5_vl", ["v", "v"], source="messages")))
+        found = failed(verified(Plan("qwen2_5_vl", ["v", "v"], source="messages")))
+    assert ("image" if has(trl=">=1.21") else "rollout") in found  # there the rollout loses it too
 
 
 @pytest.mark.skipif(not present("glm5_next"), reason="this release has no GLM-5")

@@ -58,6 +58,7 @@ def test_finds_the_adapter_with_no_gradient():
     assert "gradients" in failed and "visual.blocks" in message and "reentrant-gradients" in message
 
 
+@needs(trl="<1.21")
 @pytest.mark.parametrize(
     "fault", list(filter(affected, ["token-type-padding", "token-type-shift"])) or ["missing-token-types"]
 )
@@ -69,7 +70,7 @@ def test_finds_misplaced_token_types(fault):
     assert "rollout" in failed and fault in message
 
 
-@needs(trl=">=1.20")
+@needs(trl=">=1.20,<1.21")
 def test_finds_pixels_dealt_to_the_wrong_rows():
     vlfix.apply(skip=["pixel-routing", "merger-mismatch"])
     failed, message = failure(sampling("idefics3", dataset((2, 0, 2, 0))))

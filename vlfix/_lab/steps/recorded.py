@@ -168,7 +168,8 @@ class _Recorder(transformers.TrainerCallback):
         if not isinstance(batch, dict):  # online DPO returns its loss
             return batch
         self.seen.batch_keys = frozenset(batch)
-        self.seen.pixels = {name: value for name, value in batch.items() if "pixel" in name and torch.is_tensor(value)}
+        tensors = {name: value for name, value in batch.items() if torch.is_tensor(value)}
+        self.seen.pixels = {name: value for name, value in tensors.items() if "pixel" in name or name == "images"}
         for place, draw in enumerate(self.seen.rows):
             if "advantages" in batch:
                 self.seen.advantages[draw] = float(batch["advantages"][place])
