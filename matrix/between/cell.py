@@ -3,6 +3,7 @@
 import functools
 import gc
 import hashlib
+import importlib
 import inspect
 import json
 import multiprocessing
@@ -29,9 +30,6 @@ from vlfix._seams.upstream import Module, Tensor
 
 from ..stacks import release
 from . import checkpoints
-
-if _TAKES_A_STEP := matches({"trl": ">=0.20"}, detect()):
-    from .step import grpo_step
 
 _RELEASE = release(transformers.__version__)
 _SCORED = len(checkpoints.ANSWER)
@@ -146,7 +144,7 @@ def _attempted(task: Callable[[], Tensor]) -> list[float] | str:
         return re.sub(r"(/[\w.@+ -]+){2,}", "...", f"{type(error).__name__}: {' '.join(str(error).split())}")[:160]
 
 
-def examine(shelves: Path, family: str) -> dict[str, Any]:
+def examine(shelves: Path, step: Callable[[str], object] | None, family: str) -> dict[str, Any]:
     """Returns the family's entry. Its stock side holds only the figures that differ from the patched ones."""
     shelf, sides = shelves / family, {}
     if not (shelf / "first/batch.safetensors").exists():
@@ -157,15 +155,18 @@ def examine(shelves: Path, family: str) -> dict[str, Any]:
             sides[name] = (side := _Side(shelf, Path(scratch))).figures()
             side.shelve(sides[name]["names"] if name == "patched" else {})
     sides["stock"] = {name: value for name, value in sides["stock"].items() if value != sides["patched"][name]}
-    return sides | ({"step": grpo_step(family)} if _TAKES_A_STEP else {})
+    return sides | ({"step": step(family)} if step else {})
 
 
 def main(shelves: str, *named: str) -> None:
     families = [name for name in named or checkpoints.OPTIONS if name in shrinking.architectures()]
     with doctor.test_bench():
+        # TRL may be imported only now, since the test bench turns Triton's interpreter on.
+        has_a_step = matches({"trl": ">=0.20"}, detect())
+        step = importlib.import_module(f"{__package__}.step").grpo_step if has_a_step else None
         gc.freeze()
         with multiprocessing.get_context("fork").Pool(int(os.environ.get("JOBS", 0)) or None) as pool:
-            entries = list(pool.imap(functools.partial(examine, Path(shelves)), families))
+            entries = list(pool.imap(functools.partial(examine, Path(shelves), step), families))
     print("\n" + json.dumps(dict(zip(families, entries, strict=True))))
 
 

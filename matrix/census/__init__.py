@@ -52,7 +52,7 @@ LIMITS = (
     Limit("blip-2", ("several images",), REFUSED, "room for one image"),
     Limit("blip-2", ("several images",), CRASH, "missing 1 required positional argument: 'pixel_values'", "0.20.0"),
     Limit("perception_lm", ("unequal images",), CRASH, "inhomogeneous shape"),
-    Limit("perception_lm", ("a text-only row",), CRASH, "stack expects each tensor to be equal size"),
+    Limit("perception_lm", ("unequal images", "a text-only row"), CRASH, "stack expects each tensor to be equal size"),
     Limit("mllama", ("a text-only row",), REFUSED, "gives a row with none another result"),
     Limit("molmo3", ("a text-only row",), REFUSED, "gives a row with none another result"),
 )

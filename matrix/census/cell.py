@@ -60,10 +60,21 @@ def _verified(plan: Plan) -> _Attempt:
 
 
 def _in_stocks_mode(plan: Plan, stock: Recorded | Judged, patched: Recorded | Judged) -> Recorded | None:
-    """Takes the patched step again, where stock has switched to another mode of checkpointing."""
-    if isinstance(stock, Judged) or isinstance(patched, Judged) or stock.was_reentrant == patched.was_reentrant:
+    """Takes the patched step again, where stock runs in another mode of checkpointing."""
+    if isinstance(stock, Judged) or isinstance(patched, Judged):
         return None
-    return take_step(replace(plan, is_reentrant=stock.was_reentrant))
+    if stock.was_reentrant != patched.was_reentrant:
+        return take_step(replace(plan, is_reentrant=stock.was_reentrant))
+    if not stock.was_reentrant or not vlfix.status()["balancing-loss"].acted:
+        return None
+    # That fix switches the experts' layers. Stock is right without it only since their loss has next to no weight here.
+    vlfix.undo()
+    vlfix.apply(skip=["balancing-loss"], strict=True)
+    try:
+        return take_step(plan)
+    finally:
+        vlfix.undo()
+        vlfix.apply(strict=True)
 
 
 def with_speedups(family: str) -> dict[str, Any]:

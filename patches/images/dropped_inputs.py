@@ -180,7 +180,7 @@ def _takes_ragged_rows(trainer: Trainer) -> bool:
     rows = [encoder.showing(blank("image"), words=words) for words in (".", "One more time .")]
     try:
         encoder.run(rows, is_padded=False)
-    except (ValueError, TypeError):  # the call is ours, and its failure is the answer
+    except Exception:  # the call is ours, and its failure is the answer
         return False
     return True
 

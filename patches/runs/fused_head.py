@@ -16,6 +16,7 @@ from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.messages import announce
 from vlfix._engine.records import DECLINED, Fault, Wrap
+from vlfix._engine.stack import is_loaded_within
 from vlfix._seams import places
 from vlfix._seams.models import beneath_peft, names_used, submodules, takes
 from vlfix._seams.trainers.columns import names_in
@@ -28,6 +29,7 @@ from vlfix.patches.runs._fused_forward import UTILS, for_a_copy, has_the_fused_f
 _OUTPUTS = {"log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1"}
 _OWN_HEAD = "_vlfix_scores_with_its_own_head"
 _SCALES = ("logit_scale", "output_multiplier", "lm_head_multiplier", "logits_scaling")
+_MUP_SCALE = "logits_mup_width_multiplier"
 
 
 def _names_round_the_head(model: Module) -> set[str]:
@@ -38,8 +40,8 @@ def _names_round_the_head(model: Module) -> set[str]:
     return {name for cls, method in methods for name in names_used(cls, method)}
 
 
-def difference(model: Module, known: Collection[str] = _SCALES) -> str | None:
-    """Returns how the model's own head differs from TRL's, which applies the `known` scales."""
+def difference(model: Module, known: Collection[str] = _SCALES, is_cut: bool = False) -> str | None:
+    """Returns how the model's own head differs from TRL's, which has the `known` scales and may cut the vocabulary."""
     if names_media(type(model)) and (model.base_model is model or not names_media(type(model.base_model))):
         return "no backbone of it takes images"
     config, used = model.config.get_text_config(), _names_round_the_head(model)
@@ -49,7 +51,7 @@ def difference(model: Module, known: Collection[str] = _SCALES) -> str | None:
             return f"it does not apply `{name}`"
         if name in used and name not in known and (name in _SCALES or re.search("logit.*(scal|multiplier)", name)):
             return f"it applies `{name}`"
-        if name in used and name == "unpadded_vocab_size" and value < config.vocab_size:
+        if name in used and name == "unpadded_vocab_size" and value < config.vocab_size and not is_cut:
             return f"it cuts its vocabulary to `{name}`"
     return None
 
@@ -109,7 +111,8 @@ def expect_the_models_loss(call: Call, _: None) -> None:
 
 
 def _use_the_models_head(model: Module, plain: Any, temperature: float, outputs: Collection[str]) -> None:
-    if not (reason := difference(model)):
+    knows_more = is_loaded_within("trl", ">=1.21")
+    if not (reason := difference(model, (*_SCALES, _MUP_SCALE) if knows_more else _SCALES, is_cut=knows_more)):
         return
     setattr(model, _OWN_HEAD, True)
     announce(f"a {type(model).__name__} is scored from its own logits, since {reason}")
