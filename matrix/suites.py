@@ -17,10 +17,12 @@ _FLASH = {"extras": ("einops", "wheel", "psutil", "ninja"), "source_only": ("fla
 _FOUR_BITS = ("bitsandbytes",)
 _DEEPSPEED_NEEDS = ("hjson", "msgpack", "py-cpuinfo", "pydantic", "nvidia-ml-py")
 _WITH_OWN_FLASH_FAULTS = (Stack("4.53.0"), Stack("4.55.0"))
+_WITH_IMAGE_LISTS = Stack("5.27.1", "1.21.0")
 _PATHS = {
     "core": ["tests/engine", "tests/cli", "tests/matrix", "tests/distribution"],
     "stack": ["tests/patches", "--ignore=tests/patches/test_contract.py"],
     "verify": ["tests/seams", "tests/verify", "tests/lab"],
+    "media": [f"tests/patches/images/test_{name}.py" for name in ("sources", "tickets", "tools")],
     "contract": ["tests/patches/test_contract.py"],
     "no_harm": ["tests/no_harm"],
     **{name: [f"tests/integrations/{name}"] for name in ("deepspeed", "flash", "liger", "vllm")},
@@ -70,6 +72,7 @@ def default(everything: bool) -> list[Suite]:
         _with_deepspeed("5.27.1+1.20.0@latest-torch", "0.20.4"),
         *_contracts(has_vllm=False),
         Suite("no_harm", today),
+        Suite("media", _WITH_IMAGE_LISTS),
         Suite("no_harm", last_of_4),
         *(Suite(name, oldest) for name in ("stack", "verify")),
         Suite("liger", last_of_4, ("liger-kernel==0.6.4",)),
@@ -79,6 +82,7 @@ def default(everything: bool) -> list[Suite]:
     ]
     others = [
         *(Suite(name, stack, _FOUR_BITS) for stack in (newest, last_of_4) for name in ("stack", "verify")),
+        *(Suite(name, _WITH_IMAGE_LISTS) for name in ("stack", "verify", "no_harm")),
         _with_deepspeed("5.27.1+1.20.0", "0.20.3"),
         _with_deepspeed("4.57.6+0.24.0", "0.18.2"),
         _with_deepspeed("4.49.0", "0.16.9"),
