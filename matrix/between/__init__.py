@@ -58,7 +58,8 @@ def run(releases: Sequence[str], families: Sequence[str] = ()) -> int:
             continue
         print(stack, flush=True)
         command = [str(environments.build(stack)), "-m", "matrix.between.cell", str(_SHELF), *families]
-        done = subprocess.run(command, env=environments.variables(), check=True, stdout=subprocess.PIPE, text=True)
+        variables = environments.variables() | {"TRITON_INTERPRET": "1"}  # for the scoring kernel of TRL 1.15
+        done = subprocess.run(command, env=variables, check=True, stdout=subprocess.PIPE, text=True)
         new = {family: source | entry for family, entry in json.loads(done.stdout.splitlines()[-1]).items()}
         _save(load() | {str(stack): entries | new})
         shelved.touch()

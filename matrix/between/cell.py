@@ -161,7 +161,6 @@ def examine(shelves: Path, step: Callable[[str], object] | None, family: str) ->
 def main(shelves: str, *named: str) -> None:
     families = [name for name in named or checkpoints.OPTIONS if name in shrinking.architectures()]
     with doctor.test_bench():
-        # TRL may be imported only now, since the test bench turns Triton's interpreter on.
         has_a_step = matches({"trl": ">=0.20"}, detect())
         step = importlib.import_module(f"{__package__}.step").grpo_step if has_a_step else None
         gc.freeze()

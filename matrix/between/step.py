@@ -7,7 +7,7 @@ from vlfix._lab.steps.cases import CASES, FAULTS_OF_ONE_SAMPLE, attempted, judge
 from vlfix._lab.steps.plan import Plan
 from vlfix._lab.steps.recorded import Recorded
 
-_IN_THE_REFERENCE = ("image-positions", "missing-token-types", "missing-pad-id")
+_IN_THE_REFERENCE = ("image-positions", "missing-token-types", "missing-pad-id", "merger-blocks")
 """Some releases need these even for one sample. The comparison with the other releases judges them."""
 
 

@@ -40,17 +40,21 @@ class _Decoding:
         self._as_last_seen, self._live = self._as_last_copied.tobytes(), list(range(len(ids)))
         self._kept: Tensor | None = None
         self._cache_name: str | None = None
+        self._has_begun = False
         self.hooks = contextlib.ExitStack()
         self.hooks.enter_context(model.register_forward_pre_hook(self._note_the_ends, with_kwargs=True))
 
     def _note_the_ends(self, _: Module, __: object, inputs: dict[str, Any]) -> None:
-        if self._cache_name is None:  # the prefill
+        is_the_prefill, self._has_begun = not self._has_begun, True
+        if self._cache_name is None:
             name = next((name for name in _decoders.CACHE_NAMES if inputs.get(name) is not None), "")
+            if is_the_prefill and not name:  # on 5.0 the model makes its own cache
+                return
             self._cache_name, self._cache = name, inputs.get(name)
             if not _decoders.can_change_its_rows(self._cache) or len(inputs["input_ids"]) != self._rows:
                 disable(ID, "generate has no dynamic cache")
-                self.hooks.close()
-        elif self._cache_name in inputs and inputs[self._cache_name] is self._cache:
+                return self.hooks.close()
+        if not is_the_prefill and self._cache_name in inputs and inputs[self._cache_name] is self._cache:
             self._has_ended |= (inputs["input_ids"][:, -1:] == self._ends).any(1)
             self._on_the_host.copy_(self._has_ended, non_blocking=True)
             if (seen := self._as_last_copied.tobytes()) != self._as_last_seen:

@@ -51,8 +51,9 @@ class _Prefill:
 
     def _begin(self, decoder: Module, _: object, inputs: dict[str, Any]) -> None:
         cache = next((inputs[name] for name in _decoders.CACHE_NAMES if inputs.get(name) is not None), None)
-        is_fresh = cache is not None and not cache.get_seq_length() and sharing.current() is self._scope
-        if is_fresh and not _decoders.asks_for_every_token(decoder, inputs):
+        # On 5.0 the decoder makes its own cache.
+        is_fresh = inputs.get("use_cache") if cache is None else not cache.get_seq_length()
+        if is_fresh and sharing.current() is self._scope and not _decoders.asks_for_every_token(decoder, inputs):
             self._cache = cache
             self.hooks.enter_context(_decoders.round_each_layer(decoder, self._run_distinct_rows))
 
@@ -72,7 +73,9 @@ class _Prefill:
 
     def _run_distinct_rows(self, call: Call) -> object:
         states = call.get("hidden_states")
-        if not self._has_looked and len(states) > 1 and (repeats := _repeats_in(call)):
+        if self._cache is None:
+            self._cache = next((each for each in map(call.get, _decoders.CACHE_NAMES) if each is not None), None)
+        if not self._has_looked and self._cache is not None and len(states) > 1 and (repeats := _repeats_in(call)):
             self._chosen = (
                 _checksums.on_device(repeats.distinct, states.device),
                 _checksums.on_device(repeats.source, states.device),

@@ -9,6 +9,7 @@ import vlfix
 from vlfix._lab.families.parts import FIRST_WORD, PAD, text_settings
 from vlfix._lab.models import backward, build, enable_checkpointing, logits, randomise_weights, rollout
 from vlfix._lab.samples import ImageGrid, padded, samples, two_prompts
+from vlfix.patches.images.merger_blocks_probe import merging_error
 from vlfix.patches.runs.adapter_conversion_probe import loading_error
 from vlfix.patches.runs.expert_layout_probe import saved_and_loaded
 from vlfix.patches.runs.missing_pad_id_probe import text_model as qwens_text_model
@@ -70,6 +71,9 @@ def a_text_models_weights_in_a_vlm():
         pytest.param("saved-names", a_text_models_weights_in_a_vlm, marks=needs(transformers=">=5.0")),
         pytest.param(
             "adapter-conversion", lambda: torch.tensor(loading_error("qwen3_vl")), marks=needs(transformers=">=5.3")
+        ),
+        pytest.param(
+            "merger-blocks", lambda: torch.tensor(merging_error("smolvlm", 1)), marks=needs(transformers=">=5.20,<5.21")
         ),
         pytest.param("left-padding", left_padding_before_the_scales_first_step, marks=needs(transformers=">=4.57")),
     ],
