@@ -15,7 +15,6 @@ from vlfix._lab.stand_ins.flash import flash_attention
 def window_error(decoder: str, length: int = 12) -> float:
     sizes = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "head_dim": 8}
     sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "sliding_window": 4, "pad_token_id": 0}
-    sizes |= {"use_cache": True}  # 5.4 refuses Cohere2's own default
     config = transformers.AutoConfig.for_model(decoder, **sizes)
     model = transformers.AutoModel.from_config(config, attn_implementation="eager")
     model, ids = randomise(model).eval().to(Hardware.device), torch.arange(1, 1 + length, device=Hardware.device)[None]
@@ -25,5 +24,6 @@ def window_error(decoder: str, length: int = 12) -> float:
 
 
 def cases() -> Iterator[Case]:
-    for decoder in ("mistral", "cohere2") if is_loaded_within("transformers", ">=4.50") else ():
+    decoders = ["mistral"] + ["cohere2"] * (not is_loaded_within("transformers", "==5.4.0"))  # which refuses its config
+    for decoder in decoders if is_loaded_within("transformers", ">=4.50") else ():
         yield case(window_error, decoder)
