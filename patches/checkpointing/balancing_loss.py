@@ -7,6 +7,7 @@ probabilities in place of logits, and the loss takes a softmax of those.
 import functools
 import inspect
 import re
+import weakref
 from typing import Any
 
 from vlfix._engine.activity import acted
@@ -17,6 +18,9 @@ from vlfix._seams import places
 from vlfix._seams.forward import is_compiling
 from vlfix._seams.models import is_built_in, names_used
 from vlfix._seams.training import checkpointed_layers, set_reentrant
+
+_switched = weakref.WeakSet[Any]()
+"""The models whose layers stay in the other mode, so that each later call counts too."""
 
 
 def _records_router_logits(cls: type) -> bool:
@@ -34,8 +38,10 @@ def keep_the_routers_in_the_graph(call: Call) -> None:
             model.config, "router_aux_loss_coef", 1
         )
     if asked and model.training and torch.is_grad_enabled() and not is_compiling():
-        acted(__name__, bool(layers := checkpointed_layers(model, reentrant=True)))
-        set_reentrant(layers, False)
+        if layers := checkpointed_layers(model, reentrant=True):
+            set_reentrant(layers, False)
+            _switched.add(model)
+        acted(__name__, model in _switched)
 
 
 @functools.cache
