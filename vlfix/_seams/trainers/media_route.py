@@ -134,8 +134,8 @@ def _free_after_the_last_loss(call: Call, loss: Any) -> object:
     """Frees the encodings of the rows that have had their last loss."""
     # An encoding is several times the size of its images, and a batch may be kept for long.
     trainer, inputs = call.instance, call.get("inputs")
-    if isinstance(inputs, Mapping) and tickets.are_tickets(given := inputs.get(media_key(trainer))):
-        for stub in filter(None, tickets.intact_stubs(given)):
+    if isinstance(inputs, Mapping) and tickets.are_tickets(inputs.get(key := media_key(trainer))):
+        for stub in filter(None, tickets.intact_stubs(inputs[key])):
             stub.times_in_a_loss += 1
             if not trainer.model.training or stub.times_in_a_loss >= getattr(trainer, "num_iterations", 1):
                 stub.encoding = None
