@@ -27,7 +27,8 @@ figures on a CPU, stock and patched. One differs if it is 0.001 or more from the
 | a GRPO step | From TRL 0.20, the [census's](models.md#method) step with unequal images |
 | advantages | Those of that step |
 
-The step has each release's own tiny model, and is judged against one sample at a time."""
+The step has each release's own tiny model, and is judged against one sample at a time. The Qwen3-VL-MoE here
+has square experts, which [stock loads transposed](faults.md#expert-layout). The released ones do not."""
 
 
 def _spans(chosen: set[str], stacks: list[str]) -> str:

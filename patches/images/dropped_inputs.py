@@ -293,6 +293,14 @@ FAULT = Fault(
         ),
         ErrorPattern("'list' object has no attribute '", ["_tool_call_loop"], needs_a_traceback=True),
         "`aspect_ratio_ids` must be provided if `pixel_values` is provided",
+        ErrorPattern(
+            "The size of tensor a (21) must match the size of tensor b (4) at non-singleton dimension 2",
+            inside=["modeling_mllama.py"],
+            needs_a_traceback=True,
+        ),
+        ErrorPattern(
+            "expected m1 and m2 to have the same dtype", inside=["modeling_llama4.py"], needs_a_traceback=True
+        ),
         "KeyError: 'num_patches'",
         "Prompt contained 0 image tokens but received 1 images",
         ErrorPattern("split_with_sizes expects split_sizes to sum exactly to 6", inside=["get_image_features"]),

@@ -6,6 +6,7 @@ That goes through only where the one divides the other, which it does not in Smo
 from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.records import DECLINED, Fault, Wrap
+from vlfix._seams import places
 from vlfix._seams.subject import built_on
 
 
@@ -33,6 +34,7 @@ FAULT = Fault(
         Wrap(
             "transformers.models.smolvlm.modeling_smolvlm:SmolVLMModel.inputs_merger",
             replace=merge_token_by_token,
+            place=places.Merger.BLOCKS,
             needs=("input_ids", "inputs_embeds", "image_hidden_states"),
         )
     ],

@@ -41,6 +41,7 @@ FAULT = Fault(
     affects={"trl": ">=0.20"},
     harms=lambda subject: subject.is_built_on("paligemma") or has_two_way_prefix(subject.processor),
     errors=[
+        "TypeError: PaliGemmaForConditionalGeneration(",  # the model is printed, and then that it got `labels` twice
         ErrorPattern(
             "setting an array element with a sequence. The requested array has an inhomogeneous shape",
             inside=["_tokenize_prompts", "apply_chat_template"],

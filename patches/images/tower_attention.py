@@ -2,7 +2,7 @@
 
 from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
-from vlfix._engine.records import EachClass, Fault
+from vlfix._engine.records import EachClass, ErrorPattern, Fault
 from vlfix._seams import places
 from vlfix._seams.attention import as_a_pack, uses_flash
 from vlfix._seams.models import is_built_in, names_used
@@ -60,6 +60,10 @@ FAULT = Fault(
     effect="In the tower, an image sees the other images of its batch, or only a part of itself.",
     remedy="Attention stays inside each image.",
     affects={"transformers": ">=4.53,<5.27"},
+    errors=[
+        ErrorPattern("IndexError: tuple index out of range", inside=["_is_packed_sequence"], needs_a_traceback=True),
+        ErrorPattern("cu_seqlens must", inside=["modeling_pixtral.py"], needs_a_traceback=True),
+    ],
     fixes=[
         EachClass(
             "forward",

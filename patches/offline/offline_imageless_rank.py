@@ -7,7 +7,7 @@ from typing import Any
 
 from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
-from vlfix._engine.records import Fault
+from vlfix._engine.records import ErrorPattern, Fault
 from vlfix._seams import places
 from vlfix._seams.models import uses_fsdp
 from vlfix._seams.subject import Subject
@@ -75,6 +75,7 @@ FAULT = Fault(
     remedy="That rank runs the tower on a blank image, whose gradient is zero.",
     affects={"trl": ">=0.20"},
     harms=Subject.sees_images,
+    errors=[ErrorPattern("op.preamble.length <= op.nbytes", inside=offline.IN_AN_OFFLINE_TRAINER)],
     stock_runs=(),
     trainers=offline.OFFLINE_NAMES,
     feature=SEVERAL_RANKS,

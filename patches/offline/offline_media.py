@@ -19,7 +19,15 @@ from vlfix._seams.subject import Subject
 from vlfix._seams.trainers import offline
 from vlfix._seams.trainers.columns import names_in
 from vlfix._seams.trainers.encoder import Encoder
-from vlfix._seams.trainers.offline import CONVERSATIONS, EARLY_DPO, SFT, WITH_A_VISION_COLLATOR, Collation, at_offline
+from vlfix._seams.trainers.offline import (
+    CONVERSATIONS,
+    EARLY_DPO,
+    IN_AN_OFFLINE_TRAINER,
+    SFT,
+    WITH_A_VISION_COLLATOR,
+    Collation,
+    at_offline,
+)
 from vlfix._seams.trainers.parts import bare_model, sees_images
 from vlfix._seams.trainers.redeeming import REDEEM
 from vlfix._seams.trainers.rows import Row, has_image_column, images_of
@@ -32,7 +40,6 @@ from vlfix.patches.offline._collating import ID, REFERENCE_COLUMNS, collate_with
 from vlfix.patches.offline._examples import videos_of
 
 _PREPARING = {"_prepare_dataset", "process_row", "tokenize_row"}
-_IN_A_TRAINER = ("sft_trainer.py", "dpo_trainer.py", "kto_trainer.py")
 
 
 @dataclass
@@ -209,7 +216,10 @@ FAULT = Fault(
     trainers=offline.OFFLINE_NAMES,
     requires=["stored-rows", "image-loading"],
     catch_up=catch_up,
-    errors=[ErrorPattern("KeyError: 'images'", inside=_IN_A_TRAINER, needs_a_traceback=True)],
+    errors=[
+        ErrorPattern(text, inside=IN_AN_OFFLINE_TRAINER, needs_a_traceback=True)
+        for text in ("KeyError: 'images'", "Number of images provided (0) does not match number of image placeholders")
+    ],
     upstream=["https://github.com/huggingface/trl/issues/5132"],
     fixes=[
         *at_offline(
@@ -221,7 +231,7 @@ FAULT = Fault(
         *at_offline("_prepare_dataset", replace=keep_media_from_the_tokenizer, needs=("dataset", "processing_class")),
         *at_offline("_set_signature_columns_if_needed", after=keep_the_media_columns),
         *offline.at_collator(WITH_A_VISION_COLLATOR, around=collate_with_all_media, place=places.Collator.MEDIA),
-        *offline.at_collator([EARLY_DPO], around=_early_dpo.collate_with_tickets, place=places.Collator.MEDIA),
+        *offline.at_collator([EARLY_DPO], around=_early_dpo.collate_with_tickets, place=places.Collator.TICKETS),
         *REDEEM,
     ],
 )

@@ -6,6 +6,7 @@ from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.records import EachClass, Fault
 from vlfix._engine.wrappers import stock_function
+from vlfix._seams import places
 from vlfix._seams.models import is_built_in, is_model, names_used
 from vlfix._seams.subject import Subject
 
@@ -31,5 +32,5 @@ FAULT = Fault(
     affects={"transformers": ">=5.0,<5.1"},
     harms=Subject.sees_images,
     errors=["...Config' object has no attribute 'pad_token_id'"],
-    fixes=[EachClass("__init__", where=_reads_the_pad_id, prepare=give_the_default)],
+    fixes=[EachClass("__init__", where=_reads_the_pad_id, prepare=give_the_default, place=places.Building.PAD_ID)],
 )

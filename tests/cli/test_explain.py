@@ -24,6 +24,7 @@ from vlfix._engine.releases import matches
 # On stock a probe may run into another fault before its own.
 MET_ON_THE_WAY = {
     "Got unsupported ScalarType": "dropped-inputs",
+    "expected m1 and m2 to have the same dtype": "dropped-inputs",
     "string indices must be integers": "text-only-rows",
     "only a single or a list of entries": "text-only-rows",
     "setting an array element with a sequence": "token-type-padding",
@@ -67,6 +68,7 @@ def test_the_best_match_is_the_probed_fault_unless_two_print_the_same_traceback(
     twins = {("mask-length", "rollout-uneven-ranks"), ("pixel-routing", "text-only-rows")}
     twins |= {("vllm-markers", "sampled-markers"), ("vllm-markers", "pixel-routing")}
     twins |= {("vllm-imageless-rank", "imageless-rank"), ("stored-rows", "prompt-truncation")}
+    twins |= {("offline-imageless-rank", "vllm-imageless-rank")}  # a rank that is aborted prints no frames
     firsts = set()
     for crash in crashes.load():
         if not any(text in crash["error"] for text in MET_ON_THE_WAY):

@@ -13,7 +13,7 @@ _CONTROLS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _RANK = re.compile(r"\[(?:rank|default)\s?\d+\]")
 _FRAME = re.compile(
     r"""(?<!\w)(\w+\.py)
-    (?: "?,\ ?line\ ?\d+,\ ?in\ ?   # Python
+    (?: "?,?\ ?line\ ?\d+,\ ?in\ ?  # Python
       | :\d+[:,]?\ ?in\ ?           # rich, pytest and IPython
       | \ in\                       # Colab
     )(?:\w+\.)*([\w<>]+)""",

@@ -96,6 +96,24 @@ class Vllm(IntEnum):
     PROMPTS = auto()
 
 
+class Sampling(IntEnum):
+    """`_generate_single_turn`."""
+
+    TICKETS_FOR_IMAGE_LISTS = auto()
+
+
+class Building(IntEnum):
+    """A model's `__init__`."""
+
+    PAD_ID = auto()
+
+
+class Merger(IntEnum):
+    """`inputs_merger`."""
+
+    BLOCKS = auto()
+
+
 class Tools(IntEnum):
     """`_tool_call_loop`."""
 
@@ -189,6 +207,7 @@ class Collator(IntEnum):
     IMAGE_LOADING = auto()
     BAD_ROWS = auto()
     MEDIA = auto()
+    TICKETS = auto()
 
 
 class Flash(IntEnum):

@@ -78,6 +78,7 @@ IN_PLACE_OF_IMAGE_LISTS = (
     AtTrainer(
         "sampling",
         prepare=_give_generate_tickets,
+        place=places.Sampling.TICKETS_FOR_IMAGE_LISTS,
         needs=("prompt_ids", "images"),
         only_on=_ONLY_ON,
     ),

@@ -36,6 +36,7 @@ KTO = OfflineSpec("trl.trainer.kto_trainer", "KTOTrainer", ">=1.8", "DataCollato
 _EARLY_KTO = OfflineSpec("trl.experimental.kto.kto_trainer", KTO.name, ">=1.6,<1.8", KTO.collator)
 WITH_A_VISION_COLLATOR = (SFT, DPO, KTO, _EARLY_KTO)
 OFFLINE = (*WITH_A_VISION_COLLATOR, EARLY_DPO)
+IN_AN_OFFLINE_TRAINER = ("sft_trainer.py", "dpo_trainer.py", "kto_trainer.py")
 OFFLINE_NAMES = (SFT.name, DPO.name, KTO.name)
 
 
