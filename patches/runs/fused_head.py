@@ -105,9 +105,13 @@ def keep_the_models_loss(call: Call) -> object:
 
 
 def expect_the_models_loss(call: Call, _: None) -> None:
-    if call.instance.args.loss_type == "chunked_nll" and _OWN_HEAD in vars(beneath_peft(call.instance.model)):
-        call.instance.args = copy.copy(call.instance.args)  # the caller may use theirs again
-        call.instance.args.loss_type = "nll"
+    trainer, model = call.instance, beneath_peft(call.instance.model)
+    if trainer.args.loss_type == "chunked_nll" and _OWN_HEAD in vars(model):
+        trainer.args = copy.copy(trainer.args)  # the caller may use theirs again
+        trainer.args.loss_type = "nll"
+        # TRL sets this weight in the config, of which the model took a copy when it was built.
+        if "router_aux_loss_coef" in vars(model):
+            model.router_aux_loss_coef = model.config.get_text_config().router_aux_loss_coef
 
 
 def _use_the_models_head(model: Module, plain: Any, temperature: float, outputs: Collection[str]) -> None:
