@@ -500,6 +500,8 @@ def an_image_in_gemma3_with_flash_attention(is_wrong):
 
 @refusal("flash_masks:refuse_a_tower_with_dense_masks", "Flash attention", transformers=">=4.53,<5.22")
 def an_image_in_mllama_with_flash_attention(is_wrong):
+    if has(transformers="<5") and not is_wrong:  # there Mllama's text model crashes with it too
+        return flash_error("llava", has_an_image=True)
     return flash_error("mllama", has_an_image=is_wrong)
 
 

@@ -100,6 +100,13 @@ def test_precomputed_reference_log_probs(patched):
     assert offline_error(OfflineStep(plan, "DPO")) < TOLERANCE
 
 
+@WITH_SFT
+def test_packing_is_refused_for_media_inside_messages(patched, tmp_path):
+    step = OfflineStep(Plan("llava", ["s", "w"], source="messages", settings={"packing": True}), max_length=128)
+    with pytest.raises(ValueError, match="Packing is not supported for vision"):
+        offline_trainer(step, str(tmp_path))
+
+
 def bits_on_stock_and_patched(step, only=None):
     stock = take_offline_step(step)
     vlfix.apply(strict=True, only=only)
