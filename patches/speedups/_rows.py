@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from vlfix._seams.models import token_id
 from vlfix._seams.trainers import tickets
-from vlfix._seams.trainers.parts import bare_model
+from vlfix._seams.trainers.parts import bare_model, carries_image_lists
 from vlfix._seams.trainers.pixels import PER_IMAGE, WITH_PIXELS, entries_by_row
 from vlfix._seams.trainers.samples import KINDS
 from vlfix._seams.upstream import Tensor, Trainer
@@ -33,12 +33,15 @@ class Row(NamedTuple):
     has_no_advantage: int
 
 
-def _of_the_media(batch: Mapping[str, Any], ids: Tensor) -> tuple[list[Tensor], Tensor, Tensor | bool]:
+def _of_the_media(
+    trainer: Trainer, batch: Mapping[str, Any], ids: Tensor
+) -> tuple[list[Tensor], Tensor, Tensor | bool]:
     """Returns each row's checksums and its entries in `pixel_values`, and whether the layout is unknown."""
     import torch
 
     pixels, grids, none = batch.get("pixel_values"), batch.get("image_grid_thw"), ids.new_zeros(len(ids))
-    if isinstance(images := batch.get("images"), list) and pixels is None:
+    images = batch.get("images") if carries_image_lists(trainer) else None
+    if isinstance(images, list) and pixels is None:
         keys, counts = [hash(content_of(row or [])) for row in images], [len(row or ()) for row in images]
         return [_checksums.on_device(keys, ids.device)], _checksums.on_device(counts, ids.device), False
     if (pixels := images if tickets.are_tickets(images) else pixels) is None:
@@ -68,7 +71,7 @@ def described(trainer: Trainer, batch: Mapping[str, Any], ids: Tensor, mask: Ten
     edge, real = ids.shape[1] - completion_length, mask.bool()
     start, columns = real.long().argmax(1), torch.arange(ids.shape[1], device=ids.device)
     end = start + real.sum(1)
-    checksums, media, is_unknown = _of_the_media(batch, ids)
+    checksums, media, is_unknown = _of_the_media(trainer, batch, ids)
     has_holes = (real != ((columns >= start[:, None]) & (columns < end[:, None]))).any(1) | ~real[:, edge - 1]
     markers = [marker for kind in KINDS if (marker := token_id(bare_model(trainer).config, kind)) is not None]
     is_marker = (ids[:, edge - 1 :, None] == _checksums.on_device(markers, ids.device)).any(2)

@@ -190,3 +190,11 @@ def test_rows_that_trade_whole_tiles_stop_a_trainer():
     assert RecordingTrainer("idefics3", dataset((2, 2, 2, 2))).run().loss_error() < TOLERANCE
     with pytest.raises(ValueError, match="image tiles"):
         Trading("idefics3", dataset((2, 2, 2, 2))).run()
+
+
+@needs(trl=">=0.24,<1.21")
+def test_a_subclasses_own_helper_may_have_the_name_that_trl_later_took(patched):
+    def subclass(cls):
+        return type("Own", (cls,), {"_get_image_inputs": lambda self: None})
+
+    assert judge(Plan("qwen2_5_vl", ["s", "w"], subclass=subclass)).worst < TOLERANCE

@@ -4,9 +4,10 @@ import dis
 import functools
 import itertools
 
+from vlfix._engine.stack import is_loaded_within
 from vlfix._engine.wrappers import reachable, stock_function
 from vlfix._seams.models import names_used
-from vlfix._seams.trainers.specs import ONLINE_DPO, spec_of
+from vlfix._seams.trainers.specs import ONLINE_DPO, WITH_IMAGE_LISTS, spec_of
 from vlfix._seams.upstream import Module, Trainer
 
 _LIKENESS_OF_A_COPY = 0.6
@@ -26,7 +27,8 @@ def sees_images(trainer: Trainer) -> bool:
 
 def carries_image_lists(trainer: object) -> bool:
     """Says whether its batches hold each row's images, which it encodes for each call of the model."""
-    return hasattr(trainer, "_get_image_inputs")
+    # On an older TRL, a subclass may have a helper of that name.
+    return hasattr(trainer, "_get_image_inputs") and is_loaded_within("trl", WITH_IMAGE_LISTS)
 
 
 def has_environments(trainer: Trainer) -> bool:
