@@ -23,18 +23,18 @@ def keep_the_config(call: Call) -> object:
     return call.get("peft_config")
 
 
-def _only_transposes(conversion: object) -> bool:
+def _crashes_the_load(conversion: object) -> bool:
     names = {type(each).__name__ for each in getattr(conversion, "operations", ())}
-    stops_any = is_loaded_within("transformers", "<5.2")  # at a misspelt attribute
-    return "Transpose" in names and (stops_any or names <= {"Transpose", "Force16BytesAlignment"})
+    has_the_typo = is_loaded_within("transformers", "<5.2")  # which any conversion of the experts runs into
+    return "Transpose" in names and (has_the_typo or names <= {"Transpose", "Force16BytesAlignment"})
 
 
 def leave_out_the_transposes(call: Call) -> None:
     # An adapter on the experts themselves would need them, so its error stays.
     given = call.get("weight_conversions") or []
-    if not getattr(call.get("peft_config"), "target_parameters", None) and any(map(_only_transposes, given)):
+    if not getattr(call.get("peft_config"), "target_parameters", None) and any(map(_crashes_the_load, given)):
         acted(__name__)
-        call.set("weight_conversions", [each for each in given if not _only_transposes(each)])
+        call.set("weight_conversions", [each for each in given if not _crashes_the_load(each)])
 
 
 FAULT = Fault(

@@ -1,7 +1,7 @@
 """transformers 5.4 and 5.5 save a VLM's weights under names such as `model.language_model.visual`, and load them so.
 
-Other releases cannot place those names. They log the weights as missing, and go on with random ones. On those two, the
-same mapping makes `load_adapter` miss an adapter's weights.
+Other releases cannot place those names. They log the weights as missing, and go on with random ones. `load_adapter`
+misses an adapter's weights in the same way, where a release has moved their modules or maps their names twice.
 """
 
 import functools
@@ -67,7 +67,7 @@ def find_its_place(call: Call, result: Any) -> object:
 FAULT = Fault(
     id="saved-names",
     kind="wrong",
-    trigger="Loading a VLM that transformers 5.4 or 5.5 saved, or calling load_adapter on one of those.",
+    trigger="Loading a VLM that transformers 5.4 or 5.5 saved, or loading its adapter with load_adapter.",
     effect="Its weights are logged as missing, and the model runs with random ones, or without the adapter.",
     remedy="Each such weight is loaded into the one whose name differs only in its containers.",
     affects={"transformers": ">=5.0"},

@@ -44,6 +44,7 @@ class Rollout:
     has_images_for_the_loss: bool = False
     """From TRL 1.21: the trainer itself has found images to give its scoring method."""
     is_calling_tools: bool = False
+    """From TRL 1.21: the tool loop is running, so a turn may have only some of the rows."""
     needs_route_for_tools: bool = False
     """TRL's route will do only for as long as no tool returns an image."""
     first_turn: list[tuple[list[int], int]] = field(default_factory=list)
