@@ -8,7 +8,7 @@ from typing import Any
 from vlfix._engine import registry
 from vlfix._engine.releases import matches
 from vlfix._lab.case import as_distance
-from vlfix._lab.verdicts import BAD
+from vlfix._lab.verdicts import BAD, NOT_RUN
 
 from .stacks import Stack
 
@@ -45,6 +45,13 @@ def harmed(records: Records, fault_id: str) -> dict[Stack, list[str]]:
     return {
         stack: cell.get("families", []) for stack, cell in cells.items() if cell and cell["stock"]["verdict"] in BAD
     }
+
+
+def due_cells(stack: Stack, record: Mapping[str, Any]) -> dict[str, str]:
+    """The verdict with vlfix of each fault whose range holds this stack. One that has no result is not run."""
+    due = [fault.id for fault in registry.faults() if matches(fault.affects, stack.versions)]
+    cells = record.get("faults", {})
+    return {name: cells[name]["patched"]["verdict"] if name in cells else NOT_RUN for name in due}
 
 
 def problems(records: Records) -> list[str]:

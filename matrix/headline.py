@@ -4,7 +4,7 @@ from typing import Any
 
 from vlfix._advice.harms import meets_a_stock_run
 from vlfix._engine import registry
-from vlfix._lab.verdicts import BAD, WRONG
+from vlfix._lab.verdicts import BAD, NOT_RUN, WRONG
 
 from . import audit, provenance
 from .audit import Records
@@ -42,7 +42,8 @@ def summary(records: Records) -> str:
     (met, silent), (left, left_silent) = _on(records, stacks), _on(records, _with_and_without_vllm(records, newest))
     others = [fault.kind for fault in registry.faults() if fault.id not in met and fault.kind != "speed-up"]
     guards, wastes = others.count("guard"), others.count("waste")
-    wrong = sum(cell["patched"]["verdict"] in BAD for record in usable.values() for cell in record["faults"].values())
+    cells = [verdict for pair in usable.items() for verdict in audit.due_cells(*pair).values()]
+    wrong, not_run = sum(verdict in BAD for verdict in cells), cells.count(NOT_RUN)
     current = sum(map(provenance.is_current, usable.values()))
     earlier = f" {current} stacks have run on the present code, and the others on an earlier commit."
     return (
@@ -52,9 +53,11 @@ def summary(records: Records) -> str:
         "them silent**. No one run meets them all: most touch only some families, or need vLLM, several GPUs or a "
         "resume.\n\n"
         f"Counted apart: {len(others) - guards - wastes} faults that only other code or unusual settings reach, "
-        f"{guards} guards against inputs that cannot be made right, and {wastes} wastes of time. With vlfix, "
-        f"**{wrong}** of all these show, on {len(usable)} stacks that cover "
-        f"{len({stack.transformers for stack in usable})} transformers releases. "
+        f"{guards} guards against inputs that cannot be made right, and {wastes} wastes of time.\n\n"
+        f"The matrix has {len(usable)} stacks that cover {len({stack.transformers for stack in usable})} transformers "
+        f"releases, and a cell for each fix on each stack that gets it. Of those {len(cells):,} cells, "
+        f"**{len(cells) - wrong - not_run:,} are right with vlfix, {wrong} are wrong, and {not_run:,} have not been "
+        "run**. "
         f"{len({stack.transformers for stack in stacks})} of those releases ran with a TRL that takes images; on the "
         "others, only the fixes in the models were run." + earlier * (current < len(usable))
     )

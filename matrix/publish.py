@@ -7,7 +7,7 @@ from typing import Any
 
 from vlfix._engine import registry
 from vlfix._engine.records import Fault
-from vlfix._lab.verdicts import BAD
+from vlfix._lab.verdicts import BAD, NOT_RUN
 
 from . import audit, benchmarks, between, census, charts, headline, provenance, releases, results, shipped
 from .audit import Records
@@ -29,7 +29,8 @@ def _releases(fault: Fault) -> str:
 def _harm(records: Records, fault: Fault) -> str:
     stacks = audit.harmed(records, fault.id)
     families = sorted({name for names in stacks.values() for name in names})
-    return f"{len(stacks)} of {len(audit.usable(records))} stacks" + f", with {', '.join(families)}" * bool(families)
+    probed = sum(fault.id in record["faults"] for record in audit.usable(records).values())
+    return f"{len(stacks)} of the {probed} stacks on which it was probed" + f", with {', '.join(families)}" * bool(families)
 
 
 def _reach(fault: Fault) -> list[str]:
@@ -75,14 +76,15 @@ def _stack_row(stack: Stack, records: Records, hardware: list[str]) -> Sequence[
     name = f"[{stack.transformers}](../matrix/results/{stack.name}.json)"
     extra = " ".join(str(stack).split("@")[1:])
     if "faults" not in record:
-        return name, stack.trl or "", "", "", "", "", record.get("unusable", "not run")
+        return name, stack.trl or "", "", "", "", "", "", record.get("unusable", "not run")
     on_stock, remaining = _shown(record, "stock"), _shown(record, "patched")
     machine = chr(ord("A") + hardware.index(record["hardware"]))
     met = headline.reachable(stack, record)
     listed = ", ".join(f"**{fault}**" if fault in met else fault for fault in on_stock)
     code = "present" if provenance.is_current(record) else "earlier"
     trl = f"{stack.trl or ''} {extra}".strip()
-    return name, trl, machine, code, f"{len(on_stock)} ({len(met)})", len(remaining), listed
+    not_run = list(audit.due_cells(stack, record).values()).count(NOT_RUN)
+    return name, trl, machine, code, f"{len(on_stock)} ({len(met)})", len(remaining), not_run, listed
 
 
 def _spans(records: Records, family: str, side: str) -> str:
@@ -103,6 +105,7 @@ def _compatibility(records: Records) -> str:
         (family, _spans(records, family, "stock"), _spans(records, family, "patched"))
         for family in audit.families(records)
     ]
+    counts = ("Stock fails", "Patched fails", "Not run")
     parts = [
         "# Compatibility",
         NOTICE,
@@ -113,7 +116,7 @@ def _compatibility(records: Records) -> str:
         provenance.described(list(records.values()), "stacks"),
         "Hardware: " + "; ".join(f"{chr(ord('A') + index)} is {name}" for index, name in enumerate(hardware)) + ".",
         table(
-            ("transformers", "TRL", "Hardware", "Code", "Stock fails", "Patched fails", "[Faults](faults.md) on stock"),
+            ("transformers", "TRL", "Hardware", "Code", *counts, "[Faults](faults.md) on stock"),
             [_stack_row(stack, records, hardware) for stack in stacks],
         ),
         "## One model, one answer",

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import re
 import shutil
 
 import pytest
@@ -10,7 +11,7 @@ from matrix import audit, between, census, headline, provenance, publish, releas
 from matrix.between import audit as between_audit
 from matrix.stacks import Stack, release
 from vlfix._engine import registry, stack
-from vlfix._lab.verdicts import BAD, REFUSED, WRONG
+from vlfix._lab.verdicts import BAD, NOT_RUN, REFUSED, WRONG
 
 RECORDS = {stack: results.load(stack) for stack in releases.listed()}
 FINGERPRINT = provenance.fingerprint()
@@ -55,6 +56,20 @@ def test_the_headline_counts_only_what_a_stock_run_can_meet():
     assert apart.isdisjoint(met)
     before_images = Stack.parse("4.49.0+0.15.2")
     assert headline.reachable(before_images, RECORDS[before_images]) == {}
+
+
+@pytest.mark.parametrize("is_recorded", [False, True])
+def test_a_cell_that_did_not_run_is_no_pass(is_recorded):
+    def counts(records):
+        found = re.search(r"([\d,]+) are right with vlfix, 0 are wrong, and ([\d,]+) have", headline.summary(records))
+        return [int(count.replace(",", "")) for count in found.groups()]
+
+    records = copy.deepcopy(RECORDS)
+    cell = records[STACK]["faults"].pop("packed-samples")
+    if is_recorded:
+        records[STACK]["faults"]["packed-samples"] = cell | {"patched": {"verdict": NOT_RUN}}
+    right, not_run = counts(RECORDS)
+    assert counts(records) == [right - 1, not_run + 1]
 
 
 def test_any_edit_of_the_library_changes_its_fingerprint(tmp_path):
