@@ -1,7 +1,6 @@
 """Whole runs. Each returns its distance from a reference."""
 
 import functools
-import importlib
 import os
 import sys
 from typing import Any
@@ -20,10 +19,12 @@ def _is_on_a_gpu() -> bool:
 
 
 def _past_the_gates(name: str) -> dict[str, Any]:
-    """On a CPU, DeepSpeed and FSDP start only with the tests' stand-ins for their device gates."""
+    """On a CPU, DeepSpeed and FSDP start only with the stand-ins for their device gates."""
+    from vlfix._lab.stand_ins import sharding
+
     if name.startswith("ZeRO"):
-        importlib.import_module("zero").config(int(name[-1]))
-    return importlib.import_module("fsdp").arguments(int(name[-1])) | {"use_cpu": False} if "FSDP" in name else {}
+        sharding.deepspeed_config(int(name[-1]))
+    return sharding.fsdp_arguments(int(name[-1])) | {"use_cpu": False} if "FSDP" in name else {}
 
 
 def recipe(name: str, in_bf16: bool) -> dict[str, Any]:
@@ -96,25 +97,23 @@ def flash_is_refused(family: str) -> float:
 
 def sharded_step(family: str, name: str) -> float:
     """One rank, which must be this process."""
-    from matrix.mixed_ranks import step_error, whole_weights
+    from vlfix._lab.steps.mixed_ranks import step_error, whole_weights
 
-    def settings() -> dict[str, Any]:
-        chosen = recipe(name, False)
-        if (
-            family == "gemma3" and "fsdp" in chosen
-        ):  # its own list names a layer that it lacks, which accelerate refuses
-            chosen["fsdp_config"]["transformer_layer_cls_to_wrap"] = ["Gemma3DecoderLayer", "SiglipEncoderLayer"]
-        return chosen
-
+    settings = functools.partial(recipe, name, False)
     return step_error(family, vlfix.verify, whole_weights, settings, is_the_only_rank=True)
 
 
 def two_ranks(name: str, is_lora_in_bf16: bool = False) -> float:
-    from matrix.mixed_ranks import step_error, whole_weights
+    from vlfix._lab.steps.mixed_ranks import step_error, whole_weights
 
     settings = functools.partial(recipe, name, is_lora_in_bf16)
-    options = {"is_lora": is_lora_in_bf16, "has_reference": True, "in_bf16": is_lora_in_bf16, "on_gpu": _is_on_a_gpu()}
-    return step_error("images", id, whole_weights, settings, **options)
+    options: dict[str, Any] = {
+        "is_lora": is_lora_in_bf16,
+        "has_reference": True,
+        "in_bf16": is_lora_in_bf16,
+        "on_gpu": _is_on_a_gpu(),
+    }
+    return step_error("qwen2_5_vl", id, whole_weights, settings, **options)
 
 
 def two_ranks_sharing(name: str) -> float:
@@ -125,8 +124,8 @@ def two_ranks_sharing(name: str) -> float:
 def resumed(sharding: str) -> float:
     import torch
 
-    from matrix.mixed_ranks import whole_weights
     from vlfix._lab.resuming import resume_error, trainer_in
+    from vlfix._lab.steps.mixed_ranks import whole_weights
 
     def weights(trainer: Any) -> Tensor:
         return torch.cat([weight.flatten().cpu() for weight in whole_weights(trainer).values()])

@@ -1,6 +1,7 @@
 """Runs a function in fresh processes, with this one's fixes: on two ranks, or by itself."""
 
 import concurrent.futures
+import contextlib
 import datetime
 import os
 import pickle
@@ -13,12 +14,34 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 
 from vlfix._engine import selection
 from vlfix._engine.report import in_force
 from vlfix._lab.case import Unavailable
 from vlfix._lab.models import Hardware
+
+_SECONDS_AT_REST = 3
+
+
+class Hang(RuntimeError):
+    """The ranks wait for each other, or for one that has finished."""
+
+
+class _RestTimer:
+    """Says for how long no rank has computed. A rank that only lacks a core is runnable, and so not at rest."""
+
+    def __init__(self, pids: list[int]) -> None:
+        self._processes, self._used, self._since = list(map(psutil.Process, pids)), 0.0, time.monotonic()
+
+    def seconds(self) -> float:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            used = sum(sum(process.cpu_times()[:2]) for process in self._processes)
+            is_asleep = all(each.status() == psutil.STATUS_SLEEPING and not each.children() for each in self._processes)
+            if not is_asleep or used - self._used > 0.2:  # gloo polls a little while it waits
+                self._used, self._since = used, time.monotonic()
+        return time.monotonic() - self._since
 
 
 def _sharing_one_gpu(rank: int) -> dict[str, object]:
@@ -83,9 +106,16 @@ def in_a_process(function: Callable[[], object]) -> Any:
 
 
 def on_two_ranks(
-    function: Callable[[int], Any], seconds: float = 180, patience: float = 30, on_gpu: bool = False
+    function: Callable[[int], Any],
+    seconds: float = 180,
+    patience: float = 30,
+    on_gpu: bool = False,
+    stops_at_rest: bool = False,
 ) -> list[Any]:
-    """Returns each rank's result. `patience` is how long one rank waits for the other inside a collective."""
+    """Returns each rank's result. `patience` is how long one rank waits for the other inside a collective.
+
+    With `stops_at_rest`, ranks that have both stopped computing count as hung, however slow the machine is.
+    """
     if not torch.distributed.is_available() or sys.platform == "win32":
         raise Unavailable("this torch cannot start gloo ranks")
     with tempfile.TemporaryDirectory() as name:
@@ -96,11 +126,12 @@ def on_two_ranks(
             _rank_main, arguments, 2, join=False, start_method=_start_method()
         )
         results = [folder / f"{rank}.result" for rank in (0, 1)]
+        rest = _RestTimer(ranks.pids())
         try:
             while not all(path.exists() for path in results):
                 ranks.join(0.1)
-                if time.monotonic() > deadline:
-                    raise RuntimeError("the ranks fell out of step, and one hung")
+                if time.monotonic() > deadline or (stops_at_rest and rest.seconds() > _SECONDS_AT_REST):
+                    raise Hang("the ranks fell out of step, and one hung")
         except torch.multiprocessing.ProcessRaisedException as error:
             raise RuntimeError(re.split(r"\n  (?:.*\n  )*.*\n", str(error))[-1].strip()) from error  # after the frames
         except torch.multiprocessing.ProcessExitedException as error:  # gloo aborts on collectives that differ

@@ -9,21 +9,21 @@ pytest.importorskip("trl")
 import torch
 from sampling import sampled
 from stacks import needs
-from test_recipes import arguments
 
 import vlfix
-from matrix.mixed_ranks import whole_weights
 from vlfix._lab.case import relative_gap
 from vlfix._lab.ranks import on_two_ranks
 from vlfix._lab.resuming import trainer_in
+from vlfix._lab.stand_ins.sharding import arguments
+from vlfix._lab.steps.mixed_ranks import whole_weights
 from vlfix._lab.steps.rounding import flat
 from vlfix._lab.training import saved_model
 
-GRID = [(recipe, adapter) for recipe in ("ZeRO-2", "ZeRO-3", "FSDP1", "FSDP2") for adapter in ("", "new")]
+GRID = [(recipe, adapter) for recipe in ("zero2", "zero3", "fsdp1", "fsdp2") for adapter in ("", "new")]
 
 
 def weights_after(folder, recipe, adapter, checkpoint, _rank):
-    settings = arguments(recipe, False) | {"max_steps": 3, "save_steps": 1, "per_device_train_batch_size": 2}
+    settings = arguments(recipe) | {"max_steps": 3, "save_steps": 1, "per_device_train_batch_size": 2}
     trainer = trainer_in(folder, "qwen2_5_vl", adapter, gradient_checkpointing=True, **settings)
     before = flat(trainer.model.parameters()).tolist()
     trainer.train(resume_from_checkpoint=checkpoint)
@@ -40,7 +40,7 @@ def resume_error(recipe, adapter, folder):
 
 @needs(trl=">=1.0")
 @pytest.mark.parametrize(
-    ("recipe", "adapter"), sampled(GRID, 0, always=[("ZeRO-3", "new"), ("FSDP1", "new"), ("FSDP2", "")])
+    ("recipe", "adapter"), sampled(GRID, 0, always=[("zero3", "new"), ("fsdp1", "new"), ("fsdp2", "")])
 )
 def test_a_resumed_run_ends_with_the_same_weights(patched, recipe, adapter, tmp_path):
     assert resume_error(recipe, adapter, tmp_path) < 1e-4
@@ -50,4 +50,4 @@ def test_a_resumed_run_ends_with_the_same_weights(patched, recipe, adapter, tmp_
 @pytest.mark.slow
 def test_stock_resumes_fsdp1_with_the_adapters_first_weights(tmp_path):
     vlfix.apply(skip=["resume-weights"])
-    assert resume_error("FSDP1", "new", tmp_path) > 0.1
+    assert resume_error("fsdp1", "new", tmp_path) > 0.1

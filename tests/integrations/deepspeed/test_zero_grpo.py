@@ -6,11 +6,9 @@ pytest.importorskip("trl")
 
 import ranks
 import zero
-from ranks import IMAGE_COUNTS, assert_same_step, trainer_for
-from stacks import needs
+from ranks import trainer_for
 
 import vlfix
-from matrix import mixed_ranks
 from matrix.on_device import runs
 from vlfix._lab.models import build
 from vlfix._lab.ranks import on_two_ranks
@@ -22,23 +20,6 @@ def step(family, images, gathers, rank):
     trainer = trainer_for(family, images, deepspeed=zero.config(3), **options).run()
     assert trainer.model_wrapped.zero_optimization_stage() == 3
     return zero.whole_weights(trainer.model)
-
-
-@pytest.mark.parametrize("images", IMAGE_COUNTS)
-@pytest.mark.parametrize(
-    ("family", "gathers"), [("qwen2_5_vl", False), pytest.param("idefics3", True, marks=pytest.mark.slow)]
-)
-def test_zero_3_takes_the_step_of_one_process(patched, family, gathers, images):
-    assert_same_step(family, images, on_two_ranks(functools.partial(step, family, images, gathers)))
-
-
-@needs(trl=">=1.10")
-@pytest.mark.parametrize("mix", mixed_ranks.MIXES)
-def test_ranks_with_unlike_media(patched, mix):
-    def settings():
-        return {"deepspeed": zero.config(3) | {"train_micro_batch_size_per_gpu": "auto"}, "use_cpu": False}
-
-    assert mixed_ranks.step_error(mix, lambda _: None, zero.named_weights, settings) < 1e-3
 
 
 def test_without_the_fix_an_imageless_rank_leaves_the_other_waiting():

@@ -14,6 +14,7 @@ pytest.importorskip("trl")
 import vlfix
 from vlfix._lab.ranks import on_two_ranks
 from vlfix._lab.resuming import resume_error, trainer_in, weights
+from vlfix._lab.stand_ins import sharding
 from vlfix._lab.training import saved_model
 
 pytestmark = needs(trl=">=0.20")
@@ -37,8 +38,7 @@ def test_sharded_files(patched):
 
 
 def resumed_on_a_rank(folder, _rank):
-    # transformers 4 loads the optimizer onto the rank's device, and torch takes `cuda:0` for that, but not `cpu:0`.
-    torch.serialization.register_package(0, lambda _: None, lambda stored, place: stored if place == "cpu:0" else None)
+    sharding.allow_loading_onto_a_rank()
     make = functools.partial(trainer_in, folder, "qwen2_5_vl", use_cpu=True, per_device_train_batch_size=2, **RUN)
     whole = make()
     whole.train()

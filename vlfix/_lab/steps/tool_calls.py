@@ -5,7 +5,7 @@ import importlib.util
 import io
 import re
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -62,8 +62,9 @@ def _as_arguments(image: object, is_an_environment: bool) -> dict[str, Any]:
 class _Watcher:
     """Steers each turn, and records its log-probs in the rollout and in the loss."""
 
-    def __init__(self, plan: Plan, processor: Processor) -> None:
-        self.plan, self.tokenizer = plan, processor.tokenizer
+    def __init__(self, plan: Plan, processor: Processor, calls: Sequence[int]) -> None:
+        self.plan, self.tokenizer, self.calls = plan, processor.tokenizer, calls
+        self.truncates = plan.settings.get("mask_truncated_completions")
         self.rollout: dict[Turn, list[Tensor]] = {}
         self.loss: dict[Turn, Tensor] = {}
 
@@ -75,16 +76,22 @@ class _Watcher:
         return int(self.plan.question(1) in text), int(said[0]) if said else calls_if_none_yet, len(said)
 
     def steering(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> object:
-        scripts: list[tuple[Turn, list[int]]] = []
+        scripts: list[tuple[Turn | None, list[int]]] = []
 
         def force(ids: Tensor, scores: Tensor) -> Tensor:
             for place, row in enumerate(ids[len(scripts) :], len(scripts)):
-                scripts.append((turn := self._read(row, _CALLS[place]), self._ids(_words(*turn[1:]))))
-                self.rollout[turn] = []
+                turn = self._read(row, self.calls[place % len(self.calls)])
+                is_asked = any(self.plan.question(number) in self.tokenizer.decode(row) for number in (0, 1))
+                if not is_asked or (self.truncates and turn[2]):  # the first only keeps the ranks in step
+                    scripts.append((None, self._ids("k") * self.plan.settings["max_completion_length"]))
+                else:
+                    scripts.append((turn, self._ids(_words(*turn[1:]))))
+                    self.rollout[turn] = []
             logps = scores.log_softmax(-1)
-            for place, (turn, left) in enumerate(scripts):
+            for place, (judged, left) in enumerate(scripts):
+                if left and judged:
+                    self.rollout[judged].append(logps[place, left[0]])
                 if left:
-                    self.rollout[turn].append(logps[place, left[0]])
                     scores[place, left.pop(0)] = 1e4
             return scores
 
@@ -95,6 +102,8 @@ class _Watcher:
     ) -> Any:
         result = stock(model, ids, mask, kept, **more)
         for row, real, logps in zip(ids, mask.bool(), result[0].detach(), strict=True):
+            if self.truncates and _words(0, 0) not in self.tokenizer.decode(row[real]):
+                continue
             (number, calls, _), tokens, start = self._read(row[real], 0), row[-kept:].tolist(), 0
             for made in range(calls + 1):
                 words = self._ids(_words(calls, made))
@@ -126,17 +135,24 @@ def _alone(plan: Plan, turn: Turn, shown: object) -> Tensor:
 
 
 def tool_step(
-    family: str, rows: str, returned: object = RETURNED, source: Any = "messages", is_an_environment: bool = False
+    family: str,
+    rows: str,
+    returned: object = RETURNED,
+    source: Any = "messages",
+    is_an_environment: bool = False,
+    calls: Sequence[int] = _CALLS,
+    settings: Mapping[str, object] | None = None,
 ) -> Callable[[object], float]:
     """Takes a step on two rows. The tool returns that image, or text for None.
 
+    `calls` is for this rank's completions. With `mask_truncated_completions`, those that make a call never end.
     Returns the judge, which gets the image that the model should have seen, and gives the worst gap of any turn.
     """
     if has_trl("<1.10") and not importlib.util.find_spec("jmespath"):
         raise Unavailable("this TRL's tools need jmespath")
-    plan = Plan(family, rows.split(), source=source, settings={"max_completion_length": 1500})
+    plan = Plan(family, rows.split(), source=source, settings={"max_completion_length": 1500, **(settings or {})})
     model, processor = tiny(family)
-    watcher = _Watcher(plan, processor)
+    watcher = _Watcher(plan, processor, calls)
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()), needing_a_kernel():
         tools = _as_arguments(returned, is_an_environment)
         trainer = trainer_for(plan, model.to(Hardware.device), with_tool_calls(processor), folder, **tools)
@@ -146,10 +162,10 @@ def tool_step(
         trainer.train()
 
     def judge(shown: object) -> float:
-        if len(watcher.loss) != len(_CALLS) + sum(_CALLS):
+        if len(watcher.loss) != (calls.count(0) if watcher.truncates else len(calls) + sum(calls)):
             raise RuntimeError(f"the loss scored {len(watcher.loss)} turns")
         right = {turn: _alone(plan, turn, shown) for turn in watcher.loss}
-        sides = watcher.loss, {turn: torch.stack(logps) for turn, logps in watcher.rollout.items()}
+        sides = watcher.loss, {turn: torch.stack(watcher.rollout[turn]) for turn in right}
         return max(gap(side[turn], logps) for side in sides for turn, logps in right.items())
 
     return judge

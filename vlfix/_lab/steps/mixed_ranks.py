@@ -19,10 +19,6 @@ RATE = 64.0  # so that the move is larger than the rounding of a bf16 weight
 SGD = {"optim": "sgd", "learning_rate": RATE, "lr_scheduler_type": "constant"}
 # The first half goes to rank 0.
 _IMAGES = "s w - -"
-MIXES = {
-    "video": ("qwen2_5_vl", "v s - -"),
-    "tiles": ("llava_onevision", "- - sw t"),
-}
 
 
 def whole_weights(trainer: Any) -> dict[str, Tensor]:
@@ -47,24 +43,24 @@ def _step(plan: Any, settings: Any, prepare: Any, weights_of: Any, _rank: int) -
 
 
 def step_error(
-    mix: str,
+    family: str,
     prepare: Callable[[Any], object],
     weights_of: Callable[[Any], dict[str, Tensor]],
     settings: Callable[[], dict[str, Any]] = dict,
     in_bf16: bool = False,
     on_gpu: bool = False,
     is_the_only_rank: bool = False,
+    rows: str = _IMAGES,
     **options: Any,
 ) -> float:
-    """Returns the step's error. `mix` is one of `MIXES`, or "images", or a family.
+    """Returns the step's error.
 
     On each rank, `settings` is called, and `prepare` gets the trainer before it starts.
 
     In fp32 the result is the worst weight's relative gap. In bf16 it is the gap of all weights over the one that
     rounding gives the reference itself.
     """
-    family, rows = MIXES.get(mix, ("qwen2_5_vl" if mix == "images" else mix, _IMAGES))
-    plan = functools.partial(Plan, family, rows.split(), source="column" if rows == _IMAGES else "messages", **options)
+    plan = functools.partial(Plan, family, rows.split(), **options)
     step = functools.partial(_step, plan, settings, prepare, weights_of)
     results = [step(0)] if is_the_only_rank else on_two_ranks(step, on_gpu=on_gpu)
     unset_hf_deepspeed_config()  # or the reference would be built under `zero.Init`
