@@ -9,9 +9,10 @@ from vlfix._engine.call import Call
 from vlfix._engine.messages import is_first_rank, warn
 from vlfix._engine.records import EachClass, Wrap, bookkeeping
 from vlfix._engine.report import FaultStatus
+from vlfix._engine.seam import seam_at
 from vlfix._seams import places
 from vlfix._seams.models import is_built_in, is_model, submodules
-from vlfix._seams.trainers.parts import bound_class_of, copy_of_the_rollout
+from vlfix._seams.trainers.parts import bound_class_of, copy_of_the_rollout, unedited_copy_of
 from vlfix._seams.trainers.specs import find_spec
 from vlfix._seams.training import TRAINER
 from vlfix._seams.upstream import Trainer
@@ -24,6 +25,10 @@ def _follow_copies(trainer: Trainer) -> None:
     selection.look_again_at(filter(is_built_in, set(map(type, submodules(trainer.model)))))
     if (spec := find_spec(trainer)) and (cls := copy_of_the_rollout(trainer)):
         selection.follow_copy(bound_class_of(trainer), cls, spec.method("rollout") or "")
+    original = bound_class_of(trainer) if spec else object
+    for method in [name for name in vars(original) if name != "__init__" and seam_at(original, name)]:
+        if cls := unedited_copy_of(trainer, method):
+            selection.follow_copy(original, cls, method)
 
 
 def _left_open(trainer: Trainer, is_resumed: bool) -> list[FaultStatus]:

@@ -35,8 +35,10 @@ class Context(threading.local):
     """The input of each layer, while Mllama's tower runs."""
     head_device: "Device | None" = None
     """While TRL's fused forward runs on a model that is split over devices."""
-    image_marker: int | None = None
-    """That of the model whose `generate` is running."""
+    sharded_head: Module | None = None
+    """While a trainer works out a loss under FSDP."""
+    media_markers: tuple[int | None, int | None] = (None, None)
+    """The placeholders for an image and for a video, of the model whose `generate` is running."""
     finished_model: Module | None = None
     """The model whose `generate` is done on this rank, and waits for the other ranks."""
     loading: "Loading | None" = None

@@ -7,6 +7,7 @@ OUT_OF_BOUNDS = "index 590 is out of bounds for dimension 0 with size 590"
 IMAGE_TOKENS = "Image features and image tokens do not match"
 IMAGE_COUNTS = f"{IMAGE_TOKENS}: tokens: 29, features: 28"
 RECOMPUTED = "Recomputed values for the following tensors have different metadata than during the forward pass"
+UNLIKE_COLLECTIVES = "op.preamble.length <= op.nbytes"
 TIMED_OUT = "Timed out waiting 5000ms for ... operation to complete"
 
 IN_A_MODEL = ("modeling_",)

@@ -76,6 +76,19 @@ def beneath_peft(model: Module) -> Module:
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
+def text_model_of(model: Module) -> Module:
+    """Returns the innermost transformers model that holds the token embeddings."""
+    embeddings = model.get_input_embeddings()
+    return [part for part in submodules(model) if is_model(type(part)) and embeddings in submodules(part)][-1]
+
+
+def trains_its_tower(model: Module) -> bool:
+    """Says whether any weight outside the text model and its head is trained."""
+    parts = filter(None, (text_model_of(model), model.get_output_embeddings()))
+    of_the_text = {id(weight) for part in parts for weight in part.parameters()}
+    return any(weight.requires_grad and id(weight) not in of_the_text for weight in model.parameters())
+
+
 def is_fsdp(cls: type) -> bool:
     return any(base.__name__ in ("FullyShardedDataParallel", "FSDPModule") for base in cls.__mro__)
 

@@ -22,6 +22,7 @@ class Rollout(IntEnum):
     IMAGE_IN_EVERY_ROW = auto()
     PROMPT_LENGTHS = auto()
     SHARDED_ADAPTERS = auto()
+    ZERO_DIRECT_READS = auto()
     # The context is set, for all that follows. The next three look at the finished batch.
     CONTEXT = auto()
     BAD_ROWS = auto()
@@ -29,6 +30,8 @@ class Rollout(IntEnum):
     GROUPED_ROWS = auto()
     UNSEEN_COLUMNS = auto()
     TICKETS_FOR_THE_LOSS = auto()
+    MASKED_IMAGES = auto()
+    EDITED_IMAGES = auto()
     # Each row's media are noted, and each fault says whether they need the media route.
     SAMPLES = auto()
     DROPPED_INPUTS = auto()
@@ -63,6 +66,7 @@ class Processor(IntEnum):
 class Generate(IntEnum):
     """A model's `generate`."""
 
+    WAITING_RANK = auto()
     BLANK_ROW = auto()
     TICKETS = auto()  # the media come before the fixes that look for them
     KEEP_CACHE = auto()
@@ -108,6 +112,18 @@ class Building(IntEnum):
     PAD_ID = auto()
 
 
+class Distributing(IntEnum):
+    """`Trainer._wrap_model`."""
+
+    EXPERTS = auto()
+
+
+class Server(IntEnum):
+    """uvicorn's `Config`, in the process of `trl vllm-serve`."""
+
+    HEADERS = auto()
+
+
 class Merger(IntEnum):
     """`inputs_merger`."""
 
@@ -117,6 +133,7 @@ class Merger(IntEnum):
 class Tools(IntEnum):
     """`_tool_call_loop`."""
 
+    OTHER_RANKS = auto()
     IMAGE_LOADING = auto()
     TICKETS = auto()
 
@@ -125,6 +142,7 @@ class Rewards(IntEnum):
     """`_calculate_rewards`."""
 
     CONTEXT = auto()
+    EDITED_IMAGES = auto()  # of the rows that the model was shown
     CELLS_AS_WRITTEN = auto()
     PLAIN_IDS = auto()
     UNSEEN_COLUMNS = auto()
@@ -144,6 +162,9 @@ class Loss(IntEnum):
     """`compute_loss`."""
 
     ACCUMULATION = auto()
+    SHARDED_HEAD = auto()
+    DETACHED_CASTS = auto()
+    HEAD_DEVICE = auto()
     STATISTICS = auto()
     BLANK_MEDIA = auto()
     BALANCING_LOSS = auto()
@@ -158,6 +179,7 @@ class Loss(IntEnum):
 class Scoring(IntEnum):
     """`_get_per_token_logps_and_entropies` and `_get_last_hidden_state`. Each `split` gives the same chunks."""
 
+    MASKED_IMAGES = auto()
     TICKETS = auto()
     DEFAULT_INPUTS = auto()
     PIXELS_BY_ROW = auto()
@@ -176,6 +198,8 @@ class Forward(IntEnum):
 
     SHARED_TOWER = auto()
     TICKETS = auto()
+    TOWER_TWICE = auto()
+    FEATURES_DEVICE = auto()
     ROTARY = auto()
     IGNORED_IMAGES = auto()
     IMAGE_COUNTS = auto()
@@ -187,6 +211,7 @@ class Forward(IntEnum):
     POSITIONS = auto()
     PATCH_POSITIONS = auto()
     PACK_POSITIONS = auto()
+    PACK_CACHE = auto()
     PACK_MASK = auto()
     FLASH_TOWER = auto()
     TOWER_MASK = auto()
@@ -245,6 +270,7 @@ class Constructor(IntEnum):
     """`Trainer.__init__`, and that of each of TRL's trainers."""
 
     MEDIA = auto()
+    BALANCING_LOSS = auto()
     OWN_HEAD = auto()
     COVERAGE = auto()
     VERIFY = auto()

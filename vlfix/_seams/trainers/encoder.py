@@ -134,10 +134,18 @@ class Encoder:
         self, samples: Sequence[Sample], with_text_rows: bool = False, whole: Mapping[str, Any] | None = None
     ) -> Encoded:
         """Encodes these samples, and parts the per-token inputs from the media."""
+        import torch
+
         # `whole` is the processor's padded output for these samples, where the trainer has already asked for it.
         encoded, groups = Encoded({}, {}), _groups([sample for sample in samples if sample.kinds or with_text_rows])
-        for group in groups:
-            output = dict(whole) if whole is not None and groups == [list(samples)] else self.run(group)
+        is_whole = whole is not None and groups == [list(samples)]
+        outputs = [dict(whole or {}) if is_whole else self.run(group) for group in groups]
+        # InternVL's `pixel_values` hold the images and the videos' frames, in the order of their rows.
+        if is_interleaved := sum("pixel_values" in output for output in outputs) > 1:
+            chosen = [sample for sample in samples if sample.kinds or with_text_rows]
+            groups = [list(group) for _, group in itertools.groupby(chosen, lambda sample: sample.kinds)]
+            outputs = list(map(self.run, groups))
+        for group, output in zip(groups, outputs, strict=True):
             ids, real = output["input_ids"], output["attention_mask"].bool()
             output = {name: value for name, value in output.items() if name not in _NOT_PASSED_ON}
             names = [name for name, value in output.items() if self._is_per_token(name, value, ids)]
@@ -146,6 +154,8 @@ class Encoder:
             is_shown = [sample in group for sample in samples]
             for name in [name for name in output if name not in names and group[0].kinds]:
                 encoded.media[name] = self._with_every_row(name, output[name], is_shown)
+        if is_interleaved:
+            encoded.media["pixel_values"] = torch.cat([own["pixel_values"] for own in outputs if "pixel_values" in own])
         return encoded
 
 

@@ -46,7 +46,7 @@ def _call_the_tools(call: Call) -> object:
 
 def _give_generate_tickets(call: Call) -> None:
     trainer, rollout, rows = call.instance, current_rollout(call.instance), call.get("images")
-    if not rollout or not rollout.samples or tickets.are_tickets(rows):
+    if not rollout or not rollout.samples or rollout.is_waiting or tickets.are_tickets(rows):
         return
     has_a_tools_image = bool(getattr(trainer, "tools", None)) and note_the_turn(rollout, call)
     if not should_issue_tickets(rollout) or trainer.use_vllm:

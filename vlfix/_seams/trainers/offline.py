@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,9 +10,10 @@ from typing import Any
 from vlfix._engine import selection
 from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
-from vlfix._engine.records import Fix, Wrap
+from vlfix._engine.records import EachClass, Fix, Wrap
 from vlfix._engine.stack import is_loaded_within
 from vlfix._seams import places
+from vlfix._seams.models import takes
 from vlfix._seams.trainers.encoder import Encoder
 from vlfix._seams.trainers.rows import Row, is_a_conversation
 from vlfix._seams.upstream import Config, Dtype, Processor
@@ -51,6 +53,25 @@ def at_offline(method: str, specs: Sequence[OfflineSpec] = OFFLINE, **fix: Any) 
     return [
         Wrap(f"{spec.module}:{spec.name}.{method}", trainer=spec.name, only_on={"trl": spec.releases}, **fix)
         for spec in specs
+    ]
+
+
+def _is_an_override(spec: OfflineSpec, method: str, needs: tuple[str, ...], cls: type) -> bool:
+    return cls not in getattr(sys.modules[spec.module], spec.name).__mro__ and takes(cls, method, *needs)
+
+
+def in_overrides(method: str, **fix: Any) -> list[Fix]:
+    """Returns the fixes on this method of each subclass that overrides it, and takes the parameters in `needs`."""
+    return [
+        EachClass(
+            method,
+            where=functools.partial(_is_an_override, spec, method, fix["needs"]),
+            target=f"{spec.module}:{spec.name}",
+            trainer=spec.name,
+            only_on={"trl": spec.releases},
+            **fix,
+        )
+        for spec in OFFLINE
     ]
 
 

@@ -2,7 +2,9 @@
 
 import dis
 import functools
+import inspect
 import itertools
+from types import CodeType
 
 from vlfix._engine.stack import is_loaded_within
 from vlfix._engine.wrappers import reachable, stock_function
@@ -95,6 +97,30 @@ def copy_of_the_rollout(trainer: Trainer) -> type | None:
     cls, names = replacing_class(trainer, method, original), names_used(original, method)
     is_alike = cls and names and len(names & names_used(cls, method)) >= _LIKENESS_OF_A_COPY * len(names)
     return cls if is_alike else None
+
+
+def _instructions(function: object) -> list[tuple[str, object]]:
+    """Returns what a function does, without the places of its lines, its jumps and its inner functions."""
+
+    def of(code: CodeType) -> list[tuple[str, object]]:
+        found: list[tuple[str, object]] = []
+        for step in dis.get_instructions(code):
+            # The compiler calls a module's function in another way where the same file imports that module.
+            if step.opname not in ("NOP", "EXTENDED_ARG", "PUSH_NULL"):
+                value = of(step.argval) if inspect.iscode(step.argval) else step.opcode in dis.hasjrel or step.argval
+                found.append((step.opname.replace("LOAD_METHOD", "LOAD_ATTR"), value))
+        return found
+
+    code = getattr(stock_function(function), "__code__", None)
+    return of(code) if code else []
+
+
+def unedited_copy_of(trainer: Trainer, method: str) -> type | None:
+    """Returns the subclass that replaces TRL's method with the very same code, and so has the very same faults."""
+    original = bound_class_of(trainer)
+    if (cls := replacing_class(trainer, method, original)) is None or method not in vars(original):
+        return None
+    return cls if _instructions(vars(cls)[method]) == _instructions(vars(original)[method]) else None
 
 
 def names_in_the_rollout(trainer: Trainer) -> set[str]:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import TypeVar
 
+from vlfix._seams.models import uses_fsdp
 from vlfix._seams.upstream import Trainer
 
 _Item = TypeVar("_Item")
@@ -15,6 +16,16 @@ def from_all_ranks(trainer: Trainer, items: Sequence[_Item]) -> list[_Item]:
     from accelerate.utils import gather_object
 
     return list(gather_object(list(items)))
+
+
+def is_in_lockstep(trainer: Trainer) -> bool:
+    """Says whether every call of a module is a collective, as it is under ZeRO-3 and FSDP."""
+    if trainer.accelerator.num_processes == 1:
+        return False
+    if trainer.is_deepspeed_enabled:
+        # Also with gathered weights: ZeRO-3 counts each module's forwards, and the ranks' counts must agree.
+        return bool(trainer.accelerator.state.deepspeed_plugin.zero_stage == 3)
+    return uses_fsdp(trainer.model_wrapped)
 
 
 def stop_together(trainer: Trainer, fault_id: str, complaints: Sequence[str]) -> None:

@@ -45,6 +45,12 @@ class Rollout:
     """From TRL 1.21: the trainer itself has found images to give its scoring method."""
     is_calling_tools: bool = False
     """From TRL 1.21: the tool loop is running, so a turn may have only some of the rows."""
+    turn_parameters: Sequence[str] = ()
+    """Those of the trainer's method for one turn, once it has been called."""
+    agrees_on_turns: bool = False
+    """The tool loop is running on ranks that must take each turn together."""
+    is_waiting: bool = False
+    """This rank has no turn left, and only joins those of the others."""
     needs_route_for_tools: bool = False
     """TRL's route will do only for as long as no tool returns an image."""
     first_turn: list[tuple[list[int], int]] = field(default_factory=list)

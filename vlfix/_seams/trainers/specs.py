@@ -18,6 +18,7 @@ Step = Literal[
     "pair sampling",  # from its prompts to padded ids and masks
     "pair scoring",
     "planning",  # the first point at which the prompts are final
+    "tokenizing",  # from those to their ids
     "sampling",  # from prompts to lists of completion ids
     "turn",  # the same method, where tools may call it again with their images
     "image inputs",  # from each row's list of images to the model's inputs
@@ -90,6 +91,7 @@ _BATCHED = [
     Method("batches", "_prepare_inputs"),
     Method("rollout", _ROLLOUT, ("inputs",)),
     Method("planning", "_generate", ("prompts",), ">=0.24"),
+    Method("tokenizing", "_tokenize_prompts", releases=WITH_IMAGE_LISTS, feature="processor_kwargs"),
     Method("sampling", "_generate_single_turn", releases=">=0.24"),
     Method("image inputs", "_get_image_inputs", ("images", "input_ids"), WITH_IMAGE_LISTS),
     Method("loss", "compute_loss", ("inputs",)),

@@ -33,6 +33,8 @@ class RunState:
     # Each of these serves one fault, and says which.
     rows_have_images: bool = False  # ignored-images
     has_checked_model_inputs: bool = False  # ignored-images
+    images_before_rewards: dict[int, tuple[Any, Any]] = field(default_factory=dict)  # edited-images
+    shares_images_with_rewards: bool | None = None  # edited-images
     options_change_images: bool = False  # image-options
     may_see_images: bool = False  # sampled-markers
     ended_without_eos: Tensor | None = None  # stop-tokens
@@ -42,6 +44,8 @@ class RunState:
     step_size: tuple[Tensor, int] | None = None  # accumulation-weights
     past_epochs: int = 0  # resume-order
     cache_reset_error: int | None = None  # vllm-stale-features
+    tokens_sent_to_the_server: int = 0  # vllm-stale-features
+    images_on_the_server: dict[int, tuple[int, int]] = field(default_factory=dict)  # the same: its step, and that count
 
     results: dict[tuple[Hashable, ...], Any] = field(default_factory=dict)
     """By function and arguments, for `once_per_trainer` and `is_first`."""

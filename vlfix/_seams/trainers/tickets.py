@@ -29,6 +29,8 @@ class Stub:
         self.encoder, self.sample = encoder, sample
         # Random, so that a ticket from another rank cannot lead to one of this rank's rows.
         self.number = secrets.randbits(_DIGITS) if number is None else number
+        self.is_blank = False
+        """Its row only keeps the ranks in step, and its results are dropped."""
         self.times_redeemed = self.times_in_a_loss = 0
         self.encoding: tuple[list[int], Encoded] | None = None
         """The processor's output for the latest chunk that began with this row, beside the numbers of its rows."""

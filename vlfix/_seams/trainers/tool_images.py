@@ -9,6 +9,7 @@ from typing import Any
 
 from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
+from vlfix._seams import places
 from vlfix._seams.models import names_used
 from vlfix._seams.trainers import tickets
 from vlfix._seams.trainers.binding import AtTrainer
@@ -142,7 +143,7 @@ def _after_a_tool(call: Call) -> None:
     """Replaces a later turn's media with tickets."""
     # Once a tool has returned an image, the trainer encodes each row's images itself, as one flat list.
     rollout, fields = current_rollout(call.instance), call.get("multimodal_fields")
-    if not rollout or not rollout.samples:
+    if not rollout or not rollout.samples or rollout.is_waiting:
         return
     has_a_tools_image = note_the_turn(rollout, call)
     if not should_issue_tickets(rollout) or not (fields or has_a_tools_image):
@@ -174,7 +175,7 @@ def without_the_tools_images(rollout: Rollout, sampled: Any) -> object:
 
 FOLLOW_TOOLS = (
     AtTrainer("turn", prepare=_after_a_tool),
-    AtTrainer("tools", prepare=_before_the_tools, only_on={"trl": WITH_TENSORS}),
-    AtTrainer("tools", after=_note_tool_images),
+    AtTrainer("tools", prepare=_before_the_tools, place=places.Tools.TICKETS, only_on={"trl": WITH_TENSORS}),
+    AtTrainer("tools", after=_note_tool_images, place=places.Tools.TICKETS),
     AtTrainer("tool suffix", check=_check_the_template, only_on={"trl": ">=1.1"}),
 )
