@@ -46,3 +46,9 @@ def collate_with_tickets(call: Call) -> object:
     if any(sample.kinds for sample in samples):
         batch["pixel_values"] = tickets.tickets_for([tickets.Stub(collation.encoder, sample) for sample in samples])
     return batch
+
+
+def cast_for_an_evaluation(call: Call) -> None:
+    """A training step gives pixels DeepSpeed's dtype, and this trainer's evaluation does not."""
+    if tickets.are_tickets(pixels := call.get("inputs").get("pixel_values")):
+        call.set("inputs", {**call.get("inputs"), "pixel_values": call.instance._prepare_input(pixels)})

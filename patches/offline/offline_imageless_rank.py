@@ -8,14 +8,16 @@ from typing import Any
 from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.records import ErrorPattern, Fault
-from vlfix._seams import places
-from vlfix._seams.models import uses_fsdp
+from vlfix._seams import errors, places
+from vlfix._seams.balancing import outside_the_balancing_loss
+from vlfix._seams.models import beneath_peft, trains_its_tower
 from vlfix._seams.subject import Subject
 from vlfix._seams.trainers import offline, tickets
-from vlfix._seams.trainers.ranks import from_all_ranks
+from vlfix._seams.trainers.parts import bare_model
+from vlfix._seams.trainers.ranks import from_all_ranks, is_in_lockstep
 from vlfix._seams.trainers.samples import Sample, blank
 from vlfix._seams.trainers.specs import SEVERAL_RANKS
-from vlfix._seams.upstream import Tensor
+from vlfix._seams.upstream import Module, Tensor
 
 _FILLERS = {"labels": -100, "attention_mask": 0, "completion_mask": 0}
 
@@ -44,11 +46,13 @@ def _append(batch: dict[str, Any], prefix: str, tokens: dict[str, Tensor], pad_i
         batch[prefix + name] = grown
 
 
-def add_blank_media(call: Call) -> None:
+def _add_blank_media(call: Call) -> None:
     trainer = call.instance
-    if trainer.accelerator.num_processes == 1 or not (trainer.is_deepspeed_enabled or uses_fsdp(call.get("model"))):
+    if trainer.accelerator.num_processes == 1 or not (collation := offline.collation_of(trainer.data_collator)):
         return
-    if not (collation := offline.collation_of(trainer.data_collator)):
+    # With whole weights, only the reduction of the tower's gradients waits for it.
+    is_reduced = trainer.is_deepspeed_enabled and trainer.model.training
+    if not is_in_lockstep(trainer) and not (is_reduced and trains_its_tower(beneath_peft(bare_model(trainer)))):
         return
     batch = dict(call.get("inputs"))
     on_each_rank = from_all_ranks(trainer, [kinds := _kinds_in(batch)])
@@ -67,6 +71,35 @@ def add_blank_media(call: Call) -> None:
         call.set("inputs", batch)
 
 
+def with_blank_media(call: Call) -> object:
+    import torch
+
+    given = call.get("inputs")
+    _add_blank_media(call)
+    if call.get("inputs") is given or not getattr(call.instance, "aux_loss_enabled", False):
+        return call.run()
+    real = int(given["attention_mask"][-1].sum())
+
+    def with_a_mask_of_its_own(_: Module, args: object, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """The batch's also serves the reference model, which needs it whole."""
+        return args, kwargs | {"attention_mask": kwargs["attention_mask"].clone()}
+
+    def mask_the_blanks(mask: Tensor) -> None:
+        if torch.is_grad_enabled():
+            mask[-1, real:] = 0
+
+    with (
+        call.get("model").register_forward_pre_hook(with_a_mask_of_its_own, with_kwargs=True, prepend=True),
+        outside_the_balancing_loss(beneath_peft(bare_model(call.instance)), mask_the_blanks),
+    ):
+        return call.run()
+
+
+_AT_THE_LOSS: dict[str, Any] = {
+    "around": with_blank_media,
+    "place": places.Loss.BLANK_MEDIA,
+    "needs": ("model", "inputs"),
+}
 FAULT = Fault(
     id="offline-imageless-rank",
     kind="crash",
@@ -75,12 +108,15 @@ FAULT = Fault(
     remedy="That rank runs the tower on a blank image, whose gradient is zero.",
     affects={"trl": ">=0.20"},
     harms=Subject.sees_images,
-    errors=[ErrorPattern("op.preamble.length <= op.nbytes", inside=offline.IN_AN_OFFLINE_TRAINER)],
+    errors=[ErrorPattern(errors.UNLIKE_COLLECTIVES, inside=offline.IN_AN_OFFLINE_TRAINER)],
     stock_runs=(),
     trainers=offline.OFFLINE_NAMES,
     feature=SEVERAL_RANKS,
     requires=["offline-media", "accumulation-weights"],
-    fixes=offline.at_offline(
-        "compute_loss", prepare=add_blank_media, place=places.Loss.BLANK_MEDIA, needs=("model", "inputs")
-    ),
+    fixes=[
+        *offline.at_offline("compute_loss", **_AT_THE_LOSS),
+        *offline.at_offline("prediction_step", [offline.EARLY_DPO], **_AT_THE_LOSS),  # which goes round `compute_loss`
+        # Where an override calls `super()`, the second call finds that every rank has the same media.
+        *offline.in_overrides("compute_loss", **_AT_THE_LOSS),
+    ],
 )

@@ -232,6 +232,7 @@ FAULT = Fault(
         *at_offline("_set_signature_columns_if_needed", after=keep_the_media_columns),
         *offline.at_collator(WITH_A_VISION_COLLATOR, around=collate_with_all_media, place=places.Collator.MEDIA),
         *offline.at_collator([EARLY_DPO], around=_early_dpo.collate_with_tickets, place=places.Collator.TICKETS),
+        *at_offline("prediction_step", [EARLY_DPO], prepare=_early_dpo.cast_for_an_evaluation, needs=("inputs",)),
         *REDEEM,
     ],
 )

@@ -11,7 +11,7 @@ import inspect
 import textwrap
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
@@ -42,6 +42,8 @@ class Means:
     version: int = 0
     times: int = 1
     output: Any = None
+    of_the_model: Any = None
+    """A copy of the model's own mean, which `Trainer` may go on to change in place."""
 
     def note(self, loss: Tensor | None, times: int = 1) -> None:
         self.loss, self.version, self.times = loss, getattr(loss, "_version", 0), times
@@ -80,7 +82,7 @@ def _has_the_stock_step(trainer: Trainer) -> bool:
 
     methods = [(cls, name) for cls in type(trainer).__mro__ for name in _OF_THE_STEP if name in vars(cls)]
     config = getattr(trainer.accelerator, "parallelism_config", None)
-    is_spread = trainer.args.n_gpu > 1 or any(getattr(config, f"{kind}_size", 1) > 1 for kind in ("cp", "sp", "tp"))
+    is_spread = any(getattr(config, f"{kind}_size", 1) > 1 for kind in ("cp", "sp", "tp"))
     return all(is_stock(*each) for each in methods) and not is_spread and "compute_loss" not in vars(trainer)
 
 
@@ -108,16 +110,16 @@ def _can_be_weighed(trainer: Trainer) -> bool:
     return _counts_rows(trainer) or _has_the_models_loss(trainer, model)
 
 
-def _size_of(trainer: Trainer, batch: Any) -> Tensor | None:
-    """Returns the number of rows, or of tokens that are predicted."""
+def _sizes_of(trainer: Trainer, batch: Any) -> Tensor | None:
+    """Returns what each row counts for: 1, or the number of its tokens that are predicted."""
     import torch
 
     names = ("input_ids", "prompt_input_ids") if _counts_rows(trainer) else ("labels",)
     ids = next((batch[name] for name in names if name in batch), None) if isinstance(batch, Mapping) else None
     if not torch.is_tensor(ids) or ids.ndim != 2 or "shift_labels" in batch:
         return None
-    size = ids.new_full((), len(ids)) if _counts_rows(trainer) else (ids[:, 1:] != -100).sum()
-    return size.to(trainer.accelerator.device)
+    sizes = ids.new_ones(len(ids)) if _counts_rows(trainer) else (ids[:, 1:] != -100).sum(1)
+    return sizes.to(trainer.accelerator.device)
 
 
 def _ranks_in_the_mean(trainer: Trainer) -> int:
@@ -131,16 +133,20 @@ def measure_the_step(call: Call, result: Any) -> object:
 
     trainer, (batches, counted) = call.instance, result
     state_of(trainer).step_size = None
-    is_split = trainer.args.gradient_accumulation_steps * _ranks_in_the_mean(trainer) > 1
+    replicas = max(trainer.args.n_gpu, 1)  # of `DataParallel`
+    is_split = trainer.args.gradient_accumulation_steps * _ranks_in_the_mean(trainer) * replicas > 1
     # Older releases also count each row's first label, which nothing predicts.
     has_trls_loss = home_of(trainer.compute_loss) == SFT.module
-    is_recounted = has_trls_loss and offline_spec(trainer) is SFT and torch.is_tensor(counted)
-    sizes = [size for batch in batches if (is_split or is_recounted) and (size := _size_of(trainer, batch)) is not None]
+    is_recounted = has_trls_loss and offline_spec(trainer) is SFT and torch.is_tensor(counted) and replicas == 1
+    sizes = [own for batch in batches if (is_split or is_recounted) and (own := _sizes_of(trainer, batch)) is not None]
     if not sizes or len(sizes) < len(batches) or not _can_be_weighed(trainer):
         return result
-    total = torch.stack(sizes).sum()
+    total = torch.cat(sizes).sum()
     total = trainer.accelerator.gather(total).sum() if _ranks_in_the_mean(trainer) > 1 else total
     state_of(trainer).step_size = (total, len(batches)) if is_split else None
+    if replicas > 1 and torch.is_tensor(counted) and counted.numel() == 1:
+        acted(__name__)  # `DataParallel` runs only as many replicas as its shortest input has rows
+        return batches, (counted / replicas).expand(replicas)
     if not is_recounted:
         return result
     acted(__name__, total.to(counted) != counted)
@@ -154,6 +160,7 @@ def _see_the_models_loss(trainer: Trainer, means: Means, _: Module, __: object, 
     if kwargs.get("labels") is not None and isinstance(output, Mapping):
         means.output = output
         means.note(output.get("loss") if is_a_mean else None)
+        means.of_the_model = None if means.loss is None else means.loss.clone()
 
 
 def _run_and_follow(call: Call, means: Means) -> Any:
@@ -177,6 +184,36 @@ def _balancing_term(trainer: Trainer, output: Any) -> Tensor | None:
     return balancing * vars(trainer).get("router_aux_loss_coef", getattr(config, "router_aux_loss_coef", 0.0))
 
 
+def _equals_the_mean(loss: Any, means: Means, balancing: Tensor | None) -> Tensor | None:
+    """Says, on the device, whether a subclass's loss has the value of the fused head's mean, as a copy of TRL's has."""
+    import torch
+
+    if not torch.is_tensor(loss) or loss.ndim or means.of_the_model is None or "label_mask" not in means.output:
+        return None
+    mean = -means.output.log_probs.sum() / means.output.label_mask.sum().clamp(min=1)
+    return torch.isclose(loss, (mean if balancing is None else mean + balancing).to(loss), rtol=1e-6, atol=0)
+
+
+def _weighed(
+    trainer: Any, loss: Tensor, sizes: Tensor, means: Means, balancing: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Returns the loss with its weight, and that weight."""
+    import torch
+
+    total, micro_batches = cast(tuple[Tensor, int], state_of(trainer).step_size)
+    # `training_step` divides the loss, unless it counts on the model to have done so.
+    divisor = getattr(trainer, "current_gradient_accumulation_steps", trainer.args.gradient_accumulation_steps)
+    divisor = 1 if trainer.model_accepts_loss_kwargs and not _counts_rows(trainer) else divisor
+    size, times = sizes.sum(), means.times
+    if loss.ndim:  # each replica of `DataParallel` has taken a mean, and `training_step` takes the mean of those
+        size = torch.stack([own.sum() for own in sizes.chunk(trainer.args.n_gpu)]) * len(loss)
+        loss, times = means.of_the_model, 1
+    weight = (size * divisor * _ranks_in_the_mean(trainer) / (total.clamp(min=1) * times)).to(loss)
+    if balancing is None:
+        return loss * weight, weight
+    return loss * weight + (divisor / micro_batches - weight * times) * balancing.to(loss), weight  # it stays a mean
+
+
 def weigh_by_its_share(call: Call) -> object:
     trainer: Any = call.instance
     if context.means is not None:
@@ -184,21 +221,21 @@ def weigh_by_its_share(call: Call) -> object:
     step = vars(trainer).get("_vlfix") and state_of(trainer).step_size
     if not step or len(call.args) < 3:  # `training_step` passes these two by position, whatever a subclass calls them
         return call.run()
-    if not (model := call.args[1]).training or (size := _size_of(trainer, call.args[2])) is None:
+    if not (model := call.args[1]).training or (sizes := _sizes_of(trainer, call.args[2])) is None:
         return call.run()
     watch = functools.partial(_see_the_models_loss, trainer, means := Means())
     with context.having(means=means), model.register_forward_hook(watch, with_kwargs=True):
         loss = _run_and_follow(call, means)
-    if loss is not means.loss or loss._version != means.version:  # a subclass has made something else of it
-        return loss
-    # `training_step` divides the loss, unless it counts on the model to have done so.
-    divisor = getattr(trainer, "current_gradient_accumulation_steps", trainer.args.gradient_accumulation_steps)
-    divisor = 1 if trainer.model_accepts_loss_kwargs and not _counts_rows(trainer) else divisor
-    weight = (size * divisor * _ranks_in_the_mean(trainer) / (step[0].clamp(min=1) * means.times)).to(loss)
-    acted(__name__, weight != 1)
-    if (balancing := _balancing_term(trainer, means.output)) is None:
-        return loss * weight
-    return loss * weight + (divisor / step[1] - weight * means.times) * balancing.to(loss)  # it stays a plain mean
+    balancing = _balancing_term(trainer, means.output)
+    if loss is means.loss and loss._version == means.version:
+        weighed, weight = _weighed(trainer, loss, sizes, means, balancing)
+        acted(__name__, weight != 1)
+        return weighed
+    if call.get(_COUNT) is not None or (is_the_mean := _equals_the_mean(loss, means, balancing)) is None:
+        return loss  # a subclass has made something else of it
+    weighed, weight = _weighed(trainer, loss, sizes, Means(), balancing)
+    acted(__name__, is_the_mean & (weight != 1))
+    return weighed.where(is_the_mean, loss)
 
 
 FAULT = Fault(

@@ -5,6 +5,7 @@
 """
 
 from collections.abc import Mapping
+from itertools import filterfalse
 from typing import Any
 
 from vlfix._engine.activity import acted
@@ -12,6 +13,7 @@ from vlfix._engine.call import Call
 from vlfix._engine.records import ErrorPattern, Fault, Wrap
 from vlfix._engine.stack import is_loaded_within
 from vlfix._seams.subject import built_on
+from vlfix._seams.trainers.specs import SEVERAL_RANKS
 from vlfix._seams.upstream import Config, Tensor
 
 _NAMES = ("gate_up_proj", "down_proj")
@@ -73,10 +75,27 @@ def swap_the_experts_axes(call: Call) -> None:
             call.set("state_dict", saved)
 
 
+def keep_the_new_order(call: Call) -> None:
+    """Under ZeRO-3 a weight has no shape to go by, so the axes are swapped whichever order they have."""
+    config: Any = getattr(call.get("model"), "config", None)
+    if not str(getattr(config, "model_type", "")).startswith("qwen3_vl_moe"):
+        return
+    width, inner = config.get_text_config().hidden_size, config.get_text_config().moe_intermediate_size
+    saved = call.get("state_dict")
+    shapes = [{_shape(saved[key])[1:] for key in saved if key.endswith(f".experts.{name}")} for name in _NAMES]
+    if shapes == [{(2 * inner, width)}, {(width, inner)}]:
+        acted(__name__)
+        call.set("weight_mapping", list(filterfalse(_swaps_the_axes, call.get("weight_mapping"))))
+
+
+def _swaps_the_axes(conversion: object) -> bool:
+    return [type(operation).__name__ for operation in getattr(conversion, "operations", ())] == ["Transpose"]
+
+
 FAULT = Fault(
     id="expert-layout",
     kind="wrong",
-    trigger="Loading Qwen3-VL-MoE on 5.0 or 5.1, loading what those saved, or loading one with square experts.",
+    trigger="Loading Qwen3-VL-MoE on 5.0 or 5.1, from what those saved, under ZeRO-3 or with square experts.",
     effect="The checkpoint is refused for its shapes, or its experts load transposed or at random.",
     remedy="Both weights' shapes say which order the checkpoint has, and its axes are swapped if that is the old one.",
     affects={"transformers": ">=5.0"},
@@ -89,6 +108,13 @@ FAULT = Fault(
             "transformers.core_model_loading:convert_and_load_state_dict_in_model",
             prepare=swap_the_experts_axes,
             needs=("model", "state_dict"),
-        )
+        ),
+        Wrap(
+            "transformers.integrations.deepspeed:_apply_weight_conversions_to_state_dict",
+            prepare=keep_the_new_order,
+            needs=("model", "state_dict", "weight_mapping"),
+            only_on={"transformers": ">=5.2"},
+            feature=SEVERAL_RANKS,
+        ),
     ],
 )

@@ -12,6 +12,7 @@ from vlfix._engine.call import Call
 from vlfix._engine.records import ErrorPattern, Fault, Wrap
 from vlfix._seams import errors, places
 from vlfix._seams.context import context
+from vlfix._seams.trainers.specs import DISTILLATION
 from vlfix._seams.upstream import Module, Trainer
 from vlfix.patches.runs._fused_forward import UTILS, for_a_copy, has_the_fused_forward
 
@@ -51,6 +52,18 @@ def beside_the_heads_loss(_: Call, loss: Any) -> object:
     return loss.to(context.head_device) if context.head_device is not None and hasattr(loss, "to") else loss
 
 
+def divide_beside_the_head(call: Call) -> object:
+    """Distillation's count of tokens is on the trainer's device, and it multiplies a loss on the head's by that."""
+    count, head = call.get("num_items_in_batch"), call.get("unwrapped_student").get_output_embeddings()
+    if not hasattr(count, "device") or "_hf_hook" not in vars(head) or count.device == head.weight.device:
+        return call.run()
+    from accelerate.utils import send_to_device
+
+    acted(__name__)
+    call.set("num_items_in_batch", count.to(head.weight.device))
+    return send_to_device(call.run(), count.device)
+
+
 def catch_up(model: Module, _: Trainer | None) -> None:
     if _IS_FIXED not in vars(model) and has_the_fused_forward(model):
         _send_back(model)
@@ -75,6 +88,13 @@ FAULT = Fault(
             around=send_the_log_probs_back,
             place=places.FusedHead.DEVICE,
             needs=("model",),
+        ),
+        Wrap(
+            f"{DISTILLATION.module}:{DISTILLATION.name}._compute_loss",
+            around=divide_beside_the_head,
+            place=places.Loss.HEAD_DEVICE,
+            needs=("unwrapped_student", "num_items_in_batch"),
+            feature="distillation on several devices",
         ),
     ],
 )

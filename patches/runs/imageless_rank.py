@@ -1,18 +1,20 @@
 """A rank with no image skips the vision tower, while the other ranks wait for it there. Videos go the same way.
 
-ZeRO-3 and FSDP gather the tower's weights together, and DDP reduces its gradients together, so the job hangs. Such a
-rank now adds one row with a blank image or video, and drops that row's results. Its gradient is exactly zero.
+ZeRO-3 and FSDP gather the tower's weights together, and ZeRO-2 reduces its gradients together, so the job hangs. The
+ranks now tell each other which kinds of media a call has. One that lacks a kind adds a row with a blank image or video,
+and drops that row's results. Its gradient is exactly zero.
 """
 
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from typing import Any
 
 from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.records import DECLINED, ErrorPattern, Fault, Wrap
 from vlfix._seams import errors, places
+from vlfix._seams.balancing import outside_the_balancing_loss
 from vlfix._seams.generate import GENERATE
-from vlfix._seams.models import beneath_peft, is_model, submodules, token_id, uses_fsdp
+from vlfix._seams.models import beneath_peft, token_id, trains_its_tower
 from vlfix._seams.subject import Subject
 from vlfix._seams.trainers import tickets
 from vlfix._seams.trainers.binding import AtTrainer
@@ -20,41 +22,30 @@ from vlfix._seams.trainers.encoder import encoder_of
 from vlfix._seams.trainers.image_log import JOIN_THE_IMAGE_LOG
 from vlfix._seams.trainers.media_route import with_tickets
 from vlfix._seams.trainers.parts import bare_model, sees_images
+from vlfix._seams.trainers.ranks import from_all_ranks, is_in_lockstep
 from vlfix._seams.trainers.redeeming import REDEEM
 from vlfix._seams.trainers.rollout import rollout_by
 from vlfix._seams.trainers.samples import KINDS, Sample, blank
-from vlfix._seams.trainers.scoring import at_scoring, has_no_image, images_by_row, media_of, score_in_chunks
+from vlfix._seams.trainers.scoring import at_scoring, has_no_image, media_of, score_in_chunks
 from vlfix._seams.trainers.specs import BATCHED, SEVERAL_RANKS
 from vlfix._seams.trainers.state import once_per_trainer, state_of
-from vlfix._seams.upstream import Module, Trainer
+from vlfix._seams.upstream import Trainer
 
 _MEDIA_PARAMETERS = ("pixel_values", "num_images", "images", "image_inputs")
 
 
-def _shared_kinds(trainer: Trainer) -> frozenset[str]:
-    """Returns the kinds of media that some rows have had, on any rank, and others have lacked."""
-    if trainer.accelerator.num_processes == 1 or not sees_images(trainer):
-        return frozenset()
-    state = state_of(trainer)
-    return frozenset(kind for kind in state.kinds if not all(kind in row for row in state.kinds_of_rows))
+def _has_unlike_rows(trainer: Trainer) -> bool:
+    """Says whether some rows have had a kind of media, on any rank, that others have lacked."""
+    return trainer.accelerator.num_processes > 1 and sees_images(trainer) and len(state_of(trainer).kinds_of_rows) > 1
 
 
-def _is_sharded(trainer: Trainer) -> bool:
-    if trainer.is_deepspeed_enabled:
-        # Also with gathered weights: ZeRO-3 counts each module's forwards, and the ranks' counts must agree.
-        return bool(trainer.accelerator.state.deepspeed_plugin.zero_stage == 3)
-    return uses_fsdp(trainer.model_wrapped)
-
-
-def _kinds_to_score(trainer: Trainer) -> frozenset[str]:
-    """Returns the kinds of media that each chunk must have."""
-    # With whole weights, only the reduction of gradients waits for the tower.
+def _may_wait_in_the_tower(trainer: Trainer) -> bool:
     import torch
 
-    if not (kinds := _shared_kinds(trainer)) or _is_sharded(trainer):
-        return kinds
-    finds_unused = not trainer.is_deepspeed_enabled and getattr(trainer.model_wrapped, "find_unused_parameters", False)
-    return kinds if torch.is_grad_enabled() and not finds_unused else frozenset()
+    if not _has_unlike_rows(trainer):
+        return False
+    is_reduced = trainer.is_deepspeed_enabled and torch.is_grad_enabled()
+    return is_in_lockstep(trainer) or (is_reduced and trains_its_tower(beneath_peft(bare_model(trainer))))
 
 
 def _leaves_its_images_out(call: Call, trainer: Trainer) -> bool:
@@ -63,7 +54,7 @@ def _leaves_its_images_out(call: Call, trainer: Trainer) -> bool:
     markers = {token_id(bare_model(trainer).config, kind) for kind in KINDS} - {None}
     if markers.isdisjoint(call.get("input_ids").unique().tolist()):
         return False
-    if _is_sharded(trainer):
+    if is_in_lockstep(trainer):
         raise ValueError(
             "vlfix: this pass scores rows without their images, while a rank with text-only rows runs the vision "
             "tower. With sharded weights, that rank would hang. Leave `pixel_values` and `num_images`, or `images`, "
@@ -76,24 +67,29 @@ def _leaves_its_images_out(call: Call, trainer: Trainer) -> bool:
 def _blank_row(trainer: Trainer, kind: str) -> tuple[tickets.Stub, list[int]]:
     encoder = encoder_of(trainer)
     sample = encoder.showing(blank(kind))
-    return tickets.Stub(encoder, sample), encoder.run([sample])["input_ids"][0].tolist()
+    stub = tickets.Stub(encoder, sample)
+    stub.is_blank = True
+    return stub, encoder.run([sample])["input_ids"][0].tolist()
+
+
+def _stubs_in(call: Call, trainer: Trainer) -> list[tickets.Stub] | None:
+    """Returns a stub for each row, or None where the call has images in TRL's own form."""
+    if tickets.are_tickets(pixels := media_of(call)):
+        return tickets.stubs_of(pixels)
+    is_text = has_no_image(call) and not any("pixel" in name and name != "pixel_values" for name in _given(call))
+    return [_text_row(trainer)] * len(call.get("input_ids")) if is_text else None
 
 
 def _add_blank_rows(call: Call, trainer: Trainer, completion_length: int) -> tuple[int, int]:
     """Adds a row for each kind of media that only other ranks have. Returns how many, and the columns gained."""
     import torch
 
-    ids, pixels = call.get("input_ids"), media_of(call)
-    if tickets.are_tickets(pixels):
-        stubs = tickets.stubs_of(pixels)
-    elif has_no_image(call) and not any("pixel" in name and name != "pixel_values" for name in _given(call)):
-        if _leaves_its_images_out(call, trainer):
-            return 0, 0
-        stubs = [_text_row(trainer)] * len(ids)
-    else:
-        return 0, 0
-    missing = _shared_kinds(trainer).difference(*(stub.sample.kinds for stub in stubs))
-    if not (blanks := [_blank_row(trainer, kind) for kind in sorted(missing)]):
+    ids, stubs = call.get("input_ids"), _stubs_in(call, trainer)
+    own = {"image"} if stubs is None else {kind for stub in stubs for kind in stub.sample.kinds}
+    if not own and not tickets.are_tickets(media_of(call)) and _leaves_its_images_out(call, trainer):
+        stubs = None
+    missing = set(from_all_ranks(trainer, list(own))) - own
+    if stubs is None or not (blanks := [_blank_row(trainer, kind) for kind in sorted(missing)]):
         return 0, 0
     acted(__name__)
     rows = [prompt + prompt[-1:] * completion_length for _, prompt in blanks]
@@ -121,49 +117,31 @@ def _text_row(trainer: Trainer) -> tickets.Stub:
 
 
 def score_apart(call: Call) -> object:
-    counts = images_by_row(call)
-    is_safe = counts and all(counts) and not tickets.are_tickets(media_of(call))
-    return score_in_chunks(call) if _kinds_to_score(call.instance) and not is_safe else DECLINED
-
-
-def _outside_the_balancing_loss(trainer: Trainer, real_rows: int) -> AbstractContextManager[Any]:
-    """Keeps the blank rows out of the experts' balancing loss."""
-    # That loss counts the tokens in the mask that the backbone was called with. The backbone keeps a true copy.
-
-    def mask_the_blank_rows(_: Module, args: object, kwargs: dict[str, object]) -> tuple[Any, dict[str, Any]]:
-        mask: Any = kwargs.get("attention_mask")
-        if getattr(mask, "ndim", 0) == 2:
-            kwargs = kwargs | {"attention_mask": mask.clone()}
-            mask[real_rows:] = 0
-        return args, kwargs
-
-    model = beneath_peft(bare_model(trainer))
-    head = model.get_output_embeddings()
-    headless = [part for part in submodules(model) if is_model(type(part)) and head not in submodules(part)]
-    embeddings = model.get_input_embeddings()
-    backbone = next((part for part in headless if embeddings in submodules(part)), None)
-    return backbone.register_forward_pre_hook(mask_the_blank_rows, with_kwargs=True) if backbone else nullcontext()
+    return score_in_chunks(call) if _may_wait_in_the_tower(call.instance) else DECLINED
 
 
 def score_with_every_kind(chunk: Call) -> object:
     rows = len(chunk.get("input_ids"))
     # TRL names these even when they are None. A pass that does not is made without images on every rank.
-    if not _kinds_to_score(chunk.instance) or chunk.by_name().keys().isdisjoint(_MEDIA_PARAMETERS):
+    if not _may_wait_in_the_tower(chunk.instance) or chunk.by_name().keys().isdisjoint(_MEDIA_PARAMETERS):
         return chunk.run()
     if not _add_blank_rows(chunk, chunk.instance, chunk.get("logits_to_keep"))[0]:
         return chunk.run()
     if chunk.accepts("batch_size"):
         chunk.set("batch_size", len(chunk.get("input_ids")))
-    with _outside_the_balancing_loss(chunk.instance, rows) if chunk.get("compute_aux_loss") else nullcontext():
+    balancing = outside_the_balancing_loss(beneath_peft(bare_model(chunk.instance)), lambda mask: mask[rows:].zero_())
+    with balancing if chunk.get("compute_aux_loss") else nullcontext():
         result = chunk.run()
     return tuple(v[:rows] if getattr(v, "ndim", 0) else v for v in result) if type(result) is tuple else result[:rows]
 
 
 def add_to_the_rollout(call: Call) -> None:
     rollout = rollout_by(call.instance)
-    if rollout is None or call.get("input_ids") is None or not _shared_kinds(rollout.trainer):
+    if rollout is None or call.get("input_ids") is None:
         return
-    if not _is_sharded(rollout.trainer):
+    # A tool may return an image to one rank, and a rank that only joins a turn has none.
+    may_differ = _has_unlike_rows(rollout.trainer) or (rollout.agrees_on_turns and sees_images(rollout.trainer))
+    if not may_differ or not is_in_lockstep(rollout.trainer):
         return
     import torch
     from transformers import StoppingCriteriaList
@@ -187,15 +165,16 @@ def drop_from_the_rollout(call: Call, sequences: Any) -> object:
 FAULT = Fault(
     id="imageless-rank",
     kind="crash",
-    trigger="Training on several GPUs, with some rows that have no image.",
+    trigger="Training under DeepSpeed or FSDP, with some rows that have no image.",
     effect="On several ranks, a rank whose batch has no image leaves the others waiting, and the job hangs.",
     remedy="That rank runs the tower on a blank image, whose gradient is zero.",
     affects={"trl": ">=0.24"},
     harms=Subject.sees_images,
-    requires=["text-only-rows"],
+    requires=["text-only-rows", "rollout-uneven-ranks"],
     errors=[
         "Detected a disagreement on list length between rank0 and rank1",
         ErrorPattern(errors.TIMED_OUT, inside=errors.IN_A_TRAINER),
+        ErrorPattern(errors.UNLIKE_COLLECTIVES, inside=errors.IN_A_TRAINER),
         # The other rank's view. Anywhere but at the start of a forward, it says only that some rank has died.
         ErrorPattern("Connection closed by peer", inside=["_sync_buffers"], needs_a_traceback=True),
     ],

@@ -69,10 +69,9 @@ def load_under_the_right_names(call: Call) -> object:
     widest = max(
         (weight.dtype for weight in model.parameters() if weight.is_floating_point()), key=lambda d: d.itemsize
     )
+    options = {"config": copy.deepcopy(model.config), "torch_dtype": widest, "attn_implementation": "eager"}
     with torch.random.fork_rng([]):
-        twin, report = type(model).from_pretrained(
-            folder, config=copy.deepcopy(model.config), torch_dtype=widest, output_loading_info=True
-        )
+        twin, report = type(model).from_pretrained(folder, **options, output_loading_info=True)
     weights = {name: value for name, value in twin.state_dict().items() if name not in report["missing_keys"]}
     _refuse(call, [name for name in _left_unloaded(model, weights) if name in trained])
     acted(__name__)

@@ -1,66 +1,87 @@
-"""DDP waits for a gradient from every trainable weight, and on text alone a VLM's tower gets none.
+"""DDP waits for a gradient from every trainable weight, and a VLM has weights that a pass may not use.
 
-The first step then goes unreduced, and the second crashes. Here such a pass gives those weights a gradient of zero.
+Text alone skips the tower, and LLaVA never uses its tower's last layer. DDP then reduces neither those weights nor
+the others in their buckets, so each rank steps on its own gradient, and a rank that used them all waits for ever.
+A backward pass that ends with DDP still waiting now gives the missing weights a gradient of zero.
 """
 
-from typing import Any
+import functools
+import weakref
 
 from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.records import Fault, Wrap
-from vlfix._seams.models import beneath_peft, class_of, is_built_in, is_model
+from vlfix._seams.forward import is_compiling
+from vlfix._seams.models import beneath_peft, class_of, is_model
 from vlfix._seams.subject import Subject
 from vlfix._seams.trainers.redeeming import names_media
 from vlfix._seams.trainers.specs import SEVERAL_RANKS
 from vlfix._seams.upstream import Module, Tensor
 
 
-def _has_only_text(inputs: dict[str, Any]) -> bool:
-    def may_be_media(value: Any) -> bool:
-        return isinstance(value, list | tuple | dict) or (getattr(value, "ndim", 0) > 1 and value.is_floating_point())
+class _Arrivals:
+    """Notes which weights DDP has heard from, by a hook beside each of its own."""
 
-    named = [value for name, value in inputs.items() if "pixel_values" in name]
-    return (
-        "input_ids" in inputs and all(value is None for value in named) and not any(map(may_be_media, inputs.values()))
-    )
+    def __init__(self, ddp: Module) -> None:
+        named = ddp.module.named_parameters()
+        self._weights = [w for name, w in named if w.requires_grad and name not in ddp.parameters_to_ignore]
+        self.arrived: set[int] = set()
+        # A weight holds its accumulator only weakly.
+        self._accumulators = [weight.view_as(weight).grad_fn.next_functions[0][0] for weight in self._weights]
+        for place, accumulator in enumerate(self._accumulators):
+            accumulator.register_hook(functools.partial(_note, self.arrived, place))
+
+    def at_the_start_of_backward(self, _: Tensor) -> None:
+        import torch
+
+        # A pass that keeps its graph may be the first of several, which between them reach every weight.
+        if not getattr(torch._C._autograd, "_get_current_graph_task_keep_graph", bool)():
+            torch.autograd.Variable._execution_engine.queue_callback(self._send_the_missing)
+
+    def _send_the_missing(self) -> None:
+        import torch
+
+        missing = [w for place, w in enumerate(self._weights) if place not in self.arrived and w.requires_grad]
+        if missing and self.arrived:  # `autograd.grad` reaches none, and starts no reduction
+            acted(__name__)
+            torch.autograd.backward(missing, list(map(torch.zeros_like, missing)))
 
 
-def _outside_the_text_model(model: Module) -> list[Tensor]:
-    embeddings = model.get_input_embeddings()
-    decoder = [part for part in model.modules() if is_model(type(part)) and embeddings in part.modules()][-1]
-    text = {
-        id(weight) for part in filter(None, (decoder, model.get_output_embeddings())) for weight in part.parameters()
-    }
-    return [weight for weight in model.parameters() if weight.requires_grad and id(weight) not in text]
+def _note(arrived: set[int], place: int, *_: object) -> None:
+    arrived.add(place)
 
 
-def reach_every_weight(call: Call) -> object:
+_arrivals: "weakref.WeakKeyDictionary[Module, _Arrivals]" = weakref.WeakKeyDictionary()
+
+
+def finish_the_reduction(call: Call, output: object) -> object:
     import torch
 
-    ddp, model = call.instance, beneath_peft(call.instance.module)
-    if not torch.is_grad_enabled() or ddp.find_unused_parameters or ddp.static_graph or len(call.args) > 1:
-        return call.run()
-    if not is_built_in(cls := class_of(model)) or not names_media(cls) or not _has_only_text(call.kwargs):
-        return call.run()
-    if not ddp.require_backward_grad_sync or not (unused := _outside_the_text_model(model)):
-        return call.run()
-    acted(__name__)
-    zero = torch.stack([weight.flatten()[:0].sum().float() for weight in unused]).sum()
-    with model.get_input_embeddings().register_forward_hook(lambda _, __, output: output + zero.to(output)):
-        return call.run()
+    ddp = call.instance
+    if not torch.is_grad_enabled() or is_compiling() or not ddp.require_backward_grad_sync:
+        return output
+    cls = class_of(beneath_peft(getattr(ddp.module, "_orig_mod", ddp.module)))
+    if ddp.find_unused_parameters or ddp.static_graph or not is_model(cls) or not names_media(cls):
+        return output
+    if ddp not in _arrivals:
+        _arrivals[ddp] = _Arrivals(ddp)
+    _arrivals[ddp].arrived.clear()
+    for value in torch.utils._pytree.tree_leaves(output):
+        if getattr(value, "grad_fn", None) is not None:
+            value.register_hook(_arrivals[ddp].at_the_start_of_backward)
+    return output
 
 
 FAULT = Fault(
     id="unused-tower",
-    kind="crash",
-    trigger="Training a VLM on text alone under DDP, without freezing its vision tower.",
-    effect="The second step crashes, since DDP is still waiting for the tower's gradients.",
-    remedy="A pass without media gives the tower a gradient of zero.",
+    kind="wrong",
+    trigger="Training under DDP with weights that a step does not use, as in LLaVA's tower or with text-only rows.",
+    effect="Each rank takes the first step on its own gradient, and the second step crashes or hangs.",
+    remedy="The weights that DDP still waits for get a gradient of zero.",
     affects={"trl": ">=0.20"},
     harms=Subject.sees_images,
-    stock_runs=(),
     feature=SEVERAL_RANKS,
     errors=["Expected to have finished reduction in the prior iteration before starting a new one"],
     upstream=["https://github.com/huggingface/trl/issues/6617"],
-    fixes=[Wrap("torch.nn.parallel.distributed:DistributedDataParallel._run_ddp_forward", around=reach_every_weight)],
+    fixes=[Wrap("torch.nn.parallel.distributed:DistributedDataParallel._run_ddp_forward", after=finish_the_reduction)],
 )

@@ -13,12 +13,12 @@ import ranks
 from ranks import IMAGE_COUNTS, assert_same_step, flat, trainer_for
 
 import vlfix
-from matrix import mixed_ranks
 from matrix.benchmarks.recipes import Recipe, Run, two_layers
 from vlfix._engine import disabled
 from vlfix._lab.case import relative_gap
 from vlfix._lab.models import build
 from vlfix._lab.ranks import on_two_ranks
+from vlfix._lab.steps import mixed_ranks
 
 WRAPPINGS = ["ddp", "fsdp1", "fsdp2"] if has(torch=">=2.9") else ["ddp", "fsdp1"]
 WITH_FSDP1_SLOW = [pytest.param(each, marks=pytest.mark.slow) if each == "fsdp1" else each for each in WRAPPINGS]
@@ -58,6 +58,7 @@ def step(make_trainer, wrapping, verifies, rank):
     return weights, verification
 
 
+@needs(trl="<0.24")  # from there, the generated runs have these
 @pytest.mark.parametrize("images", IMAGES)
 @pytest.mark.parametrize("wrapping", WRAPPINGS)
 @pytest.mark.parametrize("family", ["qwen2_5_vl", pytest.param("idefics3", marks=pytest.mark.slow)])
@@ -83,14 +84,6 @@ def whole_weights(trainer):
         }
 
 
-@needs(trl=">=1.10")
-@pytest.mark.parametrize("wrapping", WITH_FSDP1_SLOW)
-@pytest.mark.parametrize("mix", mixed_ranks.MIXES)
-def test_ranks_with_unlike_media(patched, mix, wrapping):
-    settings = lambda: {"ddp_find_unused_parameters": mix == "tiles"}  # noqa: E731  (its tower has unused weights)
-    assert mixed_ranks.step_error(mix, lambda trainer: wrap(trainer, wrapping), whole_weights, settings) < 1e-3
-
-
 @needs(trl=">=0.24")
 @pytest.mark.parametrize("wrapping", WRAPPINGS)
 def test_ranks_with_speed_ups(wrapping):
@@ -106,7 +99,7 @@ def test_ranks_with_speed_ups(wrapping):
         wrap(trainer, wrapping)
 
     rows = []
-    assert mixed_ranks.step_error("images", prepare, once_it_has_shared) < 1e-5
+    assert mixed_ranks.step_error("qwen2_5_vl", prepare, once_it_has_shared) < 1e-5
 
 
 def planted(wrapping, fault, rank):

@@ -1,0 +1,66 @@
+"""TRL takes a model for a mixture of experts if its text config has `output_router_logits`.
+
+On some releases Qwen3-VL-MoE's lacks that, though the model works its balancing loss out when a call asks for it.
+"""
+
+from vlfix._engine.activity import acted
+from vlfix._engine.call import Call
+from vlfix._engine.records import Fault
+from vlfix._seams import places
+from vlfix._seams.models import class_of, is_built_in, names_used
+from vlfix._seams.subject import Subject
+from vlfix._seams.trainers.binding import AtTrainer
+from vlfix._seams.trainers.offline import OFFLINE_NAMES, SFT, WITH_A_VISION_COLLATOR, at_offline, offline_spec
+from vlfix._seams.trainers.parts import uses_liger
+from vlfix._seams.trainers.specs import GRPO, RLOO
+
+
+def _is_taken_for_dense(subject: Subject) -> bool:
+    cls, config = class_of(subject.model), subject.model.config.get_text_config()
+    if hasattr(config, "output_router_logits") or not hasattr(config, "router_aux_loss_coef"):
+        return False
+    return is_built_in(cls) and {"aux_loss", "output_router_logits"} <= names_used(cls, "forward")
+
+
+def ask_for_the_balancing_loss(call: Call, result: None) -> None:
+    trainer = call.instance
+    weight = vars(trainer).get("router_aux_loss_coef", getattr(trainer.args, "router_aux_loss_coef", None))
+    # Liger's losses have no router logits, whatever the model.
+    if (
+        not weight
+        or vars(trainer).get("aux_loss_enabled", True)
+        or uses_liger(trainer)
+        or trainer.args.use_liger_kernel
+    ):
+        return
+    if _is_taken_for_dense(subject := Subject.of(trainer)):
+        acted(__name__)
+        trainer.aux_loss_enabled = True
+        if offline_spec(trainer) is SFT and "router_aux_loss_coef" not in vars(trainer):  # the model adds it
+            subject.model.config.get_text_config().router_aux_loss_coef = weight
+
+
+FAULT = Fault(
+    id="skipped-balancing",
+    kind="wrong",
+    trigger="Training Qwen3-VL-MoE with a router_aux_loss_coef above 0, which is the default.",
+    effect="The experts' balancing loss is left out.",
+    remedy="The trainer asks the model for that loss.",
+    affects={"trl": ">=1.7"},
+    harms=_is_taken_for_dense,
+    trainers=(GRPO.name, RLOO.name, *OFFLINE_NAMES),
+    fixes=[
+        AtTrainer(
+            "constructor",
+            after=ask_for_the_balancing_loss,
+            place=places.Constructor.BALANCING_LOSS,
+            reads=("aux_loss_enabled",),
+        ),
+        *at_offline(
+            "__init__",
+            WITH_A_VISION_COLLATOR,
+            after=ask_for_the_balancing_loss,
+            place=places.Constructor.BALANCING_LOSS,
+        ),
+    ],
+)

@@ -1,0 +1,62 @@
+"""ZeRO-3 gathers a weight when its own module is called, and some weights are read without that call.
+
+Linear attention reads its convolution's, and `generate` has LLaVA-OneVision read its `image_newline` before any
+forward. DeepSpeed notices such a read only inside the engine's forward, which a rollout goes round. These weights are
+small, and now stay gathered for the rollout.
+"""
+
+from typing import Any
+
+from vlfix._engine.activity import acted
+from vlfix._engine.call import Call
+from vlfix._engine.records import ErrorPattern, Fault
+from vlfix._seams import places
+from vlfix._seams.models import is_model, submodules
+from vlfix._seams.trainers.binding import AtTrainer
+from vlfix._seams.trainers.specs import SEVERAL_RANKS
+from vlfix._seams.upstream import Module
+
+
+def _read_directly(model: Module) -> list[Any]:
+    parts = submodules(model)
+    convolutions = [part.conv1d for part in parts if "conv1d" in part._modules and "A_log" in part._parameters]
+    owners = [*convolutions, *(part for part in parts if is_model(type(part)))]
+    return [weight for owner in owners for weight in owner.parameters(recurse=False)]
+
+
+def keep_them_gathered(call: Call) -> None:
+    trainer = call.instance
+    if not trainer.is_deepspeed_enabled or getattr(trainer.args, "ds3_gather_for_generation", True) or trainer.use_vllm:
+        return
+    for weight in [weight for weight in _read_directly(trainer.model) if hasattr(weight, "ds_id")]:
+        weight.ds_persist = True  # each optimizer step still shards it again
+        if weight.ds_status.name == "NOT_AVAILABLE":
+            acted(__name__)
+            weight.all_gather()
+
+
+FAULT = Fault(
+    id="zero-direct-reads",
+    kind="crash",
+    trigger="Sampling from Qwen3.5 or LLaVA-OneVision under ZeRO-3, with ds3_gather_for_generation=False.",
+    effect="The rollout crashes on a weight that is still sharded.",
+    remedy="Weights that the model reads directly stay gathered for the rollout.",
+    affects={"transformers": ">=5.2", "trl": ">=0.20", "deepspeed": ">=0.9"},
+    harms=lambda subject: _read_directly(subject.model),
+    stock_runs=(),
+    requires=["rollout-uneven-ranks"],
+    feature=SEVERAL_RANKS,
+    errors=[
+        ErrorPattern(
+            "Dimension out of range (expected to be in range of [-1, 0], but got 1)",
+            inside=["causal_conv1d", "modeling_qwen3_5"],
+            needs_a_traceback=True,
+        ),
+        ErrorPattern(
+            "The expanded size of the tensor (64) must match the existing size (0) at non-singleton dimension 0",
+            inside=["pack_image_features"],
+            needs_a_traceback=True,
+        ),
+    ],
+    fixes=[AtTrainer("rollout", check=keep_them_gathered, place=places.Rollout.ZERO_DIRECT_READS)],
+)
