@@ -3,14 +3,19 @@
 from dataclasses import replace
 from typing import Any
 
+from vlfix._engine.activity import acted
+from vlfix._engine.call import Call
 from vlfix._engine.records import Fault
 from vlfix._seams import places
+from vlfix._seams.models import Overlay
 from vlfix._seams.subject import Subject
+from vlfix._seams.trainers.binding import AtTrainer
 from vlfix._seams.trainers.encoder import encoder_of
 from vlfix._seams.trainers.encodings import PER_TOKEN
 from vlfix._seams.trainers.image_options import image_options
 from vlfix._seams.trainers.media_route import media_route
 from vlfix._seams.trainers.rollout import Rollout
+from vlfix._seams.trainers.rows import is_a_conversation
 from vlfix._seams.trainers.samples import source_of
 from vlfix._seams.trainers.specs import BATCHED
 from vlfix._seams.trainers.state import state_of
@@ -53,6 +58,23 @@ def has_image_options(rollout: Rollout) -> bool:
     return state.options_change_images and "image" in rollout.kinds
 
 
+def join_the_processor_kwargs(call: Call) -> None:
+    """From 1.21, TRL passes `processor_kwargs` of its own beside the user's, which Python refuses."""
+    trainer = call.instance
+    options = dict(getattr(trainer, "chat_template_kwargs", None) or {})
+    if "processor_kwargs" not in options or not is_a_conversation(call.get("prompts")[0]):
+        return
+    users = options.pop("processor_kwargs") or {}
+
+    def apply_chat_template(*args: Any, processor_kwargs: Any = None, **kwargs: Any) -> object:
+        joined = {**users, **(processor_kwargs or {})}
+        return trainer.processing_class.apply_chat_template(*args, processor_kwargs=joined, **kwargs)
+
+    acted(__name__)
+    processor = Overlay(trainer.processing_class, apply_chat_template=apply_chat_template)
+    call.args[0] = Overlay(trainer, chat_template_kwargs=options, processing_class=processor)
+
+
 FAULT = Fault(
     id="image-options",
     kind="wrong",
@@ -63,5 +85,9 @@ FAULT = Fault(
     harms=Subject.sees_images,
     stock_runs=(),
     trainers=BATCHED,
-    fixes=media_route(has_image_options, place=places.Rollout.IMAGE_OPTIONS),
+    errors=["apply_chat_template() got multiple values for keyword argument 'processor_kwargs'"],
+    fixes=[
+        *media_route(has_image_options, place=places.Rollout.IMAGE_OPTIONS),
+        AtTrainer("tokenizing", prepare=join_the_processor_kwargs, needs=("prompts",)),
+    ],
 )

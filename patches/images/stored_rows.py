@@ -44,7 +44,9 @@ def _in_the_right_column(trainer: Trainer, row: Row) -> Row:
 @once_per_trainer
 def _video_columns(trainer: Trainer) -> list[str]:
     """Returns those that the model can be shown, and that no subclass sees to."""
-    takes_videos = Subject(bare_model(trainer)).takes("video") and not has_environments(trainer)
+    # InternVL's processor puts a video's frames among the images, so its model has no input for videos.
+    takes_videos = Subject(bare_model(trainer)).takes("video") or hasattr(trainer.processing_class, "video_processor")
+    takes_videos = takes_videos and not has_environments(trainer)
     return [name for name in ("videos", "video") if takes_videos and name not in named_by_a_subclass(trainer)]
 
 

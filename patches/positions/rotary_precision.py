@@ -74,6 +74,11 @@ def construct_exactly(call: Call) -> None:
     _layers.add(layer)
 
 
+def follow_a_copy(call: Call, _: None) -> None:
+    """A reference model may be a deep copy, whose layers no constructor has seen."""
+    _layers.add(call.instance)
+
+
 def move_without_rounding(call: Call) -> object:
     layer = call.instance
     _restore(layer)
@@ -205,6 +210,7 @@ FAULT = Fault(
     fixes=[
         EachClass("__init__", where=_is_rotary, expects=_EXPECTED, around=construct_exactly),
         EachClass("_apply", where=_is_rotary, around=move_without_rounding, inherited=True),
+        EachClass("__setstate__", where=_is_rotary, after=follow_a_copy, inherited=True),
         EachClass("forward", where=_is_rotary, prepare=restore_if_rounded, place=places.Forward.ROTARY),
         Wrap(
             "transformers.modeling_utils:PreTrainedModel._initialize_weights",

@@ -1,4 +1,4 @@
-"""Ends a turn at any stop token with tools, with a `rollout_func`, and in online DPO."""
+"""Ends a turn at any stop token with a `rollout_func`, and in online DPO."""
 
 import contextlib
 import functools
@@ -8,7 +8,6 @@ from typing import Any
 from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._seams import places
-from vlfix._seams.models import Overlay
 from vlfix._seams.trainers.binding import AtTrainer
 from vlfix._seams.trainers.ranks import stop_together
 from vlfix._seams.trainers.rollout import Rollout, current_rollout
@@ -19,29 +18,6 @@ from vlfix.patches.rollouts._stops import end_at_the_first, noting_sampled_rows,
 BEFORE_TRLS_FIX = {"trl": "<1.14.2"}
 """Online DPO has the fault until 1.15."""
 _SHORTEST_RUN_ON = 3  # fewer tokens might be what the user's own code appends after a turn
-
-
-def continue_after_the_stop_token(call: Call) -> object:
-    """Returns the ids that follow a turn's stop token, up to the end of a tool's result."""
-    # TRL renders a dummy turn with and without the tool's result, and takes what follows that turn's EOS.
-    trainer, rendered = call.instance, []
-    if not (others := set(stop_tokens_of(trainer)) - {tokenizer_eos(trainer)}):
-        return call.run()
-
-    def render(*args: Any, **kwargs: Any) -> Any:
-        ids = trainer.processing_class.apply_chat_template(*args, **kwargs)
-        rendered.append(ids[0] if isinstance(ids[0], list) else ids)
-        return ids
-
-    call.args[0] = Overlay(trainer, processing_class=Overlay(trainer.processing_class, apply_chat_template=render))
-    suffix = call.run()
-    turn, whole = rendered
-    end = len(turn)
-    while not trainer.processing_class.decode(turn[end - 1 : end]).strip():  # such as the newline after Gemma's turn
-        end -= 1
-    if turn[end - 1] in others:
-        return whole[end:]
-    return suffix[1:] if suffix and suffix[0] in others else suffix  # as in GLM, where it opens the tool's turn
 
 
 def _runs_on(ids: list[int], mask: Sequence[int] | None, sampled: list[int], stops: Sequence[int], eos: int) -> bool:
@@ -128,7 +104,6 @@ def cancel_the_eos_penalty(call: Call, rewards: Tensor) -> Tensor:
 
 
 OTHER_TURN_ENDS = (
-    AtTrainer("tool suffix", around=continue_after_the_stop_token, only_on=BEFORE_TRLS_FIX),
     AtTrainer(
         "planning",
         around=end_a_rollout_funcs_completions,

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from vlfix._engine.activity import acted
+from vlfix._seams.subject import Subject
 from vlfix._seams.trainers.parts import bare_model
 from vlfix._seams.trainers.rollout import Rollout
 from vlfix._seams.upstream import Trainer
@@ -81,3 +82,8 @@ def noting_sampled_rows(rollout: Rollout, stop_early_at: Sequence[int]) -> Itera
         yield sampled
     finally:
         rollout.stop_tokens, rollout.sampled_rows = outer
+
+
+def has_other_stops(subject: Subject) -> bool:
+    declared = listed(subject.model.generation_config.eos_token_id)
+    return bool(set(declared) - {subject.tokenizer.eos_token_id}) if subject.tokenizer else len(declared) > 1

@@ -47,28 +47,40 @@ def _repeated_by_row(value: Tensor, counts: list[int], times: int) -> Tensor:
     return torch.cat([part for part in value.split(counts) for _ in range(times)])
 
 
-def repeat_each_rows_images(call: Call) -> object:
-    times, ids, pixels = call.get("expand_size") or 1, call.get("input_ids"), call.get("pixel_values")
-    if times == 1 or context.image_marker is None or ids is None or not hasattr(pixels, "ndim"):
-        return call.run()
-    inputs, is_marker = dict(call.kwargs), ids == context.image_marker
-    is_by_row = pixels.ndim >= 5 and inputs.get("image_sizes") is None
-    if is_by_row or not is_marker.any() or (len(pixels) == len(ids) and is_marker.any(1).all()):
-        return call.run()
-    if (images := _images_in_each_row(is_marker, inputs)) is None:
+def _layouts(inputs: dict[str, Any], is_marker: Tensor) -> dict[int, list[int]]:
+    """Takes one kind of media, under an image's names. Returns each row's entries in an input, by its length."""
+    pixels: Any = inputs.get("pixel_values")
+    if not hasattr(pixels, "ndim") or not is_marker.any() or (len(pixels) == len(is_marker) and is_marker.any(1).all()):
+        return {}
+    if (counts := _images_in_each_row(is_marker, inputs)) is None:
         raise ValueError(
-            "vlfix: generate() would mix up these rows' images as it repeats them, and which belong to which row "
-            "cannot be told. Repeat the prompts before you encode them, and leave num_return_sequences at 1."
+            "vlfix: generate() would mix up these rows' images or videos as it repeats them, and which belong to which "
+            "row cannot be told. Repeat the prompts before you encode them, and leave num_return_sequences at 1."
         )
-    layouts = {sum(images): images}
+    layouts = {sum(counts): counts}
     if (grids := inputs.get("image_grid_thw")) is not None:
-        layouts |= {len(pixels): [int(own.prod(-1).sum()) for own in grids.split(images)]}
+        layouts |= {len(pixels): [int(own.prod(-1).sum()) for own in grids.split(counts)]}
+    return layouts
+
+
+def repeat_each_rows_media(call: Call) -> object:
+    times, ids, inputs = call.get("expand_size") or 1, call.get("input_ids"), dict(call.kwargs)
+    if times == 1 or ids is None:
+        return call.run()
+    (image, video), layouts = context.media_markers, dict[str, dict[int, list[int]]]()
+    is_by_row = getattr(inputs.get("pixel_values"), "ndim", 0) >= 5 and inputs.get("image_sizes") is None
+    if image is not None and not is_by_row:
+        of_images = _layouts(inputs, ids == image)
+        layouts |= {name: of_images for name in inputs if name.startswith(("pixel_", "image_")) and "video" not in name}
+    if video is not None:
+        renamed = {"pixel_values": inputs.get("pixel_values_videos"), "image_grid_thw": inputs.get("video_grid_thw")}
+        of_videos = _layouts(renamed, ids == video)
+        layouts |= {name: of_videos for name in inputs if "video" in name or name == "second_per_grid_ts"}
     ids, expanded = call.run()
-    for name, value in inputs.items():
-        is_of_images = name.startswith(("pixel_", "image_")) and "video" not in name
-        if is_of_images and getattr(value, "ndim", 0) > 0 and len(value) in layouts:
-            expanded[name] = _repeated_by_row(value, layouts[len(value)], times)
-    acted(__name__, max(map(max, layouts.values())) > 1)
+    for name, own in layouts.items():
+        if getattr(inputs[name], "ndim", 0) > 0 and (counts := own.get(len(inputs[name]))):
+            expanded[name] = _repeated_by_row(inputs[name], counts, times)
+    acted(__name__, any(max(counts) > 1 for own in layouts.values() for counts in own.values()))
     return ids, expanded
 
 
@@ -98,18 +110,18 @@ def _in_that_order(features: Any, order: list[int]) -> object:
     return features[order] if hasattr(features, "shape") else [features[place] for place in order]
 
 
-def note_the_marker(call: Call) -> object:
+def note_the_markers(call: Call) -> object:
     """The method that repeats is static, and so cannot ask its model."""
-    with context.having(image_marker=token_id(call.instance.config, "image")):
+    with context.having(media_markers=tuple(token_id(call.instance.config, kind) for kind in ("image", "video"))):
         return call.run()
 
 
 FAULT = Fault(
     id="several-returns",
     kind="wrong",
-    trigger="Sampling with num_return_sequences or beams, from prompts that have several images or tiles.",
+    trigger="Sampling with num_return_sequences or beams, from prompts that have several images, tiles or videos.",
     effect="Each sequence is drawn from a mix of the wrong images.",
-    remedy="A row's images are repeated together.",
+    remedy="A row's images are repeated together, and so are its videos.",
     affects={"transformers": ">=4.45"},
     harms=Subject.sees_images,
     stock_runs=(),
@@ -121,9 +133,9 @@ FAULT = Fault(
             needs=("input_ids", "mm_encoder_output", "expand_size"),
             only_on={"transformers": ">=5.18,<5.19"},
         ),
-        Wrap(GENERATE, around=note_the_marker, place=places.Generate.SEVERAL_RETURNS),
+        Wrap(GENERATE, around=note_the_markers, place=places.Generate.SEVERAL_RETURNS),
         Wrap(
-            f"{MIXIN}._expand_inputs_for_generation", around=repeat_each_rows_images, needs=("expand_size", "input_ids")
+            f"{MIXIN}._expand_inputs_for_generation", around=repeat_each_rows_media, needs=("expand_size", "input_ids")
         ),
     ],
 )

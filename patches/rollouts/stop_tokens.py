@@ -12,7 +12,6 @@ from vlfix._engine.call import Call
 from vlfix._engine.records import Fault, Wrap
 from vlfix._seams import places
 from vlfix._seams.generate import GENERATE, with_settings
-from vlfix._seams.subject import Subject
 from vlfix._seams.trainers.binding import AtTrainer, InOverrides
 from vlfix._seams.trainers.rollout import Rollout, at_sampling, current_rollout, rollout_by
 from vlfix._seams.trainers.state import announce_once
@@ -22,6 +21,7 @@ from vlfix.patches.rollouts._stops import (
     StopToken,
     also_equal_to,
     end_at_the_first,
+    has_other_stops,
     listed,
     noting_sampled_rows,
     stop_tokens_of,
@@ -108,11 +108,6 @@ def give_rewards_plain_ids(call: Call) -> None:
         call.set("completion_ids_list", [list(map(int, ids)) for ids in rows])
 
 
-def _has_other_stops(subject: Subject) -> bool:
-    declared = listed(subject.model.generation_config.eos_token_id)
-    return bool(set(declared) - {subject.tokenizer.eos_token_id}) if subject.tokenizer else len(declared) > 1
-
-
 FAULT = Fault(
     id="stop-tokens",
     kind="wrong",
@@ -120,7 +115,7 @@ FAULT = Fault(
     effect="Completions run on past the end of the turn, and the loss trains on what follows.",
     remedy="A completion ends at any stop token of the checkpoint, or at those of generation_kwargs.",
     affects={"trl": ">=0.20,<1.15"},
-    harms=_has_other_stops,
+    harms=has_other_stops,
     upstream=["https://github.com/huggingface/trl/issues/7039"],
     fixes=[
         AtTrainer("rollout", around=widen_the_trainers_eos, place=places.Rollout.STOP_TOKENS, only_on={"trl": "<0.24"}),

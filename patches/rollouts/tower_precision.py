@@ -23,7 +23,11 @@ _OF_TWO_DTYPES = re.compile(r"^Input type .* should be the same|have the same dt
 def _has_two_dtypes(model: Module) -> bool:
     blocks = [part for part in submodules(model) if type(part).__name__ == "FullyShardedDataParallel"]
     inside = {block.mixed_precision.param_dtype for block in blocks} - {None}
-    return bool(inside) and model.get_input_embeddings().weight.dtype not in inside
+    if not inside:
+        return False
+    # PEFT casts an adapter's input to the dtype that its weight has outside the block.
+    adapters = [weight for name, weight in model.named_parameters() if ".lora_" in name]
+    return any(weight.dtype not in inside for weight in (model.get_input_embeddings().weight, *adapters))
 
 
 def under_autocast(call: Call) -> object:

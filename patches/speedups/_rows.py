@@ -31,6 +31,7 @@ class Row(NamedTuple):
     is_irregular: int
     """Its mask has holes, or the layout of its images is unknown."""
     has_no_advantage: int
+    """And no placeholder in its completion, so that it can be left out."""
 
 
 def _of_the_media(
@@ -64,6 +65,11 @@ def _of_the_media(
     return checksums, sizes["pixel_values"], sizes["pixel_values"].sum() != len(pixels)
 
 
+def are_placeholders(trainer: Trainer, ids: Tensor) -> Tensor:
+    markers = [marker for kind in KINDS if (marker := token_id(bare_model(trainer).config, kind)) is not None]
+    return (ids[..., None] == _checksums.on_device(markers, ids.device)).any(-1)
+
+
 def described(trainer: Trainer, batch: Mapping[str, Any], ids: Tensor, mask: Tensor, completion_length: int) -> Tensor:
     """Returns [rows, the fields of a `Row`], on the device. `batch` holds the media, and perhaps the advantages."""
     import torch
@@ -73,10 +79,10 @@ def described(trainer: Trainer, batch: Mapping[str, Any], ids: Tensor, mask: Ten
     end = start + real.sum(1)
     checksums, media, is_unknown = _of_the_media(trainer, batch, ids)
     has_holes = (real != ((columns >= start[:, None]) & (columns < end[:, None]))).any(1) | ~real[:, edge - 1]
-    markers = [marker for kind in KINDS if (marker := token_id(bare_model(trainer).config, kind)) is not None]
-    is_marker = (ids[:, edge - 1 :, None] == _checksums.on_device(markers, ids.device)).any(2)
+    is_marker = are_placeholders(trainer, ids[:, edge - 1 :])
     advantages = batch.get("advantages")
     is_zero = real[:, 0] & False if advantages is None else (advantages.reshape(len(ids), -1) == 0).all(1)
+    is_zero = is_zero & ~is_marker[:, 1:].any(1)
     key = _checksums.joined([_checksums.of_entries(ids[:, :edge]), start, *checksums])
     facts = (key, start, end, media, (is_marker & real[:, edge - 1 :]).any(1), has_holes | is_unknown, is_zero)
     return torch.stack([fact.long() for fact in facts], 1)

@@ -34,6 +34,8 @@ def mask_those_completions(call: Call) -> object:
         disable(ID, reason)
         return call.run()
     counts = (batch["advantages"].reshape(len(batch["completion_mask"]), -1) != 0).any(1, keepdim=True)
+    # A tool's image would still be among the batch's, with no token left to take its features.
+    counts = counts | _rows.are_placeholders(trainer, batch["completion_ids"]).any(1, keepdim=True)
     acted(__name__, ~counts)
     call.set("inputs", {**batch, "completion_mask": batch["completion_mask"] * counts})
     with sharing.within(skips_zero_advantages=True):
