@@ -38,7 +38,7 @@ FAULT = Fault(
     trainers=BATCHED,
     errors=[
         ErrorPattern(errors.TIMED_OUT, inside=errors.IN_A_TRAINER, near=["vllm_generation.py"]),
-        ErrorPattern("op.preamble.length <= op.nbytes", inside=errors.IN_A_TRAINER),
+        ErrorPattern(errors.UNLIKE_COLLECTIVES, inside=errors.IN_A_TRAINER),
     ],
     fixes=[
         *JOIN_THE_IMAGE_LOG,

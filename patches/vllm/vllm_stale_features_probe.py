@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from vlfix._lab.case import Case
 from vlfix._lab.steps.plan import Plan
+from vlfix._lab.training import has_trl
 from vlfix._lab.vllm_runs import vllm_cases, vllm_trainer, worst_gap
 
 
@@ -12,4 +13,5 @@ def _second_step(family: str) -> float:
 
 
 def cases() -> Iterator[Case]:
-    yield from vllm_cases(_second_step, "qwen2_5_vl")
+    if has_trl("<1.21"):  # on later ones, this step shows only vllm-prompts
+        yield from vllm_cases(_second_step, "qwen2_5_vl")

@@ -125,6 +125,7 @@ def pairs_see_their_images(rows):
     return bool(calls)
 
 
+@needs(trl="<1.21")  # which has no online DPO
 def test_online_dpo_is_refused_only_with_images():
     assert not apart(pairs_see_their_images, ["s", "s"])
     vlfix.apply(strict=True)

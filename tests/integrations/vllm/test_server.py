@@ -11,11 +11,12 @@ import socket
 import subprocess
 import sys
 import time
+from unittest import mock
 
 import pytest
 import requests
 import torch
-from stacks import has
+from stacks import has, needs
 from trl.generation.vllm_client import VLLMClient
 
 import vlfix
@@ -25,15 +26,21 @@ from vlfix._lab.steps.plan import Plan
 from vlfix._lab.vllm_runs import checkpoint, sampling_gaps, vllm_trainer
 
 HAS_TRLS_OWN_SERVER = has(trl="<1.11")
+STOCK_SERVER = ("-m", "trl.scripts.vllm_serve")
+PATCHED_SERVER = (
+    "-c",
+    "import vlfix; vlfix.apply(); from trl.scripts import vllm_serve as serve; "
+    "serve.main(*serve.make_parser().parse_args_and_config())",
+)
 
 
 @contextlib.contextmanager
-def serving(family, log):
+def serving(family, log, start=STOCK_SERVER):
     with socket.socket() as spare:
         spare.bind(("127.0.0.1", 0))
         port = spare.getsockname()[1]
     options = f"--host 127.0.0.1 --port {port} --dtype float32 --enforce_eager true --max_model_len 1024"
-    command = [sys.executable, "-m", "trl.scripts.vllm_serve", "--model", checkpoint(family), *options.split()]
+    command = [sys.executable, *start, "--model", checkpoint(family), *options.split()]
     variables = {name: value for name, value in os.environ.items() if name != "TQDM_DISABLE"}  # it crashes vLLM
     with log.open("w") as output:
         server = subprocess.Popen(command, stdout=output, stderr=output, env=variables, start_new_session=True)
@@ -61,8 +68,10 @@ def grid_server(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def no_weight_transfer(monkeypatch):
-    for name in ("init_communicator", "update_named_param", "update_named_params"):
+    for name in ("init_communicator", "update_named_param", "update_named_params", "_check_weight_transfer"):
         monkeypatch.setattr(VLLMClient, name, lambda *_, **__: None, raising=False)
+    engine = "trl.generation.vllm_generation.VLLMGeneration._init_weight_transfer_engine"
+    monkeypatch.setattr(engine, lambda _: mock.Mock(), raising=False)
     send = functools.partialmethod(requests.Session.request, timeout=40)  # a server that has died never answers
     monkeypatch.setattr(requests.Session, "request", send)
     monkeypatch.setattr("trl.generation.vllm_client.Retry", lambda **_: 0)
@@ -81,6 +90,8 @@ def gap(trainer):
 
     def scoring(model, ids, mask, kept, *_, **media):
         known = ("pixel", "grid", "token_type")
+        if media.get("images"):  # from TRL 1.21
+            media = trainer._get_image_inputs(media["images"], ids)
         media = {name: v for name, v in media.items() if v is not None and any(word in name for word in known)}
         logits = model(input_ids=ids, attention_mask=mask, **media).logits[:, -kept - 1 : -1].clone()
         logits[..., markers] -= 100
@@ -132,24 +143,31 @@ def test_another_mean_stops_the_run(grid_server):
         gap(trainer_at(grid_server, "qwen2_5_vl", edit))
 
 
-@pytest.mark.skipif(HAS_TRLS_OWN_SERVER, reason="it has no such endpoint")
+def two_steps(url, trains_the_tower):
+    trainer = trainer_at(url, "qwen2_5_vl", lambda model, _: model.model.visual.requires_grad_(trains_the_tower))
+    trainer.args.max_steps = 2
+    return sampling_gaps(trainer)
+
+
+@pytest.mark.skipif(not HAS_TRLS_OWN_SERVER, reason="vLLM's own server forgets its features when asked")
+def test_an_image_that_comes_up_again_needs_vlfix_in_trls_server(patched, grid_server, tmp_path):
+    assert len(two_steps(grid_server, trains_the_tower=False)) == 2
+    with pytest.raises(ValueError, match=r"has kept the features.*VLFIX=1 trl vllm-serve"):
+        two_steps(grid_server, trains_the_tower=True)
+    with serving("qwen2_5_vl", tmp_path / "log", PATCHED_SERVER) as url:
+        assert len(two_steps(url, trains_the_tower=True)) == 2
+
+
+@needs(trl=">=1.11,<1.21")  # earlier servers have no such endpoint, and later trainers call it themselves
 def test_a_server_that_keeps_its_features_stops_a_run_whose_tower_trains(patched, grid_server, monkeypatch):
     """The probe of vllm-stale-features shows what those features do. Here the request goes astray."""
     post = requests.Session.post
     monkeypatch.setattr(
         requests.Session, "post", lambda own, url, **more: post(own, url.replace("reset_encoder", "no"), **more)
     )
-
-    def two_steps(trains_the_tower):
-        trainer = trainer_at(
-            grid_server, "qwen2_5_vl", lambda model, _: model.model.visual.requires_grad_(trains_the_tower)
-        )
-        trainer.args.max_steps = 2
-        return sampling_gaps(trainer)
-
-    assert len(two_steps(False)) == 2
+    assert len(two_steps(grid_server, trains_the_tower=False)) == 2
     with pytest.raises(ValueError, match="answered 404"):
-        two_steps(True)
+        two_steps(grid_server, trains_the_tower=True)
 
 
 def test_tiles(patched, tmp_path):
