@@ -36,7 +36,7 @@ def stopped(trainer, **options):
     return failed(error.value), str(error.value)
 
 
-@needs(transformers=">=5.5", trl=">=0.29.1,<1.21")
+@needs(transformers=">=5.5", trl=">=0.29.1,<1.21")  # 1.21 asks the processor not to pad
 def test_finds_pads_that_both_sides_attend_to():
     vlfix.apply(skip=["prompt-padding", "dropped-inputs"])
     verification = verified(Plan("gemma4", ["s", "w"]))
@@ -142,10 +142,11 @@ def test_finds_a_resume_that_lost_the_weights(tmp_path):
 
 
 def test_names_a_known_fault_that_the_step_does_not_show():
-    vlfix.apply(skip=["resume-order", "video-positions", "tower-features"])
-    with pytest.warns(vlfix.VlfixWarning, match=r"not patched: resume-order\."):
+    fault = "checkpointing-settings" if has(trl=">=1.21") else "resume-order"
+    vlfix.apply(skip=[fault, "video-positions", "tower-features"])
+    with pytest.warns(vlfix.VlfixWarning, match=rf"not patched: {fault}\."):
         verification = verified(Plan("llava", ["s", "w"]))
-    assert verification.unpatched == ["resume-order"] and not failed(verification)
+    assert verification.unpatched == [fault] and not failed(verification)
 
 
 def _double_while_decoding(trainer):

@@ -77,6 +77,30 @@ def test_finds_pixels_dealt_to_the_wrong_rows():
     assert "rollout" in failed and "pixel-routing" in message
 
 
+def in_the_loss(trainer, edit):
+    """From 1.21, one method of the trainer encodes a call's images. TRL's own has neither of the faults above."""
+    stock, scoring = trainer._get_image_inputs, lambda: trainer._is_scoring
+    trainer._get_image_inputs = lambda *arguments: edit(stock(*arguments)) if scoring() else stock(*arguments)
+    return trainer
+
+
+@needs(trl=">=1.21")
+def test_finds_token_types_that_a_subclass_misplaces(patched):
+    def shifted(inputs):
+        return inputs | {"token_type_ids": inputs["token_type_ids"].roll(1, 1)}
+
+    failed, message = failure(in_the_loss(sampling("gemma3"), shifted))
+    assert "rollout" in failed and "beside the image's tokens" in message
+
+
+@needs(trl=">=1.21")
+def test_finds_images_that_a_subclass_deals_to_the_wrong_rows(patched):
+    def reversed_rows(inputs):
+        return inputs | {"pixel_values": inputs["pixel_values"].flip(0)}
+
+    assert "rollout" in failure(in_the_loss(sampling("llava"), reversed_rows))[0]
+
+
 @needs(trl=">=0.20,<0.24")
 def test_finds_an_ignored_column():
     failed, message = failure(sampling("qwen2_5_vl", dataset(column="images")))

@@ -315,13 +315,13 @@ class Checks:
     def shared(self) -> Check:
         passes, scores = self.passes, self.passes.scores
         with passes.with_the_speed_ups():
-            figure = passes.gap(passes.run(self.call, passes.targets).scores(), scores)
+            figure = passes.gap(passes.run(self.call, passes.targets_in_the_loss).scores(), scores)
         if not passes.shared or not passes.targets:
             raise CannotCheck("nothing in the micro-batch is shared")
         if not self.policy.is_sharded:
-            right = self._gradients(self.call, passes.targets)
+            right = self._gradients(self.call, passes.targets_in_the_loss)
             with passes.with_the_speed_ups():
-                found = self._gradients(self.call, passes.targets)
+                found = self._gradients(self.call, passes.targets_in_the_loss)
             # The sums change their order, which checkpointing's do not.
             if (gap := distance(found, right)) > (tolerance := 4 * passes.gradient_tolerance):
                 return Check("shared", FAILED, gap, tolerance, "The gradients differ.")

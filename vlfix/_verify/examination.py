@@ -4,9 +4,12 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator
 
+import torch
+
 from vlfix._engine import registry
 from vlfix._engine.report import in_force
 from vlfix._engine.selection import status
+from vlfix._seams.autocast import with_detached_casts
 from vlfix._seams.upstream import Module
 from vlfix._verify.arrival import Arrival, noting_detached_parts
 from vlfix._verify.attention import kernels_in_use
@@ -83,6 +86,10 @@ class Examination:
         """Makes the checks for which this call has something new, and returns their names."""
         self.arrival.see(call)
         self._calls.append(call)
+        # The extra passes empty autocast's cache, and so would mend this for the one step that is checked.
+        if torch.is_grad_enabled() and (detached := with_detached_casts(self.policy.model)):
+            cause = "A pass without gradients has cast them, earlier in the same autocast block."
+            self.note(Check("gradients", FAILED, detail=f"{named(detached)} {cause}"))
         if self.policy.is_in_lockstep and len(self._calls) > 1:  # only the first is sure to be made on every rank
             return None
         passes = Passes(self.policy, call, self.rollouts.turns, self.rollouts.pads)
@@ -109,7 +116,7 @@ class Examination:
     ) -> None:
         """Compares the step's own pass, which takes gradients, with the extra one on which the checks were made."""
         passes = checks.passes
-        figure = passes.gap(scores_in(self.policy, passes.call, output, passes.targets))
+        figure = passes.gap(scores_in(self.policy, passes.call, output, passes.targets_in_the_loss))
         name = "rollout" if self.rollouts.calls else "alone"
         if not figure <= tolerance and self.results[name].verdict != FAILED:
             detail = "The step's own pass differs from the same call without gradients."

@@ -9,6 +9,7 @@ from vlfix._seams.trainers.rows import Row, rows_of
 from vlfix._seams.upstream import Module, Trainer
 from vlfix._verify.collating import collate_some_rows
 from vlfix._verify.conclusion import conclude
+from vlfix._verify.copies import check_the_copies
 from vlfix._verify.examination import Examination
 from vlfix._verify.online import Online
 from vlfix._verify.policy import Policy, of_all_ranks, wrappers_of
@@ -67,6 +68,8 @@ class Hooks:
 
 
 class FirstStep:
+    _compares_the_ranks = True
+
     def __init__(self, trainer: Trainer, on_failure: str) -> None:
         self.trainer, self.on_failure, self.verification = trainer, on_failure, Verification()
         self._examination: Examination | None = None
@@ -145,12 +148,14 @@ class FirstStep:
 
     def _end_micro_batch(self, changes_weights: bool) -> None:
         if changes_weights or self.trainer.accelerator.sync_gradients or any(of_all_ranks(self._has_failed())):
-            self._conclude()
+            self._conclude(is_reduced=changes_weights or self.trainer.accelerator.sync_gradients)
 
-    def _conclude(self, obstacle: str | None = None) -> None:
+    def _conclude(self, obstacle: str | None = None, is_reduced: bool = False) -> None:
         examination, self._examination, self.is_done = self._examination, None, True
         assert examination is not None
         self._hooks.remove()
         own = [*examination.finish(getattr(self.trainer, "ref_model", None), obstacle), *self._resume]
+        if self._compares_the_ranks and self.trainer.accelerator.num_processes > 1 and not obstacle:
+            own.append(check_the_copies(examination.policy, is_reduced))
         self.verification.checks = [worst(same) for same in zip(*of_all_ranks(own), strict=False)]
         self._tell(examination.policy)

@@ -29,7 +29,8 @@ _INPUT_STEPS = ("_generate", "_tokenize_prompts", "_generate_single_turn")
 def samples_of(trainer: Trainer, prompts: list[object], images: list[Any] | None) -> list[Sample]:
     options = dict(getattr(trainer, "chat_template_kwargs", None) or {})
     columns = images or [()] * len(prompts)
-    return [sample_of(prompt, cell or (), **options) for prompt, cell in zip(prompts, columns, strict=False)]
+    # Copies, since a reward may draw on an image before the sample is looked at.
+    return [sample_of(prompt, cell or (), **options).snapshot() for prompt, cell in zip(prompts, columns, strict=False)]
 
 
 @contextlib.contextmanager

@@ -94,6 +94,14 @@ class Passes:
     def targets(self) -> Targets:
         return {place: token for _, targets in self.chosen for place, token in targets.items()}
 
+    @functools.cached_property
+    def targets_in_the_loss(self) -> Targets:
+        """Leaves out the blank rows that only keep the ranks in step. The speed-ups do not score those."""
+        pixels = self.call.inputs.get("pixel_values")
+        stubs = stubs_of(self.call.inputs["pixel_values"]) if are_tickets(pixels) else []
+        blank = {row for row, stub in enumerate(stubs) if stub.is_blank}
+        return {place: token for place, token in self.targets.items() if place[0] not in blank}
+
     @contextlib.contextmanager
     def without_a_trace(self, with_noise: bool) -> Iterator[None]:
         model = self.policy.model

@@ -67,6 +67,8 @@ class _Signs(Examination):
 
 
 class _Sentry(FirstStep):
+    _compares_the_ranks = False
+
     def __init__(self, trainer: Trainer, causes: dict[str, list[FaultStatus]]) -> None:
         super().__init__(trainer, "raise")
         self._causes = causes
