@@ -1,10 +1,10 @@
 PYTHON ?= python3
 MATRIX = $(PYTHON) -m matrix
 # mypy reads torch's and Pillow's types from this stack.
-TYPED_PYTHON = $(MATRIX) python 5.27.1+1.20.0
+TYPED_PYTHON = $(MATRIX) python today
 DEMO_PYTHON = $(MATRIX) python 4.53.2+0.20.0
 
-.PHONY: demo test test-vllm test-all lint test-gpu gpu-bundle rehearse-gpu-bundle matrix census between check-results matrix-add docs bench
+.PHONY: demo test test-vllm test-all runs lint test-gpu gpu-bundle rehearse-gpu-bundle matrix census between check-results matrix-add docs bench
 
 demo:
 	@$(DEMO_PYTHON) -c ""
@@ -17,10 +17,13 @@ test:
 	$(MATRIX) test $(STACKS)
 
 test-vllm:
-	$(MATRIX) test 5.17.0+1.10.0@vllm 5.25.1+1.20.0@vllm 5.27.1+1.20.0@vllm
+	$(MATRIX) test 5.17.0+1.10.0@vllm 5.27.1+1.20.0@vllm 5.25.1+1.21.0@vllm
 
 test-all:
 	$(MATRIX) test --all
+
+runs:
+	$(MATRIX) runs $(or $(STACK),today) $(ARGS)
 
 lint:
 	$(MATRIX) python tools -m ruff check .
@@ -39,7 +42,7 @@ rehearse-gpu-bundle: gpu-bundle
 	$(MATRIX) rehearse $(ARGS)
 
 matrix:
-	$(MATRIX) run $(STACKS)
+	$(MATRIX) run $(STACKS) $(addprefix --fault=,$(FAULTS))
 	$(MATRIX) publish
 
 census:

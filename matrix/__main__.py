@@ -20,7 +20,11 @@ def main() -> int:
     run = commands.add_parser("run", help="probe the stacks that have no result from the present code")
     run.add_argument("stacks", nargs="*", help="such as 4.53.2 or 4.53.2+0.20.0; all listed ones by default")
     run.add_argument("--all", action="store_true", help="also those that have one")
+    run.add_argument("--fault", action="append", default=[], help="only this one's cell, on the stacks that are named")
     run.add_argument("--jobs", type=int)
+    whole = commands.add_parser("runs", help="judge generated runs on a stack; `runs today --help` has the options")
+    whole.add_argument("stack")
+    whole.add_argument("arguments", nargs=argparse.REMAINDER)
     count = commands.add_parser(
         "census", help="take a GRPO step on each architecture that has no result from the present code"
     )
@@ -56,6 +60,9 @@ def main() -> int:
         return benchmarks.run(options.names)
     if options.command == "test":
         return suites.run([Stack.parse(text) for text in options.stacks], options.all)
+    if options.command == "runs":
+        stack = Stack.parse(options.stack)
+        return _become(suites.with_deepspeed(stack).python(), "-m", "matrix.runs", *options.arguments, stack=stack)
     if options.command == "python" and options.stack != "tools":
         stack = Stack.parse(options.stack)
         return _become(environments.build(stack), *options.arguments, stack=stack)
@@ -84,7 +91,7 @@ def main() -> int:
         for stack in named
         for match in [s for s in stacks if s == stack or (not stack.trl and str(stack) == s.transformers)] or [stack]
     ]
-    return run_stacks(chosen or stacks, options.all or bool(named), options.jobs)
+    return run_stacks(chosen or stacks, options.all or bool(named), options.jobs, options.fault)
 
 
 sys.exit(main())

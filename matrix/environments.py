@@ -133,6 +133,7 @@ def variables(threads: int | None = 1, stack: Stack | None = None) -> dict[str, 
     chosen |= {"PYTHONPATH": str(ROOT), "VLFIX_ENVS": str(HOME)}
     chosen |= {"HF_HUB_DISABLE_TELEMETRY": "1", "TOKENIZERS_PARALLELISM": "false"}
     chosen["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # the base declares plugins that a stack's older package lacks
+    chosen["DS_ACCELERATOR"] = "cpu"
     chosen |= vllm_variables() if stack and stack.has_vllm else {}
     chosen |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""} if stack and stack.vllm == "0.35.0" else {}
     return chosen | ({"OMP_NUM_THREADS": str(threads)} if threads else {})

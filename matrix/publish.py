@@ -30,7 +30,9 @@ def _harm(records: Records, fault: Fault) -> str:
     stacks = audit.harmed(records, fault.id)
     families = sorted({name for names in stacks.values() for name in names})
     probed = sum(fault.id in record["faults"] for record in audit.usable(records).values())
-    return f"{len(stacks)} of the {probed} stacks on which it was probed" + f", with {', '.join(families)}" * bool(families)
+    return f"{len(stacks)} of the {probed} stacks on which it was probed" + f", with {', '.join(families)}" * bool(
+        families
+    )
 
 
 def _reach(fault: Fault) -> list[str]:

@@ -2,17 +2,12 @@
 
 import re
 import subprocess
-from pathlib import Path
 
 from . import environments
-from .stacks import Stack, release
+from .stacks import LIST, Stack, listed, release
 
-LIST = Path(__file__).with_name("stacks.txt")
+__all__ = ["add_new", "listed"]
 _OLDEST = {"transformers": (4, 45), "trl": (0, 20)}
-
-
-def listed() -> list[Stack]:
-    return [Stack.parse(line) for line in LIST.read_text().splitlines() if line and not line.startswith("#")]
 
 
 def _offered(package: str) -> list[str]:

@@ -24,7 +24,7 @@ def _reason(log: str) -> str:
     return re.sub(r"(https?:/)?(/[\w.@+-]+){2,}/?", "...", text)[-300:]
 
 
-def _run_stack(stack: Stack, source: dict[str, str]) -> str:
+def _run_stack(stack: Stack, source: dict[str, str], only: Sequence[str]) -> str:
     try:
         python = environments.build(stack)
     except environments.InstallError as error:
@@ -34,7 +34,8 @@ def _run_stack(stack: Stack, source: dict[str, str]) -> str:
         return "cannot be installed"
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder) / "cell.json"
-        command = [str(python), "-m", "matrix.cell", str(output), *(fault.id for fault in results.faults_of(stack))]
+        chosen = [fault.id for fault in results.faults_of(stack) if not only or fault.id in only]
+        command = [str(python), "-m", "matrix.cell", str(output), *chosen]
         try:
             done = subprocess.run(
                 command, capture_output=True, text=True, env=environments.variables(stack=stack), timeout=1800
@@ -48,20 +49,24 @@ def _run_stack(stack: Stack, source: dict[str, str]) -> str:
             return "cannot be imported"
         record = json.loads(output.read_text())
     crashes.add(str(stack), record.pop("crashes"))
-    results.save(stack, source | record)
+    if only and "faults" in (earlier := results.load(stack)):  # the stack as a whole stays as old as it was
+        later = earlier.get("later", {}) | dict.fromkeys(record["faults"], source)
+        results.save(stack, earlier | {"faults": earlier["faults"] | record["faults"], "later": later})
+    else:
+        results.save(stack, source | record)
     cells = record["faults"]
     wrong = [name for name, cell in cells.items() if cell["patched"]["verdict"] in BAD]
     on_stock = sum(cell["stock"]["verdict"] in BAD for cell in cells.values())
     return f"{on_stock} faults on stock, " + (f"FAILED with vlfix: {', '.join(wrong)}" if wrong else "none with vlfix")
 
 
-def run(stacks: Sequence[Stack], everything: bool, jobs: int | None) -> int:
+def run(stacks: Sequence[Stack], everything: bool, jobs: int | None, only: Sequence[str] = ()) -> int:
     source = provenance.current()
     due = [stack for stack in stacks if everything or not provenance.is_current(results.load(stack))]
     print(f"{len(due)} of {len(stacks)} stacks to run", flush=True)
     start, failures = time.monotonic(), 0
     with concurrent.futures.ThreadPoolExecutor(jobs or min(os.cpu_count() or 1, 8)) as pool:
-        tasks = {pool.submit(_run_stack, stack, source): stack for stack in due}
+        tasks = {pool.submit(_run_stack, stack, source, only): stack for stack in due}
         try:
             for count, task in enumerate(concurrent.futures.as_completed(tasks), 1):
                 minutes = (time.monotonic() - start) / 60

@@ -6,13 +6,17 @@ from pathlib import Path
 from vlfix._lab.verdicts import BAD
 
 from . import releases
-from .stacks import MAIN, Stack
+from .stacks import MAIN, NEWEST, Stack
+
+_NOT_ON_THE_NEWEST_TORCH = {"detached-casts"}
+"""CI runs the newest stack on that torch, and the matrix on a pinned one."""
 
 
 def _shown_on(stack: Stack) -> set[str]:
     path = Path(__file__).with_name("results") / f"{stack.name}.json"
     cells = json.loads(path.read_text()).get("faults", {}) if path.exists() else {}
-    return {name for name, cell in cells.items() if cell["stock"]["verdict"] in BAD}
+    shown = {name for name, cell in cells.items() if cell["stock"]["verdict"] in BAD}
+    return shown - _NOT_ON_THE_NEWEST_TORCH if stack == NEWEST else shown
 
 
 def covering() -> dict[Stack, list[str]]:

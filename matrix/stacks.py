@@ -1,7 +1,9 @@
 """A stack is one transformers release, perhaps a TRL release, and the packages of their time."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 
+LIST = Path(__file__).with_name("stacks.txt")
 OLD_TORCH = ("torch==2.6.0", "torchvision==0.21.0")
 NEW_TORCH = ("torch==2.9.1", "torchvision==0.24.1")
 _WITH_VLLM = {
@@ -9,6 +11,7 @@ _WITH_VLLM = {
     "0.35.0": ("vllm==0.35.0", "numpy==2.3.5"),  # Triton's interpreter, in which its kernels run, needs this numpy
 }
 LATEST_TORCH = ("torch", "torchvision")
+_PINS = ("py", "peft", "deepspeed")
 
 
 def release(version: str) -> tuple[int, ...]:
@@ -25,28 +28,34 @@ class Stack:
     has_vllm: bool = False
     peft: str | None = None
     """By default one that suits the transformers release."""
+    deepspeed: str | None = None
 
     @classmethod
     def parse(cls, text: str) -> "Stack":
-        """`4.53.2`, `4.53.2+0.20.0`, or either followed by `@py3.10`, `@peft0.19.1`, `@latest-torch` or `@vllm`."""
+        """`4.53.2`, `4.53.2+0.20.0`, or either followed by an option. `today` is the main stack.
+
+        The options are `@py3.10`, `@peft0.19.1`, `@deepspeed0.18.2`, `@latest-torch` and `@vllm`.
+        """
+        if text == "today":
+            return TODAY
         versions, *options = text.split("@")
         transformers, _, trl = versions.partition("+")
-        python = next((option[2:] for option in options if option.startswith("py")), None)
-        peft = next((option[4:] for option in options if option.startswith("peft")), None)
+        python, peft, deepspeed = (
+            next((option.removeprefix(name) for option in options if option.startswith(name)), None) for name in _PINS
+        )
         try:
-            for version in filter(None, (transformers or "?", trl, python, peft)):
+            for version in filter(None, (transformers or "?", trl, python, peft, deepspeed)):
                 release(version)
-            if any(
-                option not in ("latest-torch", "vllm") and not option.startswith(("py", "peft")) for option in options
-            ):
+            if any(option not in ("latest-torch", "vllm") and not option.startswith(_PINS) for option in options):
                 raise ValueError
         except ValueError:
             raise SystemExit(f"{text!r} is not a stack; write 4.53.2 or 4.53.2+0.20.0") from None
-        return cls(transformers, trl or None, python, "latest-torch" in options, "vllm" in options, peft)
+        return cls(transformers, trl or None, python, "latest-torch" in options, "vllm" in options, peft, deepspeed)
 
     def __str__(self) -> str:
         options = [f"@py{self.python}"] * bool(self.python) + ["@latest-torch"] * self.latest_torch
         options += ["@vllm"] * self.has_vllm + [f"@peft{self.peft}"] * bool(self.peft)
+        options += [f"@deepspeed{self.deepspeed}"] * bool(self.deepspeed)
         return "+".join(filter(None, (self.transformers, self.trl))) + "".join(options)
 
     @property
@@ -56,7 +65,7 @@ class Stack:
 
     @property
     def versions(self) -> dict[str, str | None]:
-        return {"transformers": self.transformers, "trl": self.trl, "vllm": self.vllm}
+        return {"transformers": self.transformers, "trl": self.trl, "vllm": self.vllm, "deepspeed": self.deepspeed}
 
     @property
     def name(self) -> str:
@@ -67,6 +76,7 @@ class Stack:
             self.latest_torch and "latest-torch",
             self.has_vllm and "vllm",
             self.peft and f"peft-{self.peft}",
+            self.deepspeed and f"deepspeed-{self.deepspeed}",
         ]
         return "_".join(part for part in parts if part)
 
@@ -95,8 +105,20 @@ class Stack:
         companions += ["bitsandbytes"] * (version >= (5, 27) and bool(self.trl) and not self.has_vllm)
         companions += ["jmespath"] * ((1, 1) <= release(self.trl or "0") < (1, 10))  # for their tools
         companions += ["pip"] * self.has_vllm  # its server asks pip what is installed
+        companions += [f"deepspeed=={self.deepspeed}"] * bool(self.deepspeed)
         return [f"transformers=={self.transformers}", *trl, *companions, *self.torch]
 
 
-MAIN = tuple(map(Stack.parse, ("5.27.1+1.20.0", "4.57.6+0.24.0", "4.53.2+0.20.0", "4.48.2")))
+def listed() -> list[Stack]:
+    return [Stack.parse(line) for line in LIST.read_text().splitlines() if line and not line.startswith("#")]
+
+
+NEWEST = max(
+    (stack for stack in listed() if stack.trl and not stack.has_vllm and not stack.deepspeed),
+    key=lambda stack: (release(stack.trl or "0"), release(stack.transformers)),
+)
+"""The line of `stacks.txt` that has the newest TRL, beside the newest transformers."""
+TODAY = replace(NEWEST, latest_torch=True)
+"""What `pip install trl` gives. It is the main stack of the suites and the benchmarks."""
+MAIN = (NEWEST, *map(Stack.parse, ("4.57.6+0.24.0", "4.53.2+0.20.0", "4.48.2")))
 """Where the test suites run."""

@@ -1,7 +1,6 @@
 """The test suites, and the environment that each runs in."""
 
 import concurrent.futures
-import dataclasses
 import functools
 import os
 import subprocess
@@ -11,13 +10,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from . import environments, sample
-from .stacks import MAIN, Stack
+from .stacks import MAIN, NEWEST, TODAY, Stack
 
 _FLASH = {"extras": ("einops", "wheel", "psutil", "ninja"), "source_only": ("flash-attn==2.8.3",)}
 _FOUR_BITS = ("bitsandbytes",)
 _DEEPSPEED_NEEDS = ("hjson", "msgpack", "py-cpuinfo", "pydantic", "nvidia-ml-py")
 _WITH_OWN_FLASH_FAULTS = (Stack("4.53.0"), Stack("4.55.0"))
-_WITH_IMAGE_LISTS = Stack("5.27.1", "1.21.0")
+_WITH_TENSORS = Stack("5.27.1", "1.20.0", latest_torch=True)
+"""The last whose batches carry the processor's tensors."""
 _PATHS = {
     "core": ["tests/engine", "tests/cli", "tests/matrix", "tests/distribution"],
     "stack": ["tests/patches", "--ignore=tests/patches/test_contract.py"],
@@ -25,6 +25,7 @@ _PATHS = {
     "media": [f"tests/patches/images/test_{name}.py" for name in ("sources", "tickets", "tools")],
     "contract": ["tests/patches/test_contract.py"],
     "no_harm": ["tests/no_harm"],
+    "runs": ["tests/runs"],
     **{name: [f"tests/integrations/{name}"] for name in ("deepspeed", "flash", "liger", "vllm")},
 }
 
@@ -44,7 +45,7 @@ class Suite:
 
 def _contracts(has_vllm: bool) -> list[Suite]:
     chosen = [(stack, faults) for stack, faults in sample.covering().items() if stack.has_vllm is has_vllm]
-    return [Suite("contract", stack, faults=tuple(faults)) for stack, faults in chosen]
+    return [Suite("contract", TODAY if own == NEWEST else own, faults=tuple(faults)) for own, faults in chosen]
 
 
 def _on(stack: Stack) -> list[Suite]:
@@ -54,39 +55,42 @@ def _on(stack: Stack) -> list[Suite]:
     return [Suite("stack", stack, _FOUR_BITS), *plain, Suite("flash", stack, **_FLASH)]
 
 
-def _with_deepspeed(stack: str, version: str) -> Suite:
+def with_deepspeed(stack: Stack, name: str = "deepspeed") -> Suite:
+    """With a DeepSpeed of that stack's time."""
+    version = {"4.49.0": "0.16.9", "4.57.6": "0.18.2"}.get(stack.transformers, "0.20.4")
     extras, source_only = _FLASH["extras"] + _DEEPSPEED_NEEDS, (*_FLASH["source_only"], f"deepspeed=={version}")
-    return Suite("deepspeed", Stack.parse(stack), extras, source_only)
+    return Suite(name, stack, extras, source_only)
 
 
 def default(everything: bool) -> list[Suite]:
     """The longest come first, so that the workers finish together. The first two install different torches."""
-    newest, last_of_4, older, oldest = MAIN
-    today = dataclasses.replace(newest, latest_torch=True)
+    _, last_of_4, older, oldest = MAIN
     in_ci = [
-        Suite("stack", today),
+        Suite("stack", TODAY),
         Suite("stack", older, _FOUR_BITS),
-        Suite("verify", today),
+        with_deepspeed(TODAY, "runs"),
+        Suite("verify", TODAY),
         Suite("verify", older),
         Suite("core"),
-        _with_deepspeed("5.27.1+1.20.0@latest-torch", "0.20.4"),
+        with_deepspeed(TODAY),
+        with_deepspeed(last_of_4, "runs"),
         *_contracts(has_vllm=False),
-        Suite("no_harm", today),
-        Suite("media", _WITH_IMAGE_LISTS),
+        Suite("no_harm", TODAY),
+        Suite("media", _WITH_TENSORS),
         Suite("no_harm", last_of_4),
         *(Suite(name, oldest) for name in ("stack", "verify")),
+        Suite("liger", TODAY, ("liger-kernel==0.8.7",)),
+        # These two have Liger's loss, which TRL dropped in 1.14.
         Suite("liger", last_of_4, ("liger-kernel==0.6.4",)),
-        # TRL 1.20 no longer has Liger's loss.
         Suite("liger", Stack.parse("5.17.0+1.10.0@latest-torch"), ("liger-kernel==0.8.7",)),
-        *(Suite("flash", stack, **_FLASH) for stack in (newest, *_WITH_OWN_FLASH_FAULTS)),
+        *(Suite("flash", stack, **_FLASH) for stack in (TODAY, *_WITH_OWN_FLASH_FAULTS)),
     ]
     others = [
-        *(Suite(name, stack, _FOUR_BITS) for stack in (newest, last_of_4) for name in ("stack", "verify")),
-        *(Suite(name, _WITH_IMAGE_LISTS) for name in ("stack", "verify", "no_harm")),
-        _with_deepspeed("5.27.1+1.20.0", "0.20.3"),
-        _with_deepspeed("4.57.6+0.24.0", "0.18.2"),
-        _with_deepspeed("4.49.0", "0.16.9"),
-        *(Suite("no_harm", stack) for stack in (newest, older, oldest)),
+        *(Suite(name, last_of_4, _FOUR_BITS) for name in ("stack", "verify")),
+        *(Suite(name, _WITH_TENSORS) for name in ("stack", "verify", "no_harm")),
+        with_deepspeed(_WITH_TENSORS, "runs"),
+        *map(with_deepspeed, (_WITH_TENSORS, last_of_4, Stack("4.49.0"))),
+        *(Suite("no_harm", stack) for stack in (older, oldest)),
         *(Suite("flash", stack, **_FLASH) for stack in MAIN[1:]),
     ]
     return others + in_ci if everything else in_ci

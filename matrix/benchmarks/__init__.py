@@ -7,25 +7,26 @@ from pathlib import Path
 from typing import Any
 
 from .. import environments
-from ..stacks import Stack
+from ..stacks import TODAY, Stack
 
 RESULTS = Path(__file__).with_name("results.json")
+_TODAY = str(TODAY)
 _PLAN = (
     ("startup:interpreter", "4.57.6+0.24.0"),
     ("startup:applying", "4.57.6+0.24.0"),
-    ("startup:applying", "5.27.1+1.20.0"),
+    ("startup:applying", _TODAY),
     ("positions:rope_index", "5.3.0+0.29.1"),
     ("steps:tiny_overhead", "4.53.2+0.20.0"),
-    ("steps:tiny_overhead", "5.27.1+1.20.0"),
-    ("steps:six_tiny_steps", "5.27.1+1.20.0"),
-    ("steps:offline_overhead", "5.27.1+1.20.0"),
+    ("steps:tiny_overhead", _TODAY),
+    ("steps:six_tiny_steps", _TODAY),
+    ("steps:offline_overhead", _TODAY),
     ("steps:real_overhead", "4.53.2+0.20.0"),
-    ("steps:media_route", "5.27.1+1.20.0"),
-    ("resuming:real_model", "5.27.1+1.20.0"),
-    ("sharing:beside_the_peer", "5.27.1+1.20.0"),
-    ("sharing:other_models", "5.27.1+1.20.0"),
-    ("sharing:on_the_host", "5.27.1+1.20.0"),
-    ("sharing:real_model", "5.27.1+1.20.0"),
+    ("steps:media_route", _TODAY),
+    ("resuming:real_model", _TODAY),
+    ("sharing:beside_the_peer", _TODAY),
+    ("sharing:other_models", _TODAY),
+    ("sharing:on_the_host", _TODAY),
+    ("sharing:real_model", _TODAY),
     ("steps:checkpointing", "4.57.6+0.24.0"),
     ("steps:frozen_tower", "4.57.6+0.24.0"),
     ("steps:verifying", "4.57.6+0.24.0"),
@@ -33,7 +34,7 @@ _PLAN = (
     ("rollouts:in_a_group", "4.53.2+0.20.0"),
     ("vllm_rollouts:real_model", "5.17.0+1.10.0@vllm"),
     ("alarms:tiny_models", "4.53.2+0.20.0"),
-    ("alarms:tiny_models", "5.27.1+1.20.0"),
+    ("alarms:tiny_models", _TODAY),
     ("alarms:real_model", "4.57.6+0.24.0"),
     ("learning:rewards", "4.53.2+0.20.0"),
     ("rollouts:red_circle", "4.53.2+0.20.0"),
@@ -67,8 +68,12 @@ def run(filters: Sequence[str]) -> int:
                 f"  {row['what']}: {row['figure']}" + (f" (target {row['target']})" if row["target"] else ""),
                 flush=True,
             )
-        saved = load() | {f"{name} {stack}": result}
-        ordered = {key: saved[key] for key in map(" ".join, _PLAN) if key in saved}
+        planned = list(map(" ".join, _PLAN))
+        # A figure from a stack that has left the plan stays, with that stack's name, until it is measured again.
+        saved = {key: old for key, old in load().items() if key in planned or key.split()[0] != name}
+        saved[f"{name} {stack}"] = result
+        names = [each for each, _ in _PLAN]
+        ordered = dict(sorted(saved.items(), key=lambda pair: (names.index(pair[0].split()[0]), pair[0])))
         RESULTS.write_text(
             "{\n" + ",\n".join(f" {json.dumps(k)}: {json.dumps(v)}" for k, v in ordered.items()) + "\n}\n"
         )

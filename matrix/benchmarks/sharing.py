@@ -94,7 +94,9 @@ def beside_the_peer() -> Iterator[Row]:
         yield row(f"`{name}`, Qwen2.5-VL: times fewer FLOPs than with the speed-ups off", fewer, f"at least {target}")
         for what, figure in (("FLOPs", "flops"), ("peak memory", "bytes"), ("time", "seconds")):
             shares = " and ".join(f"{own[figure] / found['stock'][figure]:.2f}" for own in (ours, theirs))
-            yield row(f"The same: {what} over stock's, for vlfix and for PrefixGrouper", shares, "at most PrefixGrouper's")
+            yield row(
+                f"The same: {what} over stock's, for vlfix and for PrefixGrouper", shares, "at most PrefixGrouper's"
+            )
 
 
 def other_models() -> Iterator[Row]:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from .. import environments
 from ..environments import ROOT
+from ..stacks import NEWEST
 
 FOLDER = ROOT / "dist/gpu-bundle"
 MOST_BYTES = 40 * 10**6
@@ -17,14 +18,19 @@ MACHINE = (
     *("timm", "pyarrow==23.0.1", "pandas", "xxhash", "pytest", "wrapt"),
 )
 """What that machine is known to have."""
-_WHEELS = """trl==1.20.0 datasets==4.8.5 dill==0.4.1 multiprocess==0.70.19 liger-kernel==0.8.7 num2words hjson
-einops nvidia-ml-py pydantic==2.12.5 annotated-types typing-inspection requests urllib3 charset-normalizer
-pydantic-core==2.41.5 msgpack py-cpuinfo"""
+_MAIN_STACK = [
+    *(pin for pin in NEWEST.requirements if pin.startswith(("transformers=", "trl=", "accelerate=", "peft="))),
+    "huggingface-hub",
+]
+"""These take the place of the machine's own. The torch stays the machine's, since it alone is over a gigabyte."""
+_WHEELS = """httpx2 httpcore2 truststore click datasets==4.8.5 dill==0.4.1 multiprocess==0.70.19
+liger-kernel==0.8.7 num2words hjson einops nvidia-ml-py pydantic==2.12.5 annotated-types typing-inspection requests
+urllib3 charset-normalizer pydantic-core==2.41.5 msgpack py-cpuinfo"""
 _PYTHONS = ("3.11", PYTHON, "3.13")
 _DEEPSPEED = "deepspeed==0.20.4"
 _SOURCES = (
-    *("LICENSE", "vlfix", "matrix/on_device", "matrix/benchmarks", "tests/support/zero.py", "tests/support/fsdp.py"),
-    *(f"matrix/{name}.py" for name in ("__init__", "environments", "mixed_ranks", "provenance", "stacks")),
+    *("LICENSE", "vlfix", "matrix/on_device", "matrix/benchmarks", "matrix/stacks.txt"),
+    *(f"matrix/{name}.py" for name in ("__init__", "environments", "provenance", "stacks")),
 )
 
 
@@ -44,7 +50,8 @@ def _fetch_wheels(folder: Path) -> None:
     pip = [str(environments.uv().with_name("python")), "-m", "pip", "-qq", "--disable-pip-version-check"]
     for python in _PYTHONS:
         target = ["--python-version", python, "--only-binary", ":all:", "--platform", "manylinux2014_x86_64"]
-        subprocess.run([*pip, "download", "--no-deps", "-d", folder, *target, *_WHEELS.split()], check=True)
+        for place, wheels in ((folder, _WHEELS.split()), (folder / "main-stack", _MAIN_STACK)):
+            subprocess.run([*pip, "download", "--no-deps", "-d", place, *target, *wheels], check=True)
     without_kernels = os.environ | {"DS_BUILD_OPS": "0"}  # the wheel is then pure Python
     subprocess.run([*pip, "wheel", "--no-deps", "-w", folder, _DEEPSPEED], check=True, env=without_kernels)
 

@@ -22,12 +22,12 @@ def _is_installed(name: str) -> bool:
 
 
 def unpacked_wheels() -> list[Path]:
-    """Unpacks each wheel that the machine lacks. It is a plain unzip, since the machine may have no pip."""
+    """Unpacks the main stack, and each other wheel that the machine lacks. It only unzips, since pip may be missing."""
     folders, tags = {}, set(sys_tags())
     (HERE / "site").mkdir(exist_ok=True)
-    for wheel in sorted(HERE.glob("wheels/*.whl")):
+    for wheel in sorted(HERE.glob("wheels/**/*.whl")):
         name, _, _, its_tags = parse_wheel_filename(wheel.name)
-        if _is_installed(name) or tags.isdisjoint(its_tags):
+        if (wheel.parent.name != "main-stack" and _is_installed(name)) or tags.isdisjoint(its_tags):
             continue
         folders[name] = folder = HERE / "site" / wheel.stem
         if not folder.exists():

@@ -68,7 +68,9 @@ def test_the_best_match_is_the_probed_fault_unless_two_print_the_same_traceback(
     twins = {("mask-length", "rollout-uneven-ranks"), ("pixel-routing", "text-only-rows")}
     twins |= {("vllm-markers", "sampled-markers"), ("vllm-markers", "pixel-routing")}
     twins |= {("vllm-imageless-rank", "imageless-rank"), ("stored-rows", "prompt-truncation")}
-    twins |= {("offline-imageless-rank", "vllm-imageless-rank")}  # a rank that is aborted prints no frames
+    twins |= {("zero-experts", "imageless-rank"), ("masked-images", "token-type-padding")}
+    aborted = ("imageless-rank", "offline-imageless-rank", "vllm-imageless-rank", "uneven-tool-calls")
+    twins |= {(one, other) for one in aborted for other in aborted}  # a rank that is aborted prints no frames
     firsts = set()
     for crash in crashes.load():
         if not any(text in crash["error"] for text in MET_ON_THE_WAY):

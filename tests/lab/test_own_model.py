@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import transformers
-from stacks import affected, needs
+from stacks import affected, has, needs
 
 pytest.importorskip("trl")
 
@@ -76,7 +76,7 @@ def test_status_puts_the_silent_faults_first_and_says_where_the_family_stands(ca
     assert (
         text.index("Crashes")
         < text.index("Only when a checkpoint")
-        < text.index("Resuming after the first epoch.")
+        < text.index("Resuming under FSDP")
         < text.index("The family llava")
     )
     assert record["model"]["standing"] == "proved right" and record["model"]["stacks"]
@@ -128,15 +128,15 @@ def test_doctor_tries_a_video_and_says_what_it_has_not_tried(capsys, tmp_path):
     assert (video["stock"] != "right", video["patched"]) == (True, "right") and "vLLM" in str(record["not_tried"])
 
 
-@needs(trl="<1.21")  # where stock gets Gemma 3 wrong
+# Stock gets the first of the steps wrong with this family.
+WRONG_ON_STOCK = "gemma4" if has(trl=">=1.21") else "gemma3"
+
+
 def test_doctor_shrinks_a_large_config(capsys, tmp_path):
-    folder = saved("gemma3", tmp_path, hidden_size=4096, intermediate_size=16384)
+    folder = saved(WRONG_ON_STOCK, tmp_path, hidden_size=4096, intermediate_size=16384)
     code, record = answer(capsys, "doctor", "--model", folder)
-    assert (
-        code == 0
-        and record["ok"]
-        and (record["steps"][0]["stock"], record["steps"][0]["patched"]) == ("silently wrong", "right")
-    )
+    step = record["steps"][0]
+    assert code == 0 and record["ok"] and (step["stock"], step["patched"]) == ("silently wrong", "right")
 
 
 def test_doctor_takes_few_tiles_and_leaves_other_processors_alone():
@@ -153,10 +153,9 @@ def test_doctor_takes_few_tiles_and_leaves_other_processors_alone():
     assert (before, tiles()) == (17, 5) and [other.to_json_string() for other in others] == settings
 
 
-@needs(trl="<1.21")
 def test_doctor_fails_where_the_patched_step_is_wrong(capsys, tmp_path, monkeypatch):
     monkeypatch.setenv("VLFIX", "0")
-    code, record = answer(capsys, "doctor", "--model", saved("gemma3", tmp_path))
+    code, record = answer(capsys, "doctor", "--model", saved(WRONG_ON_STOCK, tmp_path))
     assert code == 1 and not record["ok"] and record["steps"][0]["patched"] == "silently wrong"
 
 

@@ -67,7 +67,6 @@ CHANGED = itertools.product(CHANGING, POINTS, NAMES)
 TOLD = [("mask", "loss", "mllama"), ("mask", "loss", "onevision")]
 
 
-@needs(trl="<1.21")
 @pytest.mark.parametrize(("what", "point", "name"), sampled(CHANGED, 2, always=TOLD))
 def test_changed_pixels_are_honoured_or_refused(what, point, name):
     is_right_on_stock, plain = plain_step(name)

@@ -16,10 +16,10 @@ if not has(trl=">=0.20"):
 
 import trl
 from both_sides import PLANS, assert_no_harm, steps_of, verdicts
-from forks import rebuilt, with_copies, wrapped_methods
 from sampling import sampled
 
 import vlfix
+from matrix.forks import rebuilt, with_copies, wrapped_methods
 from vlfix._lab.case import TOLERANCE, gap
 from vlfix._lab.families.parts import EOS
 from vlfix._lab.models import build

@@ -188,11 +188,13 @@ def test_a_subclass_that_takes_one_steps_share_of_the_tokens_itself():
     assert_unharmed(lambda: weights_after(vision_trainer(Corrected, **own)))
 
 
-@needs(trl=">=0.24,<1.21")
+@needs(trl=">=0.24")
 def test_a_subclass_that_trims_its_completions_and_leaves_the_token_types():
     class Trimming(GRPOTrainer):
         def _compute_loss(self, model, inputs):
             trimmed = {name: inputs[name][:, :3] for name in ("completion_ids", "completion_mask")}
+            if "token_type_ids" not in inputs:  # from 1.21 they are made for each call of the model
+                return super()._compute_loss(model, inputs | trimmed)
             types = inputs["token_type_ids"][:, -inputs["prompt_ids"].shape[1] - inputs["completion_ids"].shape[1] :]
             return super()._compute_loss(model, inputs | trimmed | {"token_type_ids": types})
 

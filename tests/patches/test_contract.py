@@ -13,6 +13,8 @@ from vlfix._lab.verdicts import OK
 # Their probes run in other processes, or end in a refusal, so this process counts no call.
 UNCOUNTED = {"checkpointing-mode", "head-scale", "imageless-rank", "rollout-uneven-ranks", "tower-precision"}
 UNCOUNTED |= {"sharded-adapters", "sharded-reference", "unused-tower", "offline-imageless-rank"}
+UNCOUNTED |= {"absent-layers", "resume-optimizer", "sharded-head", "uneven-tool-calls", "zero-accumulation"}
+UNCOUNTED |= {"zero-direct-reads", "zero-embeddings", "zero-experts", "zero-recorded-states"}
 
 
 def pytest_generate_tests(metafunc):

@@ -1,5 +1,7 @@
 """Calls that lie next to a fault and are right on stock. Each keeps its bits, and no fix acts."""
 
+import tempfile
+
 import pytest
 import torch
 import transformers
@@ -8,9 +10,11 @@ from stacks import needs
 import vlfix
 from vlfix._lab.families.parts import FIRST_WORD, PAD, text_settings
 from vlfix._lab.models import backward, build, enable_checkpointing, logits, randomise_weights, rollout
-from vlfix._lab.samples import ImageGrid, padded, samples, two_prompts
+from vlfix._lab.samples import Clip, ImageGrid, padded, samples, two_prompts
+from vlfix._lab.shrinking import tiny
 from vlfix.patches.images.merger_blocks_probe import merging_error
 from vlfix.patches.runs.adapter_conversion_probe import loading_error
+from vlfix.patches.runs.detached_casts_probe import trainer_with_a_look_first
 from vlfix.patches.runs.expert_layout_probe import saved_and_loaded
 from vlfix.patches.runs.missing_pad_id_probe import text_model as qwens_text_model
 from vlfix.patches.runs.saved_names_probe import loaded_from
@@ -60,10 +64,61 @@ def a_text_models_weights_in_a_vlm():
     return torch.cat([weight.flatten() for weight in loaded.parameters()])
 
 
+def one_sample_with_its_positions_and_the_default_cache():
+    row = two_prompts("llava")[0].inputs
+    given = {name: row[name] for name in ("input_ids", "pixel_values")}
+    output = build("llava")(**given, position_ids=torch.arange(row["input_ids"].shape[1])[None])
+    assert output.past_key_values is not None
+    return output.logits
+
+
+def an_image_and_a_video_on_one_device():
+    return logits(build("qwen3_vl"), padded(samples("qwen3_vl", [1, ImageGrid(), 2], [1, Clip(), 2])))
+
+
+def experts_in_fp32():
+    return logits(tiny("qwen3_vl_moe")[0], {"input_ids": torch.arange(FIRST_WORD, 40)[None]})
+
+
+def a_loss_that_takes_no_look_first():
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = trainer_with_a_look_first("llava", folder, looks_first=False)
+        trainer.args.learning_rate = 0.1
+        trainer.train()
+    return torch.cat([weight.flatten() for weight in trainer.model.parameters()])
+
+
+def a_step(family, trainer="GRPO", **settings):
+    from vlfix._lab.steps.plan import Plan
+    from vlfix._lab.steps.recorded import take_step
+    from vlfix._lab.steps.rounding import flat
+
+    return flat(take_step(Plan(family, ["s", "s"], trainer, settings=settings)).gradient.values())
+
+
+def experts_with_a_weight_of_zero():
+    return a_step("qwen3_vl_moe", router_aux_loss_coef=0.0)
+
+
+def a_tools_image_in_a_completion_that_ends():
+    from vlfix._lab.steps.tool_calls import tool_step_error
+
+    return torch.tensor(tool_step_error("qwen2_5_vl", "s s"))
+
+
 @pytest.mark.parametrize(
     ("fault", "program"),
     [
         ("several-returns", several_returns_with_an_image_in_each_row),
+        ("detached-casts", a_loss_that_takes_no_look_first),
+        pytest.param(
+            "packed-cache", one_sample_with_its_positions_and_the_default_cache, marks=needs(transformers=">=4.54")
+        ),
+        pytest.param("deepstack-device", an_image_and_a_video_on_one_device, marks=needs(transformers=">=4.57")),
+        pytest.param("router-precision", experts_in_fp32, marks=needs(transformers=">=4.57")),
+        pytest.param("skipped-balancing", experts_with_a_weight_of_zero, marks=needs(trl=">=1.7")),
+        pytest.param("edited-images", lambda: a_step("llava", "RLOO"), marks=needs(trl=">=1.21")),
+        pytest.param("masked-images", a_tools_image_in_a_completion_that_ends, marks=needs(trl=">=1.21")),
         ("older-adapters", an_adapter_of_this_release),
         pytest.param("balancing-loss", experts_without_their_balancing_loss, marks=needs(transformers=">=5.7")),
         pytest.param("expert-layout", experts_in_this_releases_order, marks=needs(transformers=">=5.0")),

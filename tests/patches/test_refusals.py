@@ -43,6 +43,7 @@ if importlib.util.find_spec("trl"):
     from vlfix._lab.resuming import trainer_in, weights
     from vlfix._lab.shrinking import tiny
     from vlfix._lab.shrinking.processors import with_tool_calls
+    from vlfix._lab.stand_ins import sharding
     from vlfix._lab.steps import tool_calls
     from vlfix._lab.steps.alone import Reference, gradient_gap
     from vlfix._lab.steps.conditions import with_qlora
@@ -332,20 +333,18 @@ def unused_weights_under_reentrant_checkpointing(is_wrong):
 
 
 def sharded_blind_pass_error(is_wrong, _rank):
-    import fsdp
-
     def subclass(cls):
         class PerceptionAware(cls):
             def _compute_loss(self, model, inputs):
                 ids, mask = (torch.cat([inputs[f"prompt_{n}"], inputs[f"completion_{n}"]], 1) for n in ("ids", "mask"))
                 with torch.no_grad():
-                    named = {"pixel_values": None} if is_wrong else {}
+                    named = {MEDIA: None} if is_wrong else {}
                     self._get_per_token_logps_and_entropies(model, ids, mask, 1, **named)
                 return super()._compute_loss(model, inputs)
 
         return PerceptionAware
 
-    plan = Plan("qwen2_5_vl", ["s", "w", "-", "-"], settings=fsdp.arguments(2) | {"use_cpu": False}, subclass=subclass)
+    plan = Plan("qwen2_5_vl", ["s", "w", "-", "-"], settings=sharding.arguments("fsdp2"), subclass=subclass)
     seen, reference = take_step(plan), Reference(plan)
     return max(gap(seen.loss[draw], reference.logps(row, draw)) for draw, row in seen.rows.items())
 
@@ -407,12 +406,16 @@ def a_column_of_another_name(is_wrong):
 
 
 @refusal("unseen_columns:_run_and_explain", "Pass the model's processor", trl="<0.25 or >=1.20,<1.21")
+@refusal("unseen_columns:_conclude", "Pass the model's processor", trl=">=1.21")
 def a_tokenizer_for_a_processor(is_wrong):
     model, processor = copy.deepcopy(tiny("qwen2_5_vl"))
     processor.tokenizer.chat_template = processor.chat_template
     if is_wrong:
         with tempfile.TemporaryDirectory() as folder:
+            tower, calls = getattr(model, "visual", None) or model.model.visual, []
+            tower.register_forward_hook(lambda *_: calls.append(None))
             trainer_for(Plan("qwen2_5_vl", ["s", "w"]), model, processor.tokenizer, folder).train()
+        return float(not calls)
     return judge(Plan("qwen2_5_vl", ["s", "w"])).worst
 
 
@@ -550,7 +553,7 @@ def a_completion_that_outgrows_unlimited_ocrs_window(is_wrong):
     return judge(Plan("unlimited_ocr", ["s", "s"], maker=maker)).worst
 
 
-@refusal("several_returns:repeat_each_rows_images", "cannot be told", transformers=">=4.52,<5.18", trl=">=0.20")
+@refusal("several_returns:_layouts", "cannot be told", transformers=">=4.52,<5.18", trl=">=0.20")
 def several_returns_of_adjacent_tiled_images(is_wrong):
     model, processor = tiny("llava_next")
     texts = [processor.image_token + " " * (not is_wrong) + processor.image_token + "a", processor.image_token + "b"]
@@ -622,7 +625,7 @@ def sharded_dpo_error(is_wrong, _rank):
     return gradient_gap(take_offline_step(step, shard), right_gradient(step))
 
 
-@refusal("offline_imageless_rank:add_blank_media", "lacks the media", trl=">=0.20,<0.29", torch=">=2.9")
+@refusal("offline_imageless_rank:_add_blank_media", "lacks the media", trl=">=0.20,<0.29", torch=">=2.9")
 def a_rank_without_an_image_in_early_dpo(is_wrong):
     return max(on_two_ranks(functools.partial(sharded_dpo_error, is_wrong), patience=10))
 

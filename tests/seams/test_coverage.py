@@ -17,9 +17,9 @@ if not has(trl=">=0.24"):
 import trl
 from any_trainer import trained, trainer_of
 from both_sides import steps_of, verdicts
-from forks import with_copies
 
 import vlfix
+from matrix.forks import with_copies
 from vlfix._lab.families import present
 from vlfix._lab.shrinking import tiny
 from vlfix._lab.steps.plan import Plan
@@ -41,7 +41,7 @@ def run(plan):
 
 def with_own_scoring(base, edit=lambda types: types):
     def score(self, model, ids, mask, kept, batch_size=None, compute_entropy=False, **inputs):
-        inputs = {name: value for name, value in inputs.items() if torch.is_tensor(value)}
+        inputs = {name: value for name, value in inputs.items() if torch.is_tensor(value) and name != "images"}
         inputs |= {name: edit(value[:, -ids.shape[1] :]) for name, value in inputs.items() if name.endswith("type_ids")}
         logits = model(input_ids=ids, attention_mask=mask, use_cache=False, **inputs).logits[:, -kept - 1 : -1]
         logps = logits.log_softmax(-1).gather(2, ids[:, -kept:, None])[..., 0]
@@ -75,6 +75,27 @@ def test_the_run_stops_where_that_fault_is_seen(patched):
         run(plan)
     vlfix.apply(skip=["token-type-shift"])
     assert run(plan)[0].state.global_step == 1
+
+
+@needs(trl=">=1.21")
+def test_a_method_that_leaves_the_images_out_is_warned_of_and_then_stopped(patched):
+    """It was written for the older form of batch. On this TRL, only the media route has a fix on that method."""
+    plan, trainers = Plan("paligemma", ["s", "s"], subclass=with_own_scoring), []
+    with (
+        pytest.warns(vlfix.VlfixWarning, match=rf"dropped-inputs \(in Own\.{SCORING}\).*verify") as told,
+        pytest.raises(ValueError, match=rf"vlfix: .*Own\.{SCORING}.*skip=\['dropped-inputs'"),
+    ):
+        take_step(plan, trainers.append)
+    assert sum(each.category is vlfix.VlfixWarning for each in told) == 1 and trainers[0].state.global_step == 0
+    states = [report["dropped-inputs"].state for report in (vlfix.status(trainers[0]), vlfix.status())]
+    assert states == ["bypassed", "applied"]
+    vlfix.apply(skip=["dropped-inputs"])
+    assert run(plan)[0].state.global_step == 1
+
+
+def test_an_unedited_copy_of_a_method_keeps_its_fixes(patched):
+    trainer, told = run(Plan("mllama", ["s", "s"], subclass=lambda base: with_copies([SCORING], base)))
+    assert told == [] and "bypassed" not in {entry.state for entry in vlfix.status(trainer)}
 
 
 def test_an_override_that_calls_super_gets_none(patched):

@@ -6,16 +6,25 @@ import gc
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy
 import torch
 import transformers
-from PIL import ImageDraw
+from PIL import Image, ImageDraw
 from stacks import MEDIA
 from trl.trainer.utils import pad
 
 
 def _pixels(edit):
-    """Each row's own list of images, as TRL keeps it from 1.21, is no tensor to edit."""
-    return lambda batch: batch | {MEDIA: edit(batch[MEDIA])} if torch.is_tensor(batch[MEDIA]) else batch
+    """From TRL 1.21 a batch holds each row's images, and each is edited as a tensor of values between -1 and 1."""
+
+    def of_an_image(image):
+        values = torch.tensor(numpy.array(image)).permute(2, 0, 1) / 127.5 - 1
+        return Image.fromarray(((edit(values) + 1) * 127.5).round().clamp(0, 255).byte().permute(1, 2, 0).numpy())
+
+    def edited(media):
+        return edit(media) if torch.is_tensor(media) else [row and list(map(of_an_image, row)) for row in media]
+
+    return lambda batch: batch | {MEDIA: edited(batch[MEDIA])}
 
 
 def _seeded(like):

@@ -1,5 +1,8 @@
 """Every source of images, in every online trainer, against one sample at a time."""
 
+import copy
+import dataclasses
+
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
@@ -12,7 +15,7 @@ from both_sides import assert_no_harm, steps_of, verdicts
 import vlfix
 from vlfix._lab.case import TOLERANCE, Unavailable
 from vlfix._lab.shrinking import tiny
-from vlfix._lab.steps.alone import checked_reference
+from vlfix._lab.steps.alone import Reference, checked_reference
 from vlfix._lab.steps.judge import compare, judge
 from vlfix._lab.steps.plan import Plan
 from vlfix._lab.steps.recorded import take_step
@@ -198,3 +201,21 @@ def test_a_subclasses_own_helper_may_have_the_name_that_trl_later_took(patched):
         return type("Own", (cls,), {"_get_image_inputs": lambda self: None})
 
     assert judge(Plan("qwen2_5_vl", ["s", "w"], subclass=subclass)).worst < TOLERANCE
+
+
+@needs(transformers=">=5.4", trl=">=1.21")
+@pytest.mark.parametrize("trainer", ["GRPO", "RLOO"])
+def test_image_options_under_processor_kwargs_reach_the_rollout_and_the_loss(trainer):
+    size = {"shortest_edge": 56 * 56, "longest_edge": 84 * 84}
+
+    def with_that_size():
+        model, processor = copy.deepcopy(tiny("qwen2_5_vl"))
+        processor.image_processor.size = type(processor.image_processor.size)(**size)
+        return model, processor
+
+    options = {"processor_kwargs": {"size": size}}
+    plan = Plan("qwen2_5_vl", ["s", "w"], trainer, settings={"chat_template_kwargs": options})
+    with pytest.raises(TypeError, match="multiple values"):
+        take_step(plan)
+    vlfix.apply(strict=True)
+    assert compare(plan, take_step(plan), Reference(dataclasses.replace(plan, maker=with_that_size))).worst < TOLERANCE
