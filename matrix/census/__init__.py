@@ -26,8 +26,6 @@ POPULAR = {
     "internvl": "InternVL",
     "llava": "LLaVA",
 }
-ABOVE_THE_ROUNDING = {("unlimited_ocr", "autocast")}
-"""Their error is more than twice the reference's own, and the cause has not been found."""
 _WITH_A_SPLIT_TOWER = "3B on 8 GPUs"
 EXTRAS = ("timm", "scipy", "bitsandbytes")
 """Some towers need the first two."""
@@ -98,7 +96,7 @@ def _problem_of(stack: Stack, family: str, name: str, case: dict[str, Any]) -> s
 
 def _problem_elsewhere(family: str, name: str, case: dict[str, Any]) -> str | None:
     """Judges a step of one of the other parts. Outside the popular families, a model's own crash may stay."""
-    if case["patched"] == WRONG and (family, name) not in ABOVE_THE_ROUNDING:
+    if case["patched"] == WRONG:
         return "is silently wrong after patching"
     if case.get("stock") == RIGHT and not case.get("same bits"):
         return "is right on stock, and differs with vlfix"

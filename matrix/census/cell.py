@@ -38,7 +38,7 @@ from vlfix._seams import sharing
 
 from .. import provenance
 from . import PARTS, POPULAR
-from .gpu_rules import IN_ONE_MICRO_BATCH, PLAINEST, RULES
+from .gpu_rules import IN_ONE_MICRO_BATCH, PLAINEST, RULES, with_every_expert
 from .offline import OFFLINE_STEPS, offline_case
 from .stored import STORED_CASES
 from .tools import TOOL_CASES
@@ -97,7 +97,15 @@ def with_speedups(family: str) -> dict[str, Any]:
 
 def under_a_rule(family: str, name: str, case: str | None = None) -> dict[str, Any]:
     """Returns the patched step's verdict under one of a GPU's rules. Stock takes it only if that is not right."""
-    plan, found = RULES[name].plan(family, case), dict[str, Any]()
+    found = _patched_and_if_need_be_stock(family, name, plan := RULES[name].plan(family, case))
+    if found["patched"] == WRONG and plan.precision != "fp32":
+        again = _patched_and_if_need_be_stock(family, name, with_every_expert(plan))
+        return again | {"with its own choice of experts": found["patched detail"]}
+    return found
+
+
+def _patched_and_if_need_be_stock(family: str, name: str, plan: Plan) -> dict[str, Any]:
+    found = dict[str, Any]()
     for side in ("patched", "stock"):
         vlfix.undo()
         if side == "patched":

@@ -26,7 +26,8 @@ attention with all, and the rest with the popular ones.
 | padded to 128 | `pad_to_multiple_of=128`, which TRL 1.20 chooses on an H100 |
 
 In half precision, the error of the loss, of the rollout and of the gradient must each be less than twice that of
-one sample at a time in the same precision. Flash attention is not run where a family does not support it."""
+one sample at a time in the same precision. Rounding can decide between two experts that nearly tie, so a step above
+that is judged again with every expert chosen. Flash attention is not run where a family does not support it."""
 _TOOLS = """\
 The four completions of a step call a tool no, one, two and no times. The rollout and the loss of each turn are
 compared with that sample alone, given only what came before the turn. 5.27.1 takes every family, and 5.17.0

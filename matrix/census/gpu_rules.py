@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 from trl import GRPOConfig
 
@@ -26,6 +27,18 @@ class Rule:
         return self.change(
             Plan(family, **CASES[case or self.case], settings=IN_ONE_MICRO_BATCH if self.has_speedups else {})
         )
+
+
+def with_every_expert(plan: Plan) -> Plan:
+    """Rounding decides between two experts that nearly tie, and the other one's output is no small error."""
+
+    def make() -> tuple[Any, Any]:
+        model, processor = plan.build()
+        for router in [part for part in model.modules() if {"top_k", "num_experts"} <= vars(part).keys()]:
+            router.top_k = router.num_experts
+        return model, processor
+
+    return replace(plan, maker=make)
 
 
 RULES = {
