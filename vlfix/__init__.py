@@ -3,7 +3,7 @@
 This file runs at interpreter start when VLFIX is set, so it imports nothing until a name is used.
 """
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 __all__ = ["PatchError", "VerificationError", "VlfixWarning", "apply", "status", "undo", "verify"]
 
 TYPE_CHECKING = False
