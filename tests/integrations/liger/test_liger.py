@@ -26,7 +26,7 @@ vlfix.undo()
 print(type(build("qwen2_5_vl")).forward is liger_kernel.transformers.model.qwen2_5_vl.lce_forward)
 """
 ON_ITS_FORWARD = ["checkpoint-replay", "dropped-inputs", "dropped-video", "imageless-rank", "inline-pictures"]
-ON_ITS_FORWARD += ["offline-media", "prefix-attention", "text-only-rows"]
+ON_ITS_FORWARD += ["checkpointing-mode", "offline-media", "packed-cache", "prefix-attention", "text-only-rows"]
 ON_ITS_FORWARD = sorted(ON_ITS_FORWARD + ["image-options", "missing-token-types"] * has(transformers=">=5"))
 
 

@@ -5,6 +5,7 @@ import functools
 import pytest
 import torch
 from heads import with_head
+from stacks import needs
 
 import vlfix
 from vlfix._lab.case import relative_gap
@@ -12,6 +13,7 @@ from vlfix._lab.models import build
 from vlfix._lab.ranks import on_two_ranks
 from vlfix._lab.training import RecordingTrainer, dataset, has_trl
 
+HAS_LIGERS_LOSS = needs(trl="<1.14")  # on later ones the switch only patches the model's layers
 SWITCH = "use_liger_kernel" if has_trl(">=0.25") else "use_liger_loss"
 
 
@@ -39,12 +41,14 @@ def gap_with_a_head(transform):
         return gradient_gap("qwen2_5_vl", (1, 1, 1, 1), "grpo", 1)
 
 
+@HAS_LIGERS_LOSS
 def test_a_scaled_head():
     assert gap_with_a_head(lambda logits: logits / 4) > 0.1
     vlfix.apply(strict=True)
     assert gap_with_a_head(lambda logits: logits / 4) < 1e-4
 
 
+@HAS_LIGERS_LOSS
 def test_a_capped_head_is_refused():
     vlfix.apply(skip=["head-scale"], strict=True)  # so flat a policy samples image markers, on which stock crashes
     assert gap_with_a_head(torch.tanh) > 0.1
