@@ -6,7 +6,7 @@ from pathlib import Path
 from vlfix._lab.verdicts import BAD
 
 from . import releases
-from .stacks import MAIN, NEWEST, Stack
+from .stacks import MAIN, NEWEST, WITH_TENSORS, Stack
 
 _NOT_ON_THE_NEWEST_TORCH = {"detached-casts"}
 """CI runs the newest stack on that torch, and the matrix on a pinned one."""
@@ -23,7 +23,7 @@ def covering() -> dict[Stack, list[str]]:
     """Each chosen stack with the faults that it stands for. The main stacks come first: they are built anyway."""
     shown = {stack: _shown_on(stack) for stack in releases.listed()}
     left, chosen = set().union(*shown.values()), {}
-    preferred = [stack for stack in MAIN if stack in shown]
+    preferred = [stack for stack in (*MAIN, WITH_TENSORS) if stack in shown]
     while left:
         useful = [stack for stack in shown if shown[stack] & left]
         stack = preferred.pop(0) if preferred else max(useful, key=lambda s: (not s.has_vllm, len(shown[s] & left)))

@@ -120,5 +120,7 @@ NEWEST = max(
 """The line of `stacks.txt` that has the newest TRL, beside the newest transformers."""
 TODAY = replace(NEWEST, latest_torch=True)
 """What `pip install trl` gives. It is the main stack of the suites and the benchmarks."""
+WITH_TENSORS = Stack("5.27.1", "1.20.0")
+"""The last whose batches carry the processor's tensors."""
 MAIN = (NEWEST, *map(Stack.parse, ("4.57.6+0.24.0", "4.53.2+0.20.0", "4.48.2")))
 """Where the test suites run."""

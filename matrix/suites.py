@@ -6,18 +6,17 @@ import os
 import subprocess
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from . import environments, sample
-from .stacks import MAIN, NEWEST, TODAY, Stack
+from .stacks import MAIN, NEWEST, TODAY, WITH_TENSORS, Stack
 
 _FLASH = {"extras": ("einops", "wheel", "psutil", "ninja"), "source_only": ("flash-attn==2.8.3",)}
 _FOUR_BITS = ("bitsandbytes",)
 _DEEPSPEED_NEEDS = ("hjson", "msgpack", "py-cpuinfo", "pydantic", "nvidia-ml-py")
 _WITH_OWN_FLASH_FAULTS = (Stack("4.53.0"), Stack("4.55.0"))
-_WITH_TENSORS = Stack("5.27.1", "1.20.0", latest_torch=True)
-"""The last whose batches carry the processor's tensors."""
+_WITH_TENSORS = replace(WITH_TENSORS, latest_torch=True)
 _PATHS = {
     "core": ["tests/engine", "tests/cli", "tests/matrix", "tests/distribution"],
     "stack": ["tests/patches", "--ignore=tests/patches/test_contract.py"],

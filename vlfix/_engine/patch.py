@@ -112,7 +112,7 @@ class Patch:
         for name, ranges in fix.attributes.items():
             is_due = all(is_surely_within(str(self.versions[package]), text) for package, text in ranges.items())
             if is_due and present and name not in present:
-                raise TargetMoved(f"{owner.__name__} no longer has {name}")
+                raise TargetMoved(f"{fix.module}:{owner.__name__}.{name} is gone")  # as for a method, so one warning
 
     def bind_class(self, base: type, cls: type) -> None:
         for fix, fix_base in self.bases.items():
