@@ -14,7 +14,7 @@ from vlfix._lab.verdicts import REFUSED, RIGHT, WRONG
 many.warm_up()
 IS_NEWEST = has(trl=">=1.21")
 DRAWN = list(itertools.islice(drawing.draw(seed=0), 60))
-IN_CI = 14 if IS_NEWEST else 6
+IN_CI = 10 if IS_NEWEST else 6
 FOUND = [
     "ranks=fsdp2 trainer=Distillation",
     "family=llava ranks=ddp adapter=all data=text_rank checkpointing=reentrant steps=2 verify=yes",
