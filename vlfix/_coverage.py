@@ -13,9 +13,8 @@ from vlfix._engine.wrappers import reachable
 from vlfix._seams.models import submodules
 from vlfix._seams.subject import Subject
 from vlfix._seams.trainers.binding import AtTrainer
-from vlfix._seams.trainers.offline import OFFLINE_NAMES, offline_spec
 from vlfix._seams.trainers.parts import has_environments, replacing_class, sees_images, uses_liger
-from vlfix._seams.trainers.specs import LIGER, RESUMING, SEVERAL_RANKS, TOOLS, VLLM, TrainerSpec, find_spec
+from vlfix._seams.trainers.specs import BATCHED, LIGER, RESUMING, SEVERAL_RANKS, TOOLS, VLLM, TrainerSpec, find_spec
 from vlfix._seams.upstream import Module, Trainer
 
 _FOLLOWING_A_ROLLOUT = ("rollout", "pairs", "planning")
@@ -55,7 +54,7 @@ def _overrides_round(patch: Patch, trainer: Trainer, spec: TrainerSpec | None, f
     for fix, seam in patch.bound:
         if not isinstance(fix, Wrap) or not isinstance(seam.owner, type) or fix.feature not in (None, *features):
             continue
-        if fix.trainer and not (spec and _is_needed_there(patch.fault, fix, seam.name, spec)):
+        if fix.trainer and not (spec and spec.is_online and _is_needed_there(patch.fault, fix, seam.name, spec)):
             continue
         cls = replacing_class(trainer, seam.name, seam.owner)
         if cls and fix not in getattr(seam_at(cls, seam.name), "fixes", ()):
@@ -91,29 +90,32 @@ def _samples_its_own_rollouts(trainer: Trainer) -> bool:
     return any(hasattr(each, "num_generations") for each in (trainer, getattr(trainer, "args", None)))
 
 
+def _is_transformers_own(trainer: Trainer) -> bool:
+    return type(trainer).__module__.startswith("transformers.")
+
+
 def _for_the_trainer(
     entry: FaultStatus, fault: Fault, patch: Patch | None, trainer: Trainer, modules: list[Module]
 ) -> FaultStatus:
     spec, name = find_spec(trainer), type(trainer).__name__
     features = features_of(trainer, is_resumed=True)
-    steps = [fix for fix in fault.fixes if isinstance(fix, AtTrainer)]
+    has_steps = bool(fault.trainers) or any(isinstance(fix, AtTrainer) for fix in fault.fixes)
     served = set(fault.trainers) or {str(target.trainer) for fix in fault.fixes for target in fix.targets()}
-    is_offline = (offline := offline_spec(trainer)) is not None and offline.name in served
+    if has_steps and not spec and not _is_transformers_own(trainer):
+        is_of_rollouts = not served.isdisjoint(BATCHED) and fault.feature in (None, *features)
+        if patch and is_of_rollouts and _samples_its_own_rollouts(trainer):
+            return replace(entry, state="bypassed", reason=f"{name}, which is not built on a trainer of TRL's")
+        return replace(entry, state="unknown", reason=f"vlfix does not know {name}, and only watches its run")
     if entry.state == "not needed":
         return entry
     if fault.feature not in (None, *features):
         return replace(entry, state="not needed", reason=f"this run does not use {fault.feature}")
-    if fault.trainers and served <= set(OFFLINE_NAMES) and not is_offline:
+    if has_steps and not (spec and spec.name in served):
         return replace(entry, state="not needed", reason=f"it is a fault of other trainers than {name}")
-    if steps and not (spec and spec.name in served) and not is_offline:
-        if spec or not _samples_its_own_rollouts(trainer):
-            return replace(entry, state="not needed", reason=f"it is a fault of other trainers than {name}")
-        if patch:
-            return replace(entry, state="bypassed", reason=f"{name}, which is not built on a trainer of TRL's")
     if patch is None:
         return entry
     for failure in patch.failures:
-        if failure.trainer == getattr(spec or offline, "name", None) and failure.feature in (None, *features):
+        if failure.trainer == getattr(spec, "name", None) and failure.feature in (None, *features):
             return replace(entry, state="failed", reason=failure.reason)
     if entry.state in ("failed", "displaced"):
         return entry
@@ -143,6 +145,7 @@ def status(trainer: Trainer | None = None) -> Report:
 
     Given a trainer, it answers for that run. A fault is then `not needed` where it cannot harm the model, and
     `bypassed` where the trainer's class or a copy of a layer goes round its fix. The `reason` names that method.
+    A fault of TRL's trainers is `unknown` in a trainer that vlfix does not know.
     """
     if trainer is None:
         return selection.status()

@@ -18,6 +18,8 @@ from vlfix._engine.records import Wrap, bookkeeping
 from vlfix._engine.seam import Seam, seam_at
 from vlfix._seams import places
 from vlfix._seams.models import is_built_in, submodules
+from vlfix._seams.run import at_event, end_the_run
+from vlfix._seams.trainers.state import state_of
 from vlfix._seams.training import TRAINER
 from vlfix._seams.upstream import Module, Trainer
 
@@ -77,16 +79,37 @@ def catch_up_with_existing_models() -> None:
         _catch_up([each for each in gc.get_objects() if type(each) in classes and "_modules" in vars(each)], None)
 
 
-def _before_training(call: Call) -> None:
+def _catch_up_with(trainer: Trainer) -> None:
     """Catches up with the trainer's models, also those that `gc.freeze()` has hidden, as vLLM does."""
     import torch
 
     selection.rebind_displaced()
-    parts = list(vars(call.instance).values())
+    parts = list(vars(trainer).values())
     parts += [inner for part in parts if type(part) is dict for inner in part.values()]  # such as the teachers
-    _catch_up([cast(Module, part) for part in parts if isinstance(part, torch.nn.Module)], call.instance)
+    _catch_up([cast(Module, part) for part in parts if isinstance(part, torch.nn.Module)], trainer)
+
+
+def _train(call: Call) -> object:
+    """Catches up before accelerate wraps the model."""
+    state = state_of(call.instance)
+    _catch_up_with(call.instance)
+    state.is_in_train, state.resumed_from = True, call.get("resume_from_checkpoint")
+    try:
+        return call.run()
+    finally:
+        state.is_in_train, state.resumed_from = False, None
+        end_the_run(call.instance)
+
+
+def _begin(trainer: Trainer) -> None:
+    end_the_run(trainer)  # one that an exception cut short
+    if not state_of(trainer).is_in_train:
+        _catch_up_with(trainer)
 
 
 RECORD = bookkeeping(
-    "the catch-up at train()", Wrap(f"{TRAINER}.train", check=_before_training, place=places.Train.CATCH_UP)
+    "the catch-up at train()",
+    Wrap(f"{TRAINER}.train", around=_train, place=places.Run.CATCH_UP),
+    at_event("on_train_begin", _begin, places.Run.CATCH_UP),
+    at_event("on_train_end", end_the_run, places.Run.CATCH_UP),
 )

@@ -12,8 +12,11 @@ from vlfix._engine.report import FaultStatus
 from vlfix._engine.seam import seam_at
 from vlfix._seams import places
 from vlfix._seams.models import is_built_in, is_model, submodules
+from vlfix._seams.run import at_event
+from vlfix._seams.towers import kinds_taken
 from vlfix._seams.trainers.parts import bound_class_of, copy_of_the_rollout, unedited_copy_of
-from vlfix._seams.trainers.specs import find_spec
+from vlfix._seams.trainers.specs import is_online, spec_of
+from vlfix._seams.trainers.state import state_of
 from vlfix._seams.training import TRAINER
 from vlfix._seams.upstream import Trainer
 
@@ -23,9 +26,11 @@ _warned: "weakref.WeakKeyDictionary[Trainer, set[str]]" = weakref.WeakKeyDiction
 def _follow_copies(trainer: Trainer) -> None:
     selection.rebind_displaced()
     selection.look_again_at(filter(is_built_in, set(map(type, submodules(trainer.model)))))
-    if (spec := find_spec(trainer)) and (cls := copy_of_the_rollout(trainer)):
-        selection.follow_copy(bound_class_of(trainer), cls, spec.method("rollout") or "")
-    original = bound_class_of(trainer) if spec else object
+    if not is_online(trainer):
+        return
+    original = bound_class_of(trainer)
+    if cls := copy_of_the_rollout(trainer):
+        selection.follow_copy(original, cls, spec_of(trainer).method("rollout") or "")
     for method in [name for name in vars(original) if name != "__init__" and seam_at(original, name)]:
         if cls := unedited_copy_of(trainer, method):
             selection.follow_copy(original, cls, method)
@@ -72,20 +77,21 @@ def _look_over(trainer: Trainer, is_resumed: bool = False) -> list[FaultStatus]:
 
 
 def _when_built(call: Call, _: None) -> None:
-    # A subclass's constructor has yet to finish, and may not have set all that is read here. `train` looks again.
+    # A subclass's constructor has yet to finish, and may not have set all that is read here. The run looks again.
     with contextlib.suppress(AttributeError):
         _look_over(call.instance)
 
 
-def _before_training(call: Call) -> None:
-    if left_open := _look_over(call.instance, bool(call.get("resume_from_checkpoint"))):
+def _before_training(trainer: Trainer) -> None:
+    left_open = _look_over(trainer, is_resumed=trainer.state.global_step > 0)
+    if left_open and kinds_taken(trainer.model) and not state_of(trainer).what_moved:  # or else `verify` is armed
         from vlfix._verify.sentry import post_a_sentry
 
-        post_a_sentry(call.instance, left_open)
+        post_a_sentry(trainer, left_open)
 
 
 RECORD = bookkeeping(
     "the look at other people's trainers",
     Wrap(f"{TRAINER}.__init__", after=_when_built, place=places.Constructor.COVERAGE),
-    Wrap(f"{TRAINER}.train", check=_before_training, place=places.Train.COVERAGE),
+    at_event("on_train_begin", _before_training, places.Run.COVERAGE),
 )

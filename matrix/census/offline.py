@@ -6,7 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 import vlfix
-from vlfix._lab.case import TOLERANCE
+from vlfix._lab.case import TOLERANCE, Unavailable
+from vlfix._lab.shrinking import tiny
 from vlfix._lab.steps.alone import gradient_gap
 from vlfix._lab.steps.cases import Judged, brief, ended_by, keep_only_for_a_reference
 from vlfix._lab.steps.offline import FIRST_WITH_IMAGES, Gradient, OfflineStep, right_gradient, take_offline_step
@@ -48,6 +49,8 @@ def offline_case(family: str, step: OfflineStep) -> dict[str, Any]:
     step, armed = replace(step, plan=replace(step.plan, family=family)), list[Any]()
     keep_only_for_a_reference(family)
     try:
+        if step.trainer == "SFT" and any(vars(part).get("track_running_stats") for part in tiny(family)[0].modules()):
+            raise Unavailable("SFT trains its batch norm, which makes each row depend on the others")
         right = right_gradient(step)
     except Exception as error:  # the family cannot take these rows even one at a time
         return {"stock": NOT_RUN, "patched": NOT_RUN, "patched detail": brief(error)}

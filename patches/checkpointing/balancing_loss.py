@@ -17,7 +17,9 @@ from vlfix._engine.wrappers import stock_function
 from vlfix._seams import places
 from vlfix._seams.forward import is_compiling
 from vlfix._seams.models import is_built_in, names_used
+from vlfix._seams.trainers.parts import bare_model
 from vlfix._seams.training import checkpointed_layers, set_reentrant
+from vlfix._seams.upstream import Trainer
 
 _switched = weakref.WeakSet[Any]()
 """The models whose layers stay in the other mode, so that each later call counts too."""
@@ -60,6 +62,12 @@ def return_the_logits(_: Call, output: Any) -> object:
     return output[0].clamp(min=torch.finfo(output[0].dtype).tiny).log(), *output[1:]
 
 
+def _balances_under_reentrant_checkpointing(trainer: Trainer, _: object) -> bool:
+    config = bare_model(trainer).config.get_text_config()
+    is_asked_for = getattr(trainer, "aux_loss_enabled", False) or getattr(config, "output_router_logits", False)
+    return bool(is_asked_for and checkpointed_layers(trainer.model, reentrant=True))
+
+
 FAULT = Fault(
     id="balancing-loss",
     kind="wrong",
@@ -69,11 +77,13 @@ FAULT = Fault(
     affects={"transformers": ">=4.57"},
     harms=lambda subject: subject.has_class(_records_router_logits),
     stock_runs=(),
+    evidence=_balances_under_reentrant_checkpointing,
     upstream=[f"https://github.com/huggingface/transformers/issues/{number}" for number in (45120, 48885)],
     fixes=[
         EachClass(
             "forward",
             where=_records_router_logits,
+            expects={"qwen3_vl_moe.Qwen3VLMoeTextModel": ">=5.27"},
             prepare=keep_the_routers_in_the_graph,
             place=places.Forward.ROUTER_GRADIENTS,
         ),

@@ -52,7 +52,7 @@ def _blame(error: Exception, rows: Sequence[Row], encoder: Encoder, datasets: li
     """Raises an error that names a misshapen row, or adds to this one the row that fails by itself."""
     for row in rows if not str(error).startswith("vlfix:") and "out of memory" not in str(error) else ():
         column = "prompt" if is_online else opening_column(row)
-        cause = _cause_in_its_form(encoder.processor, row, column)
+        cause = None if isinstance(error, OSError) else _cause_in_its_form(encoder.processor, row, column)
         if is_online and isinstance(row.get(column), str) and images_of(row) and is_loaded_within("trl", ">=0.25"):
             cause = "has an image beside a prompt that has been through the chat template. Keep it conversational."
         if cause:

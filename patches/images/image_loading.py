@@ -17,15 +17,18 @@ from vlfix._engine.stack import is_loaded_within
 from vlfix._seams import places
 from vlfix._seams.subject import Subject
 from vlfix._seams.trainers.binding import AtTrainer
+from vlfix._seams.trainers.columns import is_stored
+from vlfix._seams.trainers.loader import Loader
 from vlfix._seams.trainers.offline import Collation, conversations_in, edit_examples
 from vlfix._seams.trainers.parts import has_environments, scores_the_prompts_images
 from vlfix._seams.trainers.ranks import stop_together
 from vlfix._seams.trainers.row_edits import edit_rows
 from vlfix._seams.trainers.rows import Row
+from vlfix._seams.trainers.state import state_of
 from vlfix._seams.upstream import Processor, Trainer
-from vlfix.patches.images._loader import Loader
 
 ID = "image-loading"
+_ROWS_LOOKED_AT = 256
 _TOOL_TABLES = ("_sync_tool_dicts", "_async_tool_dicts")
 
 
@@ -108,6 +111,19 @@ def load_the_tools_images(call: Call) -> object:
     return result
 
 
+def _has_an_image_to_mend(trainer: Trainer, micro_batches: Sequence[Any]) -> bool:
+    """Looks at the step's rows. SFT, DPO and KTO hand it tensors, so there it looks at the first stored rows."""
+    rows = [row for inputs, _ in micro_batches if isinstance(inputs, list) for row in inputs]
+    if not rows and is_stored(dataset := trainer.train_dataset) and state_of(trainer).is_first(_has_an_image_to_mend):
+        rows = dataset.select(range(min(len(dataset), _ROWS_LOOKED_AT)))
+    loader = _loader_for(trainer)
+    if loader is None:
+        return False
+    for row in rows:
+        _loaded(loader, row, ("image", "images"), conversations_in(row))
+    return loader.has_mended or bool(loader.complaints)
+
+
 FAULT = Fault(
     id=ID,
     kind="wrong",
@@ -117,6 +133,7 @@ FAULT = Fault(
     affects={"trl": ">=0.20"},
     harms=Subject.sees_images,
     stock_runs=(),
+    evidence=_has_an_image_to_mend,
     upstream=["https://github.com/huggingface/transformers/issues/49003"],
     fixes=[
         *edit_rows(load_the_rows_images, places.Rollout.IMAGE_LOADING),

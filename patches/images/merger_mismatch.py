@@ -67,7 +67,7 @@ def explain_a_failure(call: Call) -> object:
 
 def _is_called_by_an_online_trainer() -> bool:
     """Says whether a TRL trainer is calling, whose processor makes one entry for each row."""
-    modules = {spec.module for spec in SPECS}
+    modules = {spec.module for spec in SPECS if spec.is_online}
     return any(frame.f_globals.get("__name__") in modules for frame, _ in traceback.walk_stack(None))
 
 

@@ -12,14 +12,14 @@ from vlfix._engine.stack import is_loaded_within
 from vlfix._seams import errors, places
 from vlfix._seams.subject import Subject
 from vlfix._seams.trainers import row_forms
-from vlfix._seams.trainers.columns import first_medium, named_by_the_rewards
+from vlfix._seams.trainers.column_readers import named_by_a_subclass, taken_by_the_rewards
+from vlfix._seams.trainers.columns import is_filled
 from vlfix._seams.trainers.offline import Collation, conversations_in, edit_examples, opening_column
 from vlfix._seams.trainers.parts import bare_model, has_environments, is_online_dpo, names_in_effect, sees_images
 from vlfix._seams.trainers.row_edits import edit_rows
 from vlfix._seams.trainers.rows import Row, images_of, is_a_conversation
 from vlfix._seams.trainers.state import once_per_trainer
 from vlfix._seams.upstream import Processor, Trainer
-from vlfix.patches.images._column_readers import named_by_a_subclass
 
 
 def _render(processor: Processor, options: dict[str, Any], turns: row_forms.Turns) -> str | None:
@@ -33,7 +33,7 @@ def _in_the_right_column(trainer: Trainer, row: Row) -> Row:
     """`images` must hold a list, and `image` one image."""
     if is_loaded_within("trl", "<0.24") or is_online_dpo(trainer):
         cell = row.get("image")
-        return {"image": cell[0]} if isinstance(cell, list) and len(cell) == 1 and first_medium(cell[0]) else {}
+        return {"image": cell[0]} if isinstance(cell, list) and len(cell) == 1 and is_filled(cell[0], "image") else {}
     cell = row["images"] if "images" in row else row.get("image")
     if "images" in row:
         return {"images": [cell]} if hasattr(cell, "getbands") or isinstance(cell, str | bytes | dict) else {}
@@ -51,10 +51,10 @@ def _video_columns(trainer: Trainer) -> list[str]:
 
 
 def _videos_to_show(trainer: Trainer, row: Row, turns: row_forms.Turns) -> list[object]:
-    column = next((name for name in _video_columns(trainer) if first_medium(row.get(name))), None)
+    column = next((name for name in _video_columns(trainer) if is_filled(row.get(name), "video")), None)
     if column is None:
         return []
-    has_another_use = bool(getattr(trainer, "tools", None)) or column in named_by_the_rewards(trainer)
+    has_another_use = bool(getattr(trainer, "tools", None)) or column in taken_by_the_rewards(trainer)
     return row_forms.videos_to_show(row, turns, column, has_another_use)
 
 
@@ -65,7 +65,7 @@ def _cleaned(trainer: Trainer, row: Row) -> Row:
     options = {"chat_template": getattr(trainer, "chat_template", None)}
     options |= getattr(trainer, "chat_template_kwargs", None) or {}
     render, images = functools.partial(_render, trainer.processing_class, options), len(images_of({**row, **changes}))
-    turns = row_forms.with_images_under_one_key(row_forms.without_arrows_keys(turns, render))
+    turns = row_forms.with_plain_parts(row_forms.without_arrows_keys(turns, render))
     if videos := _videos_to_show(trainer, row, turns):
         turns = row_forms.with_videos(turns, videos)
     if not is_online_dpo(trainer) and ("image" in row or is_loaded_within("trl", ">=0.24")):

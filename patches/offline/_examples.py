@@ -6,11 +6,11 @@ from typing import Any
 
 from vlfix._seams.models import token_id
 from vlfix._seams.trainers import row_forms
-from vlfix._seams.trainers.offline import CONVERSATIONS, Collation, conversations_in, opening_column
+from vlfix._seams.trainers.columns import inline_media
+from vlfix._seams.trainers.offline import Collation, conversations_in, opening_column
 from vlfix._seams.trainers.row_names import name_of
-from vlfix._seams.trainers.rows import Row, images_of, in_parts
+from vlfix._seams.trainers.rows import CONVERSATIONS, Row, images_of, in_parts
 from vlfix._seams.trainers.samples import KINDS, Sample, parts_of, sample_of, source_of
-from vlfix.patches.offline._datasets import inline_media
 
 _AS_IT_IS = "{{ messages[0]['rendered'] }}"
 """A chat template for text that has been through the real one."""
@@ -44,7 +44,7 @@ def with_media_in_place(collation: Collation, written: Row) -> dict[str, Any]:
     column, conversations = opening_column(row), conversations_in(row)
     if column not in conversations:
         return row
-    turns = row_forms.with_images_under_one_key(conversations.pop(column))
+    turns = row_forms.with_plain_parts(conversations.pop(column))
     if any(map(inline_media, conversations.values())):
         raise ValueError(
             f"vlfix: {_name(collation, written)} has media in an answer, which TRL encodes as plain text. Move them "
@@ -56,13 +56,13 @@ def with_media_in_place(collation: Collation, written: Row) -> dict[str, Any]:
     is_spelled = not slots and str(getattr(collation.processor, "image_token", None)) in str(row_forms.texts_of(turns))
     if is_spelled and not inline_media(turns):  # the column's images go where the text has their placeholders
         return row | {name: in_parts(each) for name, each in (conversations | {column: turns}).items()}
-    filled = sample_of(turns, images).prompt
+    filled = sample_of(turns, images).with_images(images).prompt  # where a part has a source too, the column wins
     if len(Sample(filled).media("image")) < len(images) or any(row_forms.slots_in(filled, kind) for kind in KINDS):
         raise ValueError(
             f"vlfix: {_name(collation, written)} has other numbers of media than of places for them. Give each image "
             'or video one part such as {"type": "image"}.'
         )
-    answers = {name: in_parts(turns) for name, turns in conversations.items()}
+    answers = {name: in_parts(row_forms.with_plain_parts(turns)) for name, turns in conversations.items()}
     return row | answers | {column: filled, "image": None, "images": []}
 
 

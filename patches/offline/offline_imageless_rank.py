@@ -13,10 +13,11 @@ from vlfix._seams.balancing import outside_the_balancing_loss
 from vlfix._seams.models import beneath_peft, trains_its_tower
 from vlfix._seams.subject import Subject
 from vlfix._seams.trainers import offline, tickets
+from vlfix._seams.trainers.binding import AtTrainer, InOverrides
 from vlfix._seams.trainers.parts import bare_model
 from vlfix._seams.trainers.ranks import from_all_ranks, is_in_lockstep
 from vlfix._seams.trainers.samples import Sample, blank
-from vlfix._seams.trainers.specs import SEVERAL_RANKS
+from vlfix._seams.trainers.specs import OFFLINE, SEVERAL_RANKS
 from vlfix._seams.upstream import Module, Tensor
 
 _FILLERS = {"labels": -100, "attention_mask": 0, "completion_mask": 0}
@@ -110,13 +111,13 @@ FAULT = Fault(
     harms=Subject.sees_images,
     errors=[ErrorPattern(errors.UNLIKE_COLLECTIVES, inside=offline.IN_AN_OFFLINE_TRAINER)],
     stock_runs=(),
-    trainers=offline.OFFLINE_NAMES,
+    trainers=OFFLINE,
     feature=SEVERAL_RANKS,
     requires=["offline-media", "accumulation-weights"],
     fixes=[
-        *offline.at_offline("compute_loss", **_AT_THE_LOSS),
-        *offline.at_offline("prediction_step", [offline.EARLY_DPO], **_AT_THE_LOSS),  # which goes round `compute_loss`
+        AtTrainer("offline loss", **_AT_THE_LOSS),
+        AtTrainer("early prediction", **_AT_THE_LOSS),
         # Where an override calls `super()`, the second call finds that every rank has the same media.
-        *offline.in_overrides("compute_loss", **_AT_THE_LOSS),
+        InOverrides("offline loss", **_AT_THE_LOSS),
     ],
 )

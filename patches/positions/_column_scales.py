@@ -61,6 +61,18 @@ def _is_attention(cls: type) -> bool:
 
 
 COLUMN_SCALES = [
-    EachClass("forward", where=_is_decoder, prepare=work_out_the_correction, place=places.Forward.ATTENTION_SCALE),
-    EachClass("forward", where=_is_attention, prepare=correct_the_queries, place=places.Forward.ATTENTION_SCALE),
+    EachClass(
+        "forward",
+        where=_is_decoder,
+        expects={"llama4.Llama4TextModel": ">=5.27"},
+        prepare=work_out_the_correction,
+        place=places.Forward.ATTENTION_SCALE,
+    ),
+    EachClass(
+        "forward",
+        where=_is_attention,
+        expects={"llama4.Llama4TextAttention": ">=5.27"},
+        prepare=correct_the_queries,
+        place=places.Forward.ATTENTION_SCALE,
+    ),
 ]

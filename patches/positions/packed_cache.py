@@ -45,6 +45,7 @@ FAULT = Fault(
         EachClass(
             "forward",
             where=_is_a_vlm_with_plain_positions,
+            expects={"llava.LlavaModel": ">=4.54"},
             prepare=leave_the_cache_out,
             place=places.Forward.PACK_CACHE,
         )

@@ -18,6 +18,7 @@ from vlfix._seams import places
 from vlfix._seams.forward import holds_no_values
 from vlfix._seams.models import is_model, names_beneath, names_used, stands_in_for_a_built_in
 from vlfix._seams.subject import having
+from vlfix._seams.towers import kinds_taken
 from vlfix._seams.upstream import Config, Module, Tensor, Trainer
 
 _EXACT = "_vlfix_exact_frequencies"
@@ -167,7 +168,7 @@ def _recover(layer: Module, parents_config: object, trainer: Trainer | None) -> 
             vars(layer)[_EXACT][name], value.data = exact, exact.to(value.device, copy=True)
         elif _is_rounded(value) and (twin is None or not vars(layer).get("config")):  # else the user set these values
             delattr(layer, _EXACT)
-            if trainer is not None:
+            if trainer is not None and kinds_taken(trainer.model):
                 raise ValueError(
                     f"vlfix: a {type(layer).__name__} was cast to {value.dtype} before vlfix.apply(), and its exact "
                     "frequencies are lost. Call apply() before loading the model. To go on regardless, skip "

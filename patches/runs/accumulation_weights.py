@@ -9,28 +9,38 @@ import ast
 import functools
 import inspect
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
 from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
+from vlfix._engine.disabled import disable
 from vlfix._engine.records import EachClass, Fault, Wrap
 from vlfix._engine.wrappers import home_of, reachable, stock_function
 from vlfix._seams import places
 from vlfix._seams.context import context
 from vlfix._seams.models import beneath_peft, class_of, is_built_in, names_used
 from vlfix._seams.subject import Subject
-from vlfix._seams.trainers.offline import OFFLINE, SFT, offline_spec
+from vlfix._seams.trainers.ranks import from_all_ranks
 from vlfix._seams.trainers.redeeming import names_media
+from vlfix._seams.trainers.specs import OFFLINE, SFT, SPECS, find_spec
 from vlfix._seams.trainers.state import once_per_trainer, state_of
 from vlfix._seams.training import TRAINER
 from vlfix._seams.upstream import Module, Tensor, Trainer
 
+ID = "accumulation-weights"
 _COUNT = "num_items_in_batch"
 _KEEPING_THE_LOSS = {"transformers", "accelerate", "torch", "vlfix", "functools", "None"}
 """The homes of wrappers that leave a model's loss as it is."""
 _TAKING_THE_COUNT = {"trl", "liger_kernel"}
+_OF_THE_TRAINER = {
+    **{
+        name: {"transformers": ">=4.48"}
+        for name in ("compute_loss_func", "label_smoother", "model_accepts_loss_kwargs")
+    },
+    "current_gradient_accumulation_steps": {"transformers": ">=4.56"},
+}
 _OF_THE_STEP = ("training_step", "get_batch_samples", "_compute_loss", "get_batch_loss_metrics")
 
 
@@ -44,6 +54,8 @@ class Means:
     output: Any = None
     of_the_model: Any = None
     """A copy of the model's own mean, which `Trainer` may go on to change in place."""
+    sizes: Any = None
+    """What each row counts for, by the inputs that came closest to the model."""
 
     def note(self, loss: Tensor | None, times: int = 1) -> None:
         self.loss, self.version, self.times = loss, getattr(loss, "_version", 0), times
@@ -72,7 +84,7 @@ def _ignores_the_count(cls: type) -> bool:
 
 
 def _counts_rows(trainer: Trainer) -> bool:
-    return offline_spec(trainer) not in (None, SFT)
+    return (spec := find_spec(trainer)) is not None and spec.name in OFFLINE and spec is not SFT
 
 
 def _has_the_stock_step(trainer: Trainer) -> bool:
@@ -133,14 +145,17 @@ def measure_the_step(call: Call, result: Any) -> object:
 
     trainer, (batches, counted) = call.instance, result
     state_of(trainer).step_size = None
+    if state_of(trainer).counts_hold is False:
+        return result
     replicas = max(trainer.args.n_gpu, 1)  # of `DataParallel`
     is_split = trainer.args.gradient_accumulation_steps * _ranks_in_the_mean(trainer) * replicas > 1
     # Older releases also count each row's first label, which nothing predicts.
     has_trls_loss = home_of(trainer.compute_loss) == SFT.module
-    is_recounted = has_trls_loss and offline_spec(trainer) is SFT and torch.is_tensor(counted) and replicas == 1
+    is_recounted = has_trls_loss and find_spec(trainer) is SFT and torch.is_tensor(counted) and replicas == 1
     sizes = [own for batch in batches if (is_split or is_recounted) and (own := _sizes_of(trainer, batch)) is not None]
     if not sizes or len(sizes) < len(batches) or not _can_be_weighed(trainer):
         return result
+    state_of(trainer).counted = torch.stack([own.sum() for own in sizes])
     total = torch.cat(sizes).sum()
     total = trainer.accelerator.gather(total).sum() if _ranks_in_the_mean(trainer) > 1 else total
     state_of(trainer).step_size = (total, len(batches)) if is_split else None
@@ -158,18 +173,20 @@ def _see_the_models_loss(trainer: Trainer, means: Means, _: Module, __: object, 
     is_unwrapped = _packages_round_forward(model) <= _KEEPING_THE_LOSS
     is_a_mean = kwargs.get(_COUNT) is None or (is_unwrapped and _ignores_the_count(_forward_owner(model)))
     if kwargs.get("labels") is not None and isinstance(output, Mapping):
-        means.output = output
+        means.output, means.sizes = output, means.sizes if _counts_rows(trainer) else _sizes_of(trainer, kwargs)
         means.note(output.get("loss") if is_a_mean else None)
         means.of_the_model = None if means.loss is None else means.loss.clone()
 
 
 def _run_and_follow(call: Call, means: Means) -> Any:
     """Runs one class's `compute_loss`, and notes its result where a library has made that of a mean."""
-    trainer, owner, result = call.instance, call.seam.owner, call.run()
+    trainer, owner = call.instance, call.seam.owner
+    means.sizes = _sizes_of(trainer, call.args[2]) if _counts_rows(trainer) and len(call.args) > 2 else means.sizes
+    result = call.run()
     loss, is_counted = result[0] if isinstance(result, tuple) else result, call.get(_COUNT) is not None
     if f"{owner.__module__}:{owner.__name__}" == TRAINER and loss is means.loss:
         means.note(loss, _ranks_in_the_mean(trainer) if is_counted and trainer.model_accepts_loss_kwargs else 1)
-    elif any((owner.__module__, owner.__name__) == (spec.module, spec.name) for spec in OFFLINE):
+    elif any((owner.__module__, owner.__name__) == (spec.module, spec.name) for spec in SPECS if not spec.is_online):
         if _counts_rows(trainer):
             means.note(loss)
         elif "log_probs" in (means.output or ()):  # from the fused head
@@ -214,6 +231,21 @@ def _weighed(
     return loss * weight + (divisor / micro_batches - weight * times) * balancing.to(loss), weight  # it stays a mean
 
 
+def _counts_hold(trainer: Trainer, sizes: Tensor | None) -> Tensor | bool:
+    """Says whether the model has seen what was counted for the step. A subclass may mask the labels after that.
+
+    The first micro-batch decides for the whole run, and for all ranks. After it, the answer stays on the device.
+    """
+    state = state_of(trainer)
+    holds: Any = sizes is None or (cast(Tensor, state.counted) == sizes.sum()).any()
+    if state.counts_hold is None and not all(from_all_ranks(trainer, [bool(holds)])):
+        state.counts_hold, state.step_size = False, None
+        disable(ID, "the trainer changes the labels or the rows after they have been counted")
+    else:
+        state.counts_hold = holds if state.counts_hold is None else holds & state.counts_hold
+    return state.counts_hold
+
+
 def weigh_by_its_share(call: Call) -> object:
     trainer: Any = call.instance
     if context.means is not None:
@@ -226,20 +258,34 @@ def weigh_by_its_share(call: Call) -> object:
     watch = functools.partial(_see_the_models_loss, trainer, means := Means())
     with context.having(means=means), model.register_forward_hook(watch, with_kwargs=True):
         loss = _run_and_follow(call, means)
+    if (holds := _counts_hold(trainer, means.sizes)) is False:
+        return loss
     balancing = _balancing_term(trainer, means.output)
-    if loss is means.loss and loss._version == means.version:
-        weighed, weight = _weighed(trainer, loss, sizes, means, balancing)
-        acted(__name__, weight != 1)
-        return weighed
-    if call.get(_COUNT) is not None or (is_the_mean := _equals_the_mean(loss, means, balancing)) is None:
-        return loss  # a subclass has made something else of it
-    weighed, weight = _weighed(trainer, loss, sizes, Means(), balancing)
-    acted(__name__, is_the_mean & (weight != 1))
-    return weighed.where(is_the_mean, loss)
+    if loss is not means.loss or loss._version != means.version:
+        if call.get(_COUNT) is not None or (is_the_mean := _equals_the_mean(loss, means, balancing)) is None:
+            return loss  # a subclass has made something else of it
+        holds, means = is_the_mean & holds, Means()
+    weighed, weight = _weighed(trainer, loss, sizes, means, balancing)
+    acted(__name__, holds & (weight != 1))
+    return weighed if holds is True else weighed.where(holds, loss)
+
+
+def _has_unequal_means(trainer: Trainer, micro_batches: Sequence[Any]) -> bool:
+    """Says whether this step's micro-batches differ in size, and yet each takes a mean of its own."""
+    sizes = [int(own.sum()) for inputs, _ in micro_batches if (own := _sizes_of(trainer, inputs)) is not None]
+    sizes = from_all_ranks(trainer, sizes) if _ranks_in_the_mean(trainer) > 1 else sizes
+    has_its_attributes = all(hasattr(trainer, name) for name in _OF_THE_TRAINER)
+    if len(set(sizes)) < 2 or (has_its_attributes and not _can_be_weighed(trainer)):
+        return False
+    model = beneath_peft(trainer.accelerator.unwrap_model(trainer.model))
+    is_counted = all(count is not None for _, count in micro_batches) and not _counts_rows(trainer)
+    return not is_counted or (
+        _packages_round_forward(model) <= _KEEPING_THE_LOSS and _ignores_the_count(_forward_owner(model))
+    )
 
 
 FAULT = Fault(
-    id="accumulation-weights",
+    id=ID,
     kind="wrong",
     trigger="Fine-tuning Qwen-VL, Gemma or another VLM on labels, with gradient accumulation or on several GPUs.",
     effect="Each micro-batch counts the same, however few tokens it has, so the gradient depends on the split.",
@@ -247,9 +293,10 @@ FAULT = Fault(
     affects={"transformers": ">=4.48"},
     harms=Subject.sees_images,
     stock_runs=(),
+    evidence=_has_unequal_means,
     upstream=["https://github.com/huggingface/transformers/issues/37766"],
     fixes=[
-        Wrap(f"{TRAINER}.get_batch_samples", after=measure_the_step),
+        Wrap(f"{TRAINER}.get_batch_samples", after=measure_the_step, attributes=_OF_THE_TRAINER),
         EachClass(
             "compute_loss",
             target=TRAINER,

@@ -10,9 +10,9 @@ from vlfix._engine.records import Fault
 from vlfix._seams import places
 from vlfix._seams.models import submodules
 from vlfix._seams.trainers.binding import AtTrainer
-from vlfix._seams.trainers.offline import at_offline
 from vlfix._seams.trainers.planning import PLAN
 from vlfix._seams.trainers.rollout import Rollout, at_sampling
+from vlfix._seams.trainers.specs import SFT, find_spec
 from vlfix._seams.trainers.state import once_per_trainer, state_of
 from vlfix._seams.upstream import Module, Trainer
 
@@ -43,7 +43,8 @@ def freeze_before_scoring(call: Call) -> None:
 
 
 def freeze_before_an_offline_pass(call: Call) -> None:
-    if any("pixel" in name for name in call.get("inputs")):
+    """DPO and KTO compare the policy with a reference. SFT makes one pass, and may be there to learn the statistics."""
+    if find_spec(call.instance) is not SFT and any("pixel" in name for name in call.get("inputs")):
         _use_running_statistics(call.instance, has_pixels=True)
 
 
@@ -60,8 +61,8 @@ FAULT = Fault(
         *at_sampling(freeze_before_sampling, places.Generate.STATISTICS),
         AtTrainer("scoring", prepare=freeze_before_scoring, place=places.Scoring.STATISTICS),
         AtTrainer("hidden states", prepare=freeze_before_scoring, place=places.Scoring.STATISTICS),
-        *at_offline(
-            "compute_loss", prepare=freeze_before_an_offline_pass, needs=("inputs",), place=places.Loss.STATISTICS
+        AtTrainer(
+            "offline loss", prepare=freeze_before_an_offline_pass, needs=("inputs",), place=places.Loss.STATISTICS
         ),
     ],
 )

@@ -19,6 +19,7 @@ from vlfix._seams import errors, places
 from vlfix._seams.checkpointing import FLAG
 from vlfix._seams.forward import is_compiling
 from vlfix._seams.models import beneath_peft, class_of, is_fsdp, is_model, submodules, takes, text_model_of, uses_fsdp
+from vlfix._seams.towers import kinds_taken
 from vlfix._seams.trainers.redeeming import names_media
 from vlfix._seams.trainers.specs import SEVERAL_RANKS
 from vlfix._seams.training import BEFORE_DISTRIBUTING, checkpointed_layers, chosen_mode, set_reentrant
@@ -43,7 +44,7 @@ def suit_ddps_search_for_unused_weights(call: Call, model: Module) -> object:
     elif trainer.args.ddp_find_unused_parameters is None:
         acted(__name__)
         ddp.find_unused_parameters = False
-    else:
+    elif kinds_taken(trainer.model):
         raise ValueError(
             "vlfix: DDP cannot find unused weights under reentrant checkpointing. Set use_reentrant=False in "
             "gradient_checkpointing_kwargs, or ddp_find_unused_parameters=False."

@@ -13,8 +13,9 @@ from vlfix._engine.call import Call
 from vlfix._engine.records import ErrorPattern, Fault, Wrap
 from vlfix._engine.stack import is_loaded_within
 from vlfix._seams.subject import built_on
+from vlfix._seams.trainers.parts import bare_model
 from vlfix._seams.trainers.specs import SEVERAL_RANKS
-from vlfix._seams.upstream import Config, Tensor
+from vlfix._seams.upstream import Config, Tensor, Trainer
 
 _NAMES = ("gate_up_proj", "down_proj")
 
@@ -92,6 +93,13 @@ def _swaps_the_axes(conversion: object) -> bool:
     return [type(operation).__name__ for operation in getattr(conversion, "operations", ())] == ["Transpose"]
 
 
+def _may_be_transposed(trainer: Trainer, _: object) -> bool:
+    """With other shapes, and whole weights, a checkpoint in the wrong order does not load at all."""
+    config = bare_model(trainer).config.get_text_config()
+    is_square = config.hidden_size in (config.moe_intermediate_size, 2 * config.moe_intermediate_size)
+    return bool(is_square or trainer.is_deepspeed_enabled)
+
+
 FAULT = Fault(
     id="expert-layout",
     kind="wrong",
@@ -102,6 +110,7 @@ FAULT = Fault(
     harms=built_on("qwen3_vl_moe"),
     stock_runs=[{"transformers": "<5.2"}],
     requires=["missing-pad-id"],
+    evidence=_may_be_transposed,
     errors=[ErrorPattern("You set `ignore_mismatched_sizes` to `False`, thus raising an error")],
     fixes=[
         Wrap(

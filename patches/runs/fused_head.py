@@ -17,12 +17,11 @@ from vlfix._engine.call import Call
 from vlfix._engine.messages import announce
 from vlfix._engine.records import DECLINED, Fault, Wrap
 from vlfix._engine.stack import is_loaded_within
+from vlfix._engine.wrappers import strings_in
 from vlfix._seams import places
 from vlfix._seams.models import beneath_peft, names_used, submodules, takes
-from vlfix._seams.trainers.columns import names_in
-from vlfix._seams.trainers.offline import OFFLINE_NAMES, SFT, offline_spec
 from vlfix._seams.trainers.redeeming import names_media
-from vlfix._seams.trainers.specs import GRPO, RLOO
+from vlfix._seams.trainers.specs import GRPO, OFFLINE, RLOO, SFT, find_spec
 from vlfix._seams.upstream import Module, Tensor, Trainer
 from vlfix.patches.runs._fused_forward import UTILS, for_a_copy, has_the_fused_forward
 
@@ -95,7 +94,7 @@ def score_from_the_models_logits(call: Call) -> object:
 
 def keep_the_models_loss(call: Call) -> object:
     """Declines SFT's chunked loss of TRL 1.4 to 1.14, which is the model's own but for its head."""
-    model, known = call.get("model"), names_in(call.original) & set(_SCALES)
+    model, known = call.get("model"), strings_in(call.original) & set(_SCALES)
     if not names_media(type(model)) or not (reason := difference(model, known)):
         return DECLINED
     acted(__name__)
@@ -145,7 +144,7 @@ def catch_up(model: Module, trainer: Trainer | None) -> None:
         return
     if hasattr(trainer, "_get_per_token_logps_and_entropies"):
         _use_the_models_head(model, model.forward, trainer.temperature, ())
-    elif offline_spec(trainer):
+    elif (spec := find_spec(trainer)) and not spec.is_online:
         _use_the_models_head(model, model.forward, 1.0, _OUTPUTS)
 
 
@@ -170,7 +169,7 @@ FAULT = Fault(
                 needs=("model", "temperature", "outputs"),
                 only_on={"trl": ">=1.15"},
             )
-            for name in (GRPO.name, RLOO.name, *OFFLINE_NAMES)
+            for name in (GRPO.name, RLOO.name, *OFFLINE)
         ),
         Wrap(
             f"{SFT.module}:_patch_chunked_ce_lm_head",

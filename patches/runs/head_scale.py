@@ -8,10 +8,12 @@ from dataclasses import dataclass, field
 
 from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
+from vlfix._engine.messages import warn
 from vlfix._engine.records import Fault, Wrap
 from vlfix._seams.context import context
 from vlfix._seams.models import beneath_peft
 from vlfix._seams.subject import Subject
+from vlfix._seams.towers import kinds_taken
 from vlfix._seams.trainers.binding import AtTrainer
 from vlfix._seams.trainers.parts import bare_model
 from vlfix._seams.trainers.specs import DISTILLATION, GRPO, LIGER
@@ -30,10 +32,10 @@ class Heads:
 
 
 def _refuse(model: Module, what: str, remedy: str) -> None:
-    raise ValueError(
-        f"vlfix: the head of a {type(model).__name__} {what}, so this loss would work out other logits than the "
-        f"model does. {remedy} To go on regardless, skip {ID}."
-    )
+    complaint = f"the head of a {type(model).__name__} {what}, so this loss works out other logits than the model does."
+    if kinds_taken(model):
+        raise ValueError(f"vlfix: {complaint} {remedy} To go on regardless, skip {ID}.")
+    warn(f"{complaint} {remedy}")
 
 
 @once_per_trainer
@@ -41,6 +43,7 @@ def _head_of(_: Trainer, model: Module) -> Head | None:
     head = measure_head(model)
     if head and not head.is_of_this_form:
         _refuse(model, "does more than scale and cap its logits", "Use GRPO or RLOO, without Liger's loss.")
+        return None
     return head
 
 
@@ -68,6 +71,7 @@ def note_the_head(call: Call, hidden: Tensor) -> Tensor:
         return hidden
     if head.cap or head.width or getattr(model.get_output_embeddings(), "bias", None) is not None:
         _refuse(model, "caps, cuts or scales its logits, which Liger's loss cannot do", "Turn Liger's loss off.")
+        return hidden
     acted(__name__)
     return hidden * head.scale
 
@@ -82,7 +86,7 @@ def pass_the_heads_on(call: Call) -> None:
         for name in (f"{role}_lm_head_weight", f"{role}_lm_head_bias") if head.width else ():
             if hasattr(value := call.get(name), "ds_id"):
                 _refuse(model, "cuts its vocabulary, which cannot be done to a ZeRO-3 shard", "Use ZeRO-2 or FSDP.")
-            if value is not None:
+            elif value is not None:
                 acted(__name__)
                 call.set(name, (value.full_tensor() if hasattr(value, "full_tensor") else value)[: head.width])
 

@@ -17,6 +17,7 @@ from vlfix._seams.trainers.specs import GRPO
 from vlfix._seams.upstream import Tensor, Trainer
 
 _COUNT = "num_items_in_batch"
+_COUNTING_LOSSES = ("dapo", "cispo", "vespo")
 
 
 def _is_before(release: str) -> bool:
@@ -24,7 +25,7 @@ def _is_before(release: str) -> bool:
 
 
 def _uses_the_count(trainer: Trainer) -> bool:
-    return trainer.loss_type in ("dapo", "cispo", "vespo")
+    return trainer.loss_type in _COUNTING_LOSSES
 
 
 def _tokens_of_all_ranks(trainer: Trainer, batch: dict[str, Any]) -> Tensor:
@@ -62,6 +63,13 @@ def count_one_step(call: Call) -> object:
     return call.run()
 
 
+def _counts_other_tokens(trainer: Any, _: object) -> bool:
+    options = trainer.args
+    is_one_step = options.steps_per_generation == options.gradient_accumulation_steps
+    is_as_counted = is_one_step and not options.mask_truncated_completions and not uses_liger(trainer)
+    return options.loss_type in _COUNTING_LOSSES and not is_as_counted
+
+
 FAULT = Fault(
     id="loss-denominator",
     kind="wrong",
@@ -73,6 +81,7 @@ FAULT = Fault(
     trainers=[GRPO.name],
     upstream=["https://github.com/huggingface/trl/issues/6024"],
     follows_copies=False,
+    evidence=_counts_other_tokens,
     fixes=[
         AtTrainer("rollout", after=count_what_is_trained_on, place=places.Rollout.LOSS_DENOMINATOR),
         AtTrainer("loss", around=count_one_step, place=places.Loss.DENOMINATOR, reads=("loss_type",)),

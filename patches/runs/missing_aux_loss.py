@@ -14,9 +14,8 @@ from vlfix._engine.stack import is_loaded_within
 from vlfix._seams import places
 from vlfix._seams.models import beneath_peft, is_built_in, names_used, submodules
 from vlfix._seams.trainers.binding import AtTrainer, InOverrides
-from vlfix._seams.trainers.offline import OFFLINE_NAMES, WITH_A_VISION_COLLATOR, at_offline
 from vlfix._seams.trainers.parts import bare_model
-from vlfix._seams.trainers.specs import GRPO, RLOO
+from vlfix._seams.trainers.specs import GRPO, OFFLINE, RLOO
 from vlfix._seams.upstream import Module, Tensor
 from vlfix.patches.runs.fused_head import difference
 
@@ -110,16 +109,10 @@ FAULT = Fault(
         hasattr(subject.model.config.get_text_config(), "output_router_logits") and _has_none(subject.model)
     ),
     requires=["dropped-inputs", "fused-head"],
-    trainers=(GRPO.name, RLOO.name, *OFFLINE_NAMES),
+    trainers=(GRPO.name, RLOO.name, *OFFLINE),
     errors=["...OutputWithPast' object has no attribute 'aux_loss'"],
     fixes=[
-        *at_offline(
-            "compute_loss",
-            WITH_A_VISION_COLLATOR,
-            around=add_it_to_the_output,
-            place=places.Loss.BALANCING_LOSS,
-            needs=("model",),
-        ),
+        AtTrainer("offline loss", around=add_it_to_the_output, place=places.Loss.BALANCING_LOSS, needs=("model",)),
         AtTrainer(
             "scoring",
             around=add_the_balancing_loss,

@@ -13,14 +13,15 @@ from vlfix._engine.messages import warn
 from vlfix._engine.records import Fault, Wrap
 from vlfix._seams.trainers.binding import AtTrainer
 from vlfix._seams.trainers.parts import is_online_dpo
-from vlfix._seams.trainers.specs import BATCHED, RESUMING, find_spec
+from vlfix._seams.trainers.specs import BATCHED, RESUMING, is_online
 from vlfix._seams.trainers.state import state_of
 from vlfix._seams.training import TRAINER
+from vlfix._seams.upstream import Trainer
 
 
 def note_the_epoch(call: Call) -> None:
     trainer, folder = call.instance, call.get("resume_from_checkpoint")
-    if find_spec(trainer) is None or is_online_dpo(trainer):
+    if not is_online(trainer) or is_online_dpo(trainer):
         return
     path = Path(folder or "") / "trainer_state.json"
     saved = json.loads(path.read_bytes()) if folder and path.exists() and not trainer.args.ignore_data_skip else {}
@@ -47,6 +48,11 @@ def draw_the_past_epochs(call: Call, sampler: Any) -> object:
     return sampler
 
 
+def _has_resumed_in_a_later_epoch(trainer: Trainer, _: object) -> bool:
+    is_first_step = state_of(trainer).is_first(_has_resumed_in_a_later_epoch)
+    return is_first_step and (trainer.state.epoch or 0) + 1e-9 >= 1 and getattr(trainer, "shuffle_dataset", True)
+
+
 FAULT = Fault(
     id="resume-order",
     kind="wrong",
@@ -57,6 +63,7 @@ FAULT = Fault(
     requires=["resume-weights"],
     trainers=BATCHED,
     feature=RESUMING,
+    evidence=_has_resumed_in_a_later_epoch,
     fixes=[
         Wrap(f"{TRAINER}._inner_training_loop", check=note_the_epoch, needs=("resume_from_checkpoint",)),
         AtTrainer("sampler", after=draw_the_past_epochs),

@@ -14,6 +14,7 @@ from vlfix._engine.call import Call
 from vlfix._engine.messages import announce, warn
 from vlfix._engine.records import DECLINED, Fault, Wrap
 from vlfix._seams.models import is_model
+from vlfix._seams.towers import kinds_taken
 from vlfix._seams.trainers.specs import RESUMING
 from vlfix._seams.training import TRAINER
 from vlfix._seams.upstream import Module, Trainer
@@ -35,7 +36,7 @@ def _left_unloaded(model: Module, loaded: Iterable[str]) -> list[str]:
 
 
 def _refuse(call: Call, names: list[str], remedy: str = _OF_ANOTHER_MODEL) -> None:
-    if not names:
+    if not names or not kinds_taken(call.instance.model):  # transformers has logged them
         return
     complaint = f"{_folder(call)} would leave {len(names)} trained weights unloaded: {', '.join(names[:8])}"
     complaint += ", ..." * (len(names) > 8) + f". {remedy}"
@@ -54,13 +55,21 @@ def _is_sharded(trainer: Trainer) -> bool:
     return bool(trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled)
 
 
+def _trained_weights(trainer: Trainer) -> set[str]:
+    """An optimizer that the user has built may hold only some of the weights that take a gradient."""
+    groups = getattr(trainer.optimizer, "param_groups", None)
+    held = groups and {id(weight) for group in groups for weight in group["params"]}
+    weights = trainer.model.named_parameters(remove_duplicate=False)
+    return {name for name, weight in weights if weight.requires_grad and (not held or id(weight) in held)}
+
+
 def load_under_the_right_names(call: Call) -> object:
     model, folder = call.instance.model, _folder(call)
     if _is_sharded(call.instance) or not is_model(type(model)) or getattr(model, "_hf_peft_config_loaded", False):
         return DECLINED
     if (saved := saved_keys(folder)) is None or not (unloaded := _left_unloaded(model, saved)):
         return DECLINED
-    trained = {name for name, weight in model.named_parameters(remove_duplicate=False) if weight.requires_grad}
+    trained = _trained_weights(call.instance)
     if saved <= model.state_dict().keys():  # nothing is renamed, and some are not there
         _refuse(call, [name for name in unloaded if name in trained])
         return DECLINED
@@ -139,6 +148,7 @@ FAULT = Fault(
     errors=["There were missing keys in the checkpoint model loaded: ['...', '"],
     upstream=["https://github.com/huggingface/transformers/issues/43701"],
     feature=RESUMING,
+    evidence=lambda trainer, _: trainer.args.load_best_model_at_end,  # which comes after any check
     fixes=[
         *(
             Wrap(f"{TRAINER}.{method}", replace=load_under_the_right_names, around=load_the_main_adapter)

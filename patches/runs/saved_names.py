@@ -12,10 +12,13 @@ from typing import Any
 from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.records import Fault, Wrap
+from vlfix._engine.releases import matches
 from vlfix._seams.context import context
 from vlfix._seams.models import is_model
 from vlfix._seams.subject import Subject
+from vlfix._seams.trainers.parts import bare_model
 from vlfix._seams.trainers.redeeming import names_media
+from vlfix._seams.upstream import Trainer
 from vlfix.patches.runs._saved_weights import without_containers
 
 _LOADER = "transformers.core_model_loading"
@@ -64,6 +67,11 @@ def find_its_place(call: Call, result: Any) -> object:
     return home, *result[1:]
 
 
+def _was_saved_by_those(trainer: Trainer, _: object) -> bool:
+    saved_by = getattr(bare_model(trainer).config, "transformers_version", None)
+    return bool(saved_by) and matches({"transformers": ">=5.4,<5.6"}, {"transformers": saved_by})
+
+
 FAULT = Fault(
     id="saved-names",
     kind="wrong",
@@ -73,6 +81,7 @@ FAULT = Fault(
     affects={"transformers": ">=5.0"},
     harms=Subject.sees_images,
     stock_runs=(),
+    evidence=_was_saved_by_those,
     fixes=[
         Wrap(f"{_LOADER}:convert_and_load_state_dict_in_model", around=note_the_load, needs=("model", "state_dict")),
         Wrap(f"{_LOADER}:rename_source_key", after=find_its_place, needs=("source_key", "meta_state_dict")),

@@ -10,9 +10,9 @@ from vlfix._seams import places
 from vlfix._seams.models import class_of, is_built_in, names_used
 from vlfix._seams.subject import Subject
 from vlfix._seams.trainers.binding import AtTrainer
-from vlfix._seams.trainers.offline import OFFLINE_NAMES, SFT, WITH_A_VISION_COLLATOR, at_offline, offline_spec
 from vlfix._seams.trainers.parts import uses_liger
-from vlfix._seams.trainers.specs import GRPO, RLOO
+from vlfix._seams.trainers.specs import GRPO, OFFLINE, RLOO, SFT, find_spec
+from vlfix._seams.upstream import Trainer
 
 
 def _is_taken_for_dense(subject: Subject) -> bool:
@@ -22,9 +22,12 @@ def _is_taken_for_dense(subject: Subject) -> bool:
     return is_built_in(cls) and {"aux_loss", "output_router_logits"} <= names_used(cls, "forward")
 
 
+def _weight_of(trainer: Trainer) -> float | None:
+    return vars(trainer).get("router_aux_loss_coef", getattr(trainer.args, "router_aux_loss_coef", None))
+
+
 def ask_for_the_balancing_loss(call: Call, result: None) -> None:
-    trainer = call.instance
-    weight = vars(trainer).get("router_aux_loss_coef", getattr(trainer.args, "router_aux_loss_coef", None))
+    trainer, weight = call.instance, _weight_of(call.instance)
     # Liger's losses have no router logits, whatever the model.
     if (
         not weight
@@ -36,7 +39,7 @@ def ask_for_the_balancing_loss(call: Call, result: None) -> None:
     if _is_taken_for_dense(subject := Subject.of(trainer)):
         acted(__name__)
         trainer.aux_loss_enabled = True
-        if offline_spec(trainer) is SFT and "router_aux_loss_coef" not in vars(trainer):  # the model adds it
+        if find_spec(trainer) is SFT and "router_aux_loss_coef" not in vars(trainer):  # the model adds it
             subject.model.config.get_text_config().router_aux_loss_coef = weight
 
 
@@ -48,19 +51,14 @@ FAULT = Fault(
     remedy="The trainer asks the model for that loss.",
     affects={"trl": ">=1.7"},
     harms=_is_taken_for_dense,
-    trainers=(GRPO.name, RLOO.name, *OFFLINE_NAMES),
+    evidence=lambda trainer, _: _weight_of(trainer) and not getattr(trainer, "aux_loss_enabled", False),
+    trainers=(GRPO.name, RLOO.name, *OFFLINE),
     fixes=[
         AtTrainer(
             "constructor",
             after=ask_for_the_balancing_loss,
             place=places.Constructor.BALANCING_LOSS,
             reads=("aux_loss_enabled",),
-        ),
-        *at_offline(
-            "__init__",
-            WITH_A_VISION_COLLATOR,
-            after=ask_for_the_balancing_loss,
-            place=places.Constructor.BALANCING_LOSS,
         ),
     ],
 )

@@ -3,7 +3,9 @@
 Among negative rewards it is then reinforced, and among positive ones punished, and it moves its group's baseline.
 """
 
+import math
 import traceback
+from typing import Any
 
 from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
@@ -93,6 +95,12 @@ def leave_out_the_unscored(call: Call) -> object:
     return batch | {"advantages": advantages.nan_to_num(0).view(ranks.num_processes, -1)[ranks.process_index].to(own)}
 
 
+def _has_a_reward_of_none(trainer: Any, _: object) -> bool:
+    """Goes by TRL's log of the latest rewards, where None has become NaN."""
+    rewards = getattr(trainer, "_logs", {}).get("rewards")
+    return rewards is None or any(all(map(math.isnan, row)) for row in zip(*rewards.values(), strict=False))
+
+
 FAULT = Fault(
     id="unscored-rewards",
     kind="wrong",
@@ -102,6 +110,7 @@ FAULT = Fault(
     affects={"trl": ">=0.20,<1.6"},
     trainers=(GRPO.name, RLOO.name),
     follows_copies=False,
+    evidence=_has_a_reward_of_none,
     stock_runs=(),
     errors=["'TrainerState' object is not subscriptable"],
     upstream=["https://github.com/huggingface/trl/issues/5902"],

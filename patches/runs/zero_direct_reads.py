@@ -3,13 +3,16 @@
 Linear attention reads its convolution's, and `generate` has LLaVA-OneVision read its `image_newline` before any
 forward. DeepSpeed notices such a read only inside the engine's forward, which a rollout goes round. These weights are
 small, and now stay gathered for the rollout.
+
+TRL's fused head reads the head's weight. DeepSpeed misses that read if it has prefetched the weight, as it learns to
+do from such a rollout, and then does not gather it for the backward pass.
 """
 
 from typing import Any
 
 from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
-from vlfix._engine.records import ErrorPattern, Fault
+from vlfix._engine.records import ErrorPattern, Fault, Wrap
 from vlfix._seams import places
 from vlfix._seams.models import is_model, submodules
 from vlfix._seams.trainers.binding import AtTrainer
@@ -35,14 +38,23 @@ def keep_them_gathered(call: Call) -> None:
             weight.all_gather()
 
 
+def announce_the_read(call: Call) -> None:
+    for weight in [weight for weight in call.args if hasattr(weight, "ds_id") and weight.requires_grad]:
+        from deepspeed.runtime.zero import parameter_offload, register_external_parameter
+
+        running = parameter_offload.FWD_MODULE_STACK[1:]  # the first is the engine's model, whether or not it runs
+        if running and not any(id(weight) in getattr(module, "_external_params", ()) for module in running):
+            acted(__name__)
+            register_external_parameter(running[-1], weight)
+
+
 FAULT = Fault(
     id="zero-direct-reads",
     kind="crash",
-    trigger="Sampling from Qwen3.5 or LLaVA-OneVision under ZeRO-3, with ds3_gather_for_generation=False.",
-    effect="The rollout crashes on a weight that is still sharded.",
-    remedy="Weights that the model reads directly stay gathered for the rollout.",
+    trigger="Sampling under ZeRO-3 with ds3_gather_for_generation=False, from Qwen3.5, OneVision or text alone.",
+    effect="The rollout or the backward pass crashes on a weight that is still sharded.",
+    remedy="Weights that the model reads directly are gathered when they are needed.",
     affects={"transformers": ">=5.2", "trl": ">=0.20", "deepspeed": ">=0.9"},
-    harms=lambda subject: _read_directly(subject.model),
     stock_runs=(),
     requires=["rollout-uneven-ranks"],
     feature=SEVERAL_RANKS,
@@ -58,5 +70,8 @@ FAULT = Fault(
             needs_a_traceback=True,
         ),
     ],
-    fixes=[AtTrainer("rollout", check=keep_them_gathered, place=places.Rollout.ZERO_DIRECT_READS)],
+    fixes=[
+        AtTrainer("rollout", check=keep_them_gathered, place=places.Rollout.ZERO_DIRECT_READS),
+        Wrap("trl.trainer.utils:maybe_gather_lm_head_ctx", check=announce_the_read, only_on={"trl": ">=1.15"}),
+    ],
 )

@@ -5,7 +5,7 @@ from vlfix._seams.trainers.specs import RLOO, spec_of
 from vlfix._seams.upstream import Trainer
 
 _SUMS_OVER_ROWS = ("grpo", "dr_grpo", "dapo", "cispo", "sapo", "luspo", "vespo")
-OF_THE_LOSS = ("loss_type", "top_entropy_quantile", "_entropy_bonus_enabled", "aux_loss_enabled")
+OF_THE_LOSS = ("loss_type", "top_entropy_quantile", "_entropy_bonus_enabled", "aux_loss_enabled", "beta")
 """The trainer's attributes that are read here."""
 
 

@@ -119,7 +119,12 @@ FAULT = Fault(
     reorders_rows=True,
     fixes=[
         *sharing.FOLLOW,
-        AtTrainer("batches", around=note_the_trainer, place=places.Batches.GROUPED_ROWS, reads=_losses.OF_THE_LOSS),
+        AtTrainer(
+            "batches",
+            around=note_the_trainer,
+            place=places.Batches.GROUPED_ROWS,
+            reads=(*_losses.OF_THE_LOSS, "permute_sequence_dict"),
+        ),
         AtTrainer("rollout", after=describe_the_rows, place=places.Rollout.GROUPED_ROWS),
         *(
             Wrap(

@@ -25,6 +25,7 @@ router-precision sampled-markers sampling-defaults saved-names several-returns s
 sharded-reference shared-keys shared-prefill shared-preprocessing shared-prompt shared-tower skipped-balancing
 skipped-batches sliding-cache stale-positions stop-tokens stored-rows text-only-rows tied-head token-type-padding
 token-type-shift tool-suffix tower-attention tower-features tower-precision training-positions uncached-rollout
+tensor-ids zero-stale-trace
 uneven-tool-calls unscored-rewards unseen-columns unused-tower video-positions video-token-count vllm-imageless-rank
 vllm-markers vllm-prompts vllm-settings vllm-stale-features vllm-tower-adapter vllm-weight-names zero-accumulation
 zero-advantages zero-direct-reads zero-embeddings zero-experts zero-recorded-states"""

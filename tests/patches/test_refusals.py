@@ -215,7 +215,7 @@ def a_pack_with_a_bare_video(is_wrong):
     return gap(hidden(rows)[:, -length:], hidden([bare], attention_mask=causal))
 
 
-@refusal("ignored_images:watch_the_model", "ignores the `images` column", trl=">=0.20,<0.24")
+@refusal("_watch:_conclude", "ignores the `images` column", trl=">=0.20,<0.24")
 def a_column_that_this_trl_ignores(is_wrong):
     return RecordingTrainer("llava", dataset(column="images" if is_wrong else "image")).run().loss_error()
 
@@ -399,14 +399,14 @@ def sixteen_bits_from_a_tool(is_wrong):
     return tool_step_error("qwen2_5_vl", "s s", returned=in_16_bits(grey) if is_wrong else grey, shown=grey)
 
 
-@refusal("unseen_columns:_conclude", "`img` holds images", trl=">=0.20")
+@refusal("_watch:_conclude", "`img` holds images", trl=">=0.20")
 def a_column_of_another_name(is_wrong):
     rows = with_cells(**{"img" if is_wrong else "image": lambda image: image})
     return error_on([row | {"prompt": in_parts(row["prompt"], not is_wrong)} for row in rows])
 
 
-@refusal("unseen_columns:_run_and_explain", "Pass the model's processor", trl="<0.25 or >=1.20,<1.21")
-@refusal("unseen_columns:_conclude", "Pass the model's processor", trl=">=1.21")
+@refusal("_watch:_explain", "Pass the model's processor", trl="<0.25 or >=1.20,<1.21")
+@refusal("_watch:_conclude", "Pass the model's processor", trl=">=1.21")
 def a_tokenizer_for_a_processor(is_wrong):
     model, processor = copy.deepcopy(tiny("qwen2_5_vl"))
     processor.tokenizer.chat_template = processor.chat_template
@@ -584,7 +584,7 @@ def a_max_length_inside_an_image(is_wrong):
     return offline_error(OfflineStep(Plan("llava", ["s", "s"]), labels="all", max_length=6 if is_wrong else 200))
 
 
-@refusal("offline_media:_check_the_columns", "`pictures` holds images", trl=">=0.22")
+@refusal("_watch:_conclude", "`pictures` holds images", trl=">=0.22")
 def a_column_of_another_name_in_sft(is_wrong):
     def renamed(row):
         row["prompt"][0]["content"].pop(0)
@@ -596,7 +596,7 @@ def a_column_of_another_name_in_sft(is_wrong):
     return offline_error(OfflineStep(Plan("llava", ["s", "w"]), stored=stored))
 
 
-@refusal("offline_media:_refuse_media_among_text", "as plain text", trl=">=0.22")
+@refusal("_watch:_conclude", "Pass the model's processor", trl=">=0.22")
 def a_tokenizer_for_sft(is_wrong):
     def subclass(cls):
         def made(processing_class, **others):

@@ -83,13 +83,13 @@ def test_a_method_that_leaves_the_images_out_is_warned_of_and_then_stopped(patch
     plan, trainers = Plan("paligemma", ["s", "s"], subclass=with_own_scoring), []
     with (
         pytest.warns(vlfix.VlfixWarning, match=rf"dropped-inputs \(in Own\.{SCORING}\).*verify") as told,
-        pytest.raises(ValueError, match=rf"vlfix: .*Own\.{SCORING}.*skip=\['dropped-inputs'"),
+        pytest.raises(ValueError, match=r"vlfix: .*hold image placeholders.*skip unseen-columns"),
     ):
         take_step(plan, trainers.append)
     assert sum(each.category is vlfix.VlfixWarning for each in told) == 1 and trainers[0].state.global_step == 0
     states = [report["dropped-inputs"].state for report in (vlfix.status(trainers[0]), vlfix.status())]
     assert states == ["bypassed", "applied"]
-    vlfix.apply(skip=["dropped-inputs"])
+    vlfix.apply(skip=["unseen-columns"])
     assert run(plan)[0].state.global_step == 1
 
 

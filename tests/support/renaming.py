@@ -22,7 +22,8 @@ def declared_names(spec):
             found |= set() if hasattr(transformers.Trainer, method) else {(None, method)}
             has_sibling = wrap.signature_of and hasattr(getattr(_module(spec), spec.name), wrap.signature_of)
             found |= {(wrap.signature_of if has_sibling else method, name) for name in wrap.needs}
-            found |= {(None, name) for name, releases in wrap.attributes.items() if matches(releases, versions)}
+            due = [name for name, releases in wrap.attributes.items() if matches(releases, versions)]
+            found |= {(None, name) for name in due if ":" not in name}
     return sorted(found, key=str)
 
 

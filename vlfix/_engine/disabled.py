@@ -1,4 +1,4 @@
-"""Why a speed-up has left some call as it was, for `status` to say."""
+"""Why a speed-up or a fix has left some call as it was, for `status` to say."""
 
 from vlfix._engine.messages import announce
 

@@ -14,7 +14,7 @@ from vlfix._engine.records import EachClass, Fault, Fix, Wrap
 from vlfix._engine.releases import is_surely_within, matches
 from vlfix._engine.report import FaultStatus, State
 from vlfix._engine.seam import Seam, TargetMoved, bind, seam_at
-from vlfix._engine.wrappers import attributes_set, home_of
+from vlfix._engine.wrappers import attributes_set, beneath_opaque_wrappers, home_of, names_in, stock_function
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,8 @@ class Failure:
     feature: str | None = None
     moved_in: str | None = None
     """The package whose own code has changed. It is None where another library has replaced the target."""
+    module: str = ""
+    """That of the target, or of the class that a selector has missed."""
 
 
 def _resolve(target: str) -> tuple[Any, str]:
@@ -86,13 +88,20 @@ class Patch:
                 return each.reason
         return None
 
+    @property
+    def failure_for_any_run(self) -> str | None:
+        """Why the fault is not patched, whichever trainer is used. What TRL has moved is judged as a run begins."""
+        return next((f.reason for f in self.failures if not f.trainer and not f.module.startswith("trl.")), None)
+
     def fail(self, error: Exception, fix: Wrap | EachClass | None) -> None:
         """Records the error, and removes the fixes that depend on this one. Without a fix, it removes all."""
         has_moved = isinstance(error, TargetMoved)
         reason = str(error) if has_moved else f"{type(error).__name__}: {error}"
         failure = Failure(reason)
         if fix is not None:
-            failure = Failure(reason, fix.trainer, fix.feature, _package_that_moved(fix) if has_moved else None)
+            failure = Failure(
+                reason, fix.trainer, fix.feature, _package_that_moved(fix) if has_moved else None, fix.module
+            )
         self.failures.append(failure)
         self.remove(failure.trainer, failure.feature)
 
@@ -111,8 +120,13 @@ class Patch:
         present = attributes_set(owner) if fix.attributes and owner.__module__ == fix.module else None
         for name, ranges in fix.attributes.items():
             is_due = all(is_surely_within(str(self.versions[package]), text) for package, text in ranges.items())
-            if is_due and present and name not in present:
-                raise TargetMoved(f"{fix.module}:{owner.__name__}.{name} is gone")  # as for a method, so one warning
+            method, _, word = name.rpartition(":")
+            if is_due and present and (method or word) not in present:  # worded as for a method, so one warning
+                raise TargetMoved(f"{fix.module}:{owner.__name__}.{method or word} is gone")
+            if is_due and present and method:
+                function = stock_function(beneath_opaque_wrappers(getattr(owner, method), owner, method))
+                if home_of(function) == fix.module and word not in names_in(function):
+                    raise TargetMoved(f"{owner.__name__}.{method} no longer uses {word}")
 
     def bind_class(self, base: type, cls: type) -> None:
         for fix, fix_base in self.bases.items():
@@ -137,7 +151,8 @@ class Patch:
             entry for entry in self.expected if entry[0] == module.__name__ and entry[2] in self.bases
         ]:
             if not any(bound is fix and seam.owner is vars(module).get(name) for bound, seam in self.bound):
-                self.failures.append(Failure(f"{name}.{fix.method} is gone, or no longer looks as the fix expects"))
+                reason = f"{name}.{fix.method} is gone, or no longer looks as the fix expects"
+                self.failures.append(Failure(reason, moved_in="transformers", module=module.__name__))
 
     def displaced(self) -> dict[Wrap | EachClass, list[str]]:
         """Returns the fixes that another library's patch or a reload has cut off, with their targets."""

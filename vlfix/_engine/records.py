@@ -56,7 +56,10 @@ class Wrap(Fix):
     feature: str | None = None
     """What a run must use to reach the target, such as "tools". If it has moved, other runs lose nothing."""
     attributes: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
-    """Those of the instance that the fix reads, each with the releases whose class must set it."""
+    """Those of the instance that the fix reads, each with the releases whose class must set it.
+
+    `method:name` is a name that the fix looks for in that method's code.
+    """
 
     @property
     def module(self) -> str:
@@ -136,6 +139,11 @@ class Fault:
     """Its fixes on the rollout method also serve a subclass's copy of that. Forks often change how rewards count."""
     harms: "Callable[[Subject], object] | None" = None
     """Whether it can harm a `Subject`. By default any, or, where all its fixes are `EachClass`, those they pick."""
+    evidence: "Callable[[Trainer, Sequence[Any]], object] | None" = None
+    """For a silent fault that `verify` cannot see: whether this optimizer step shows it, should its fix be lost.
+
+    It gets the trainer, and the inputs and the `num_items_in_batch` of each micro-batch. Every rank calls it.
+    """
     catch_up: "Callable[[Module, Trainer | None], None] | None" = None
     """Fixes a module that was built before `apply()`, and leaves others alone. It also gets the trainer, or None."""
     stock_runs: Sequence[Mapping[str, str]] = ({},)

@@ -4,7 +4,7 @@ from collections.abc import Container, Iterator
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-State = Literal["applied", "pending", "not needed", "skipped", "failed", "displaced", "bypassed"]
+State = Literal["applied", "pending", "not needed", "skipped", "failed", "displaced", "bypassed", "unknown"]
 _MOST_NAMED = 3
 
 

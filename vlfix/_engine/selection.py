@@ -60,7 +60,7 @@ def apply(
             if record.id not in _state.patches and _is_supported(record, versions):
                 _state.patches[record.id] = Patch(record, versions, False, _state.in_use)
         modules = sorted({fix.module for patch in _state.patches.values() for fix in patch.waiting})
-        modules += sorted({entry[0] for patch in _state.patches.values() for entry in patch.expected})
+        modules += expected_modules()
     # Outside the lock: this may wait for another thread's import, whose hook needs the lock.
     for module in modules:
         when_imported(module, _bind_module)
@@ -111,7 +111,7 @@ def follow_copy(original: type, cls: type, name: str) -> None:
 def rebind_displaced() -> None:
     """Binds again the fixes that another library or a reload has displaced since `apply()`."""
     with _lock:
-        healthy = [patch for patch in _state.patches.values() if not patch.failure]
+        healthy = [patch for patch in _state.patches.values() if not patch.failure_for_any_run]
         displaced = [patch for patch in _state.patches.values() if patch.displaced()]
         for patch in displaced:
             with _failures_recorded(patch):
@@ -121,18 +121,27 @@ def rebind_displaced() -> None:
 
 
 def begin_training(trainer: str, features: Iterable[str]) -> list[tuple[Fault, Failure]]:
-    """Notes that this trainer runs with these features, and returns the failures that concern such a run."""
-    run = {trainer, *features}
+    """Notes that this trainer runs with these features, and returns the failures that concern such a run.
+
+    Under `strict` it raises them instead.
+    """
+    run = {None, trainer, *features}
     with _lock:
-        healthy = [patch for patch in _state.patches.values() if not patch.failure]
-        _state.in_use |= run
-        _report_failures(healthy)
-        return [
-            (patch.fault, failure)
+        _state.in_use |= {trainer, *features}
+        lost = [
+            (patch, failure)
             for patch in _state.patches.values()
+            if trainer in (patch.fault.trainers or run)
             for failure in patch.failures
-            if {failure.trainer, failure.feature, patch.fault.feature} <= {None, *run}
+            if {failure.trainer, failure.feature, patch.fault.feature} <= run
         ]
+    _refuse([(patch.fault.id, failure.reason) for patch, failure in lost if patch.strict])
+    return [(patch.fault, failure) for patch, failure in lost]
+
+
+def expected_modules() -> list[str]:
+    """Returns the modules of the classes that the selectors must pick. Importing one checks them."""
+    return sorted({entry[0] for patch in all_patches() for entry in patch.expected})
 
 
 def undo() -> None:
@@ -248,12 +257,14 @@ def _warn_of_failures() -> None:
     ids_by_reason: dict[str, list[str]] = {}
     for patch in _state.patches.values():
         for failure in patch.failures:
-            if failure.reason not in _state.warned_of and not (patch.strict and patch.failure):
+            if failure.reason not in _state.warned_of and not (patch.strict and patch.failure_for_any_run):
                 ids_by_reason.setdefault(failure.reason, []).append(patch.fault.id)
     _state.warned_of |= {failure.reason for patch in _state.patches.values() for failure in patch.failures}
+    has_moved = {failure.reason for patch in _state.patches.values() for failure in patch.failures if failure.moved_in}
     for reason, ids in ids_by_reason.items():
         more = f" and {len(ids) - _MOST_NAMED} more" * (len(ids) > _MOST_NAMED)
-        warn(f"{reason}. Not patched: {', '.join(ids[:_MOST_NAMED])}{more}. vlfix.status() lists what is in force.")
+        check = " A run that this could harm has its first step verified." if reason in has_moved else ""
+        warn(f"{reason}. Not patched: {', '.join(ids[:_MOST_NAMED])}{more}.{check} See vlfix.status().")
 
 
 def _report_failures(patches: Iterable[Patch] | None = None) -> None:
@@ -261,10 +272,14 @@ def _report_failures(patches: Iterable[Patch] | None = None) -> None:
     if not any(patch.failures for patch in _state.patches.values()):
         return
     _warn_of_failures()
+    strict = [patch for patch in (_state.patches.values() if patches is None else patches) if patch.strict]
+    _refuse([(patch.fault.id, reason) for patch in strict if (reason := patch.failure_for_any_run)])
+
+
+def _refuse(failures: list[tuple[str, str]]) -> None:
     ids_by_reason: dict[str, list[str]] = {}
-    for patch in _state.patches.values() if patches is None else patches:
-        if patch.strict and patch.failure:
-            ids_by_reason.setdefault(patch.failure, []).append(patch.fault.id)
+    for fault_id, reason in dict.fromkeys(failures):
+        ids_by_reason.setdefault(reason, []).append(fault_id)
     if ids_by_reason:
         causes = "; ".join(f"{', '.join(ids)}: {reason}" for reason, ids in ids_by_reason.items())
         raise PatchError(f"vlfix could not patch {causes}. To go on without these fixes, name them in `skip`.")
@@ -279,7 +294,7 @@ def _watch(bases: Iterable[type]) -> None:
 
 def _bind_module(module: ModuleType) -> None:
     with _lock:
-        earlier = {patch: patch.failure for patch in _state.patches.values()}
+        earlier = {patch: patch.failure_for_any_run for patch in _state.patches.values()}
         bases = set()
         for patch in earlier:
             for fix in patch.waiting:
@@ -290,14 +305,15 @@ def _bind_module(module: ModuleType) -> None:
         _watch(bases)
         for patch in [patch for patch in earlier if not patch.failure]:
             patch.check_expected(module)
-        _state.failed_in.setdefault(module.__name__, set()).update(p for p in earlier if p.failure != earlier[p])
+        newly_failed = [patch for patch, before in earlier.items() if patch.failure_for_any_run != before]
+        _state.failed_in.setdefault(module.__name__, set()).update(newly_failed)
         _report_failures([patch for patch in earlier if patch in _state.failed_in[module.__name__]])
 
 
 def _bind_class(base: type, cls: type) -> None:
     with _lock:
         patches = [patch for patch in _state.patches.values() if patch.bases]
-        healthy = [patch for patch in patches if not patch.failure]
+        healthy = [patch for patch in patches if not patch.failure_for_any_run]
         for patch in patches:
             with _failures_recorded(patch):
                 patch.bind_class(base, cls)

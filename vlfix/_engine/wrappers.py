@@ -5,7 +5,7 @@ import dis
 import functools
 import inspect
 from collections.abc import Iterator
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 _UPSTREAM = ("transformers", "trl", "torch", "peft", "vlfix")
@@ -82,6 +82,22 @@ def stock_function(function: Any) -> Any:
 def home_of(function: object) -> str:
     """Returns the module in which the function beneath all wrappers was written."""
     return str(getattr(stock_function(function), "__globals__", {}).get("__name__"))
+
+
+def names_in(function: object) -> set[str]:
+    """Returns the variables, attributes and strings that the function's own code mentions."""
+    if (code := getattr(function, "__code__", None)) is None:
+        return set()
+    return {*code.co_names, *code.co_varnames, *(value for value in code.co_consts if isinstance(value, str))}
+
+
+def strings_in(function: object) -> set[str]:
+    """Returns the strings in a function's code, also those in its comprehensions and its tuples."""
+    found, values = set(), list[Any]([getattr(stock_function(function), "__code__", None)])
+    for value in values:
+        values += value.co_consts if isinstance(value, CodeType) else value if type(value) in (tuple, frozenset) else ()
+        found |= {value} if type(value) is str else set()
+    return found
 
 
 @functools.cache

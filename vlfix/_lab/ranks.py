@@ -89,9 +89,15 @@ def _start_method() -> str:
     return "fork" if can_fork else "spawn"
 
 
+def renew_the_thread_pool() -> None:
+    """After a fork, torch builds it at its first use, and transformers' loading threads would race to do that."""
+    torch.set_num_threads(torch.get_num_threads())
+
+
 def _alone(function: Callable[[], object], patched: list[str], device: str) -> object:
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     sys.stdout = sys.__stdout__
+    renew_the_thread_pool()
     Hardware.device = device
     torch.backends.cudnn.allow_tf32 = False
     if patched:

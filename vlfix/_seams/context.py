@@ -29,8 +29,6 @@ class Context(threading.local):
     """While a loss on hidden states runs."""
     means: "Means | None" = None
     """While the loss of one of a step's micro-batches is worked out."""
-    inputs_seen: set[str] | None = None
-    """What the watched forwards were given: "text", "placeholder" or "image"."""
     tower_inputs: list[Tensor] | None = None
     """The input of each layer, while Mllama's tower runs."""
     head_device: "Device | None" = None

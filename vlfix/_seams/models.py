@@ -5,7 +5,7 @@ import sys
 from typing import Any
 
 from vlfix._engine.call import Call
-from vlfix._engine.wrappers import beneath_opaque_wrappers, stock_function
+from vlfix._engine.wrappers import beneath_opaque_wrappers, names_in, stock_function
 from vlfix._seams.upstream import Cache, Config, Module
 
 
@@ -16,22 +16,16 @@ def takes(cls: type, method: str, *names: str) -> bool:
 
 def names_used(cls: type, method: str) -> set[str]:
     """Returns the variables, attributes and strings that the class's own method mentions."""
-    return _names_in(stock_function(beneath_opaque_wrappers(vars(cls).get(method), cls, method)))
+    return names_in(stock_function(beneath_opaque_wrappers(vars(cls).get(method), cls, method)))
 
 
 def names_beneath(cls: type, method: str) -> set[str]:
     """Does the same for a method that only hands its call to a function, as in Unsloth's copies of the layers."""
     function = stock_function(beneath_opaque_wrappers(vars(cls).get(method), cls, method))
     names: tuple[str, ...] = getattr(getattr(function, "__code__", None), "co_names", ())
-    return _names_in(stock_function(function.__globals__.get(names[0])) if len(names) == 1 else None) | _names_in(
+    return names_in(stock_function(function.__globals__.get(names[0])) if len(names) == 1 else None) | names_in(
         function
     )
-
-
-def _names_in(function: object) -> set[str]:
-    if (code := getattr(function, "__code__", None)) is None:
-        return set()
-    return {*code.co_names, *code.co_varnames, *(value for value in code.co_consts if isinstance(value, str))}
 
 
 def is_model(cls: type) -> bool:

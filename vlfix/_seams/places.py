@@ -23,12 +23,11 @@ class Rollout(IntEnum):
     PROMPT_LENGTHS = auto()
     SHARDED_ADAPTERS = auto()
     ZERO_DIRECT_READS = auto()
-    # The context is set, for all that follows. The next three look at the finished batch.
+    # The context is set, for all that follows. The last three of these look at the finished batch.
     CONTEXT = auto()
     BAD_ROWS = auto()
     SHARING = auto()
     GROUPED_ROWS = auto()
-    UNSEEN_COLUMNS = auto()
     TICKETS_FOR_THE_LOSS = auto()
     MASKED_IMAGES = auto()
     EDITED_IMAGES = auto()
@@ -42,7 +41,6 @@ class Rollout(IntEnum):
     IMAGE_OPTIONS = auto()
     COPY_BEFORE_REWARDS = auto()
     # These need the context and the samples, and do not depend on each other.
-    IGNORED_IMAGES = auto()
     IMAGE_LOG = auto()
     STOP_TOKENS = auto()
     UNSCORED_REWARDS = auto()  # round the next, whose scale it keeps
@@ -145,14 +143,12 @@ class Rewards(IntEnum):
     EDITED_IMAGES = auto()  # of the rows that the model was shown
     CELLS_AS_WRITTEN = auto()
     PLAIN_IDS = auto()
-    UNSEEN_COLUMNS = auto()
     UNSCORED = auto()
 
 
 class Batches(IntEnum):
     """`_prepare_inputs`, which starts a rollout and cuts it into micro-batches."""
 
-    IGNORED_IMAGES = auto()
     COUNT_ONCE = auto()
     SHARED_PROMPT = auto()
     GROUPED_ROWS = auto()
@@ -168,7 +164,6 @@ class Loss(IntEnum):
     STATISTICS = auto()
     BLANK_MEDIA = auto()
     BALANCING_LOSS = auto()
-    IGNORED_IMAGES = auto()
     DENOMINATOR = auto()
     LATER_IMAGES = auto()
     SLIDING_COMPLETIONS = auto()
@@ -201,7 +196,6 @@ class Forward(IntEnum):
     TOWER_TWICE = auto()
     FEATURES_DEVICE = auto()
     ROTARY = auto()
-    IGNORED_IMAGES = auto()
     IMAGE_COUNTS = auto()
     TOWER_FEATURES = auto()
     CACHE = auto()
@@ -269,6 +263,7 @@ class InputHooks(IntEnum):
 class Constructor(IntEnum):
     """`Trainer.__init__`, and that of each of TRL's trainers."""
 
+    GIVEN_DATASET = auto()
     MEDIA = auto()
     BALANCING_LOSS = auto()
     OWN_HEAD = auto()
@@ -276,11 +271,12 @@ class Constructor(IntEnum):
     VERIFY = auto()
 
 
-class Train(IntEnum):
-    """`Trainer.train`."""
+class Run(IntEnum):
+    """`Trainer.train`, and the events that begin and end a run. A later hook on a step encloses an earlier one."""
 
     CATCH_UP = auto()
+    VERIFY = auto()
     MOVED_TARGETS = auto()
     COVERAGE = auto()
-    VERIFY = auto()
+    WATCH = auto()
     WHAT_ACTED = auto()

@@ -9,6 +9,7 @@ from vlfix import _settings
 from vlfix._engine.call import Call
 from vlfix._engine.records import Fault, Wrap, bookkeeping
 from vlfix._seams import places
+from vlfix._seams.run import at_event
 from vlfix._seams.training import TRAINER
 from vlfix._verify.verdicts import Verification, VerificationError
 
@@ -51,24 +52,34 @@ def verify(trainer: Any, batch: Mapping[str, Any] | None = None, *, on_failure: 
         from vlfix._verify.one_batch import verify_batch
 
         return verify_batch(trainer, dict(batch.items()), on_failure)
+    (step := arm(trainer)).on_failure = on_failure
+    return step.verification
+
+
+def arm(trainer: Any) -> "FirstStep":
+    """Returns the check of the trainer's next step, which may have been armed already."""
     from vlfix._verify.first_step import FirstStep
 
     step = _armed[trainer]() if trainer in _armed else None
-    step = FirstStep(trainer, on_failure) if step is None or step.is_done else step
-    _armed[trainer], step.on_failure = weakref.ref(step), on_failure
-    return step.verification
+    step = FirstStep(trainer, "raise") if step is None or step.is_done else step
+    _armed[trainer] = weakref.ref(step)
+    return step
 
 
 def for_every_trainer(on_failure: str) -> Fault:
     """Returns the hooks that `apply(verify=True)` binds."""
 
-    def arm(call: Call, _: None = None) -> None:
-        if call.instance not in _armed:
-            verify(call.instance, on_failure=on_failure)
+    def arm_once(trainer: Any) -> None:
+        if trainer not in _armed:
+            verify(trainer, on_failure=on_failure)
 
-    # The first reaches a subclass with its own `train`, and the second a trainer that was built before `apply()`.
+    def when_called(call: Call, _: None = None) -> None:
+        arm_once(call.instance)
+
+    # The last two reach a trainer that was built before `apply()`: before it resumes, and whatever its `train` is.
     return bookkeeping(
         "verify",
-        Wrap(f"{TRAINER}.__init__", after=arm, place=places.Constructor.VERIFY),
-        Wrap(f"{TRAINER}.train", check=arm, place=places.Train.VERIFY),
+        Wrap(f"{TRAINER}.__init__", after=when_called, place=places.Constructor.VERIFY),
+        Wrap(f"{TRAINER}.train", check=when_called, place=places.Run.VERIFY),
+        at_event("on_train_begin", arm_once, places.Run.VERIFY),
     )

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
+from vlfix._seams.hooks import overridden
 from vlfix._seams.models import submodules
 from vlfix._seams.upstream import Config, Module, Tensor
-from vlfix._verify.state import overridden
 
 _QUERIES_AT_ONCE = 512
 _KERNELS_CLASS = re.compile(r"(SdpaAttention|FlashAttention2)$")

@@ -10,9 +10,7 @@ from typing import Any
 import torch
 
 from vlfix._seams.trainers.columns import first_medium
-from vlfix._seams.trainers.rows import images_of
-from vlfix._seams.trainers.samples import Sample
-from vlfix._seams.trainers.unseen import unseen_in
+from vlfix._seams.trainers.unseen import ALONE, columns_of_media
 from vlfix._seams.upstream import Trainer
 from vlfix._verify.calls import media_in
 from vlfix._verify.pairing import has_swapped_images
@@ -34,8 +32,8 @@ def _column_of_media(row: object) -> str | None:
     if not isinstance(row, Mapping):
         return None
     names = [name for name, cell in row.items() if "pixel_values" in name and cell is not None and len(cell)]
-    names += [name for name in ("images", "image") if name in row and any(map(first_medium, images_of(row)))]
-    return next(iter(names + [each.column for each in unseen_in(row, Sample(), set()) if each.is_certain]), None)
+    names += [each.name for each in columns_of_media(row) if each.role == ALONE and each.kind != "audio"]
+    return next(iter(names), None)
 
 
 def _lacks_media(batch: object) -> bool:

@@ -10,10 +10,11 @@ from vlfix._engine.records import Fault
 from vlfix._engine.report import Report
 from vlfix._seams.subject import Subject
 from vlfix._seams.trainers.rollout import outside_the_rollout
+from vlfix._seams.trainers.state import state_of
 from vlfix._seams.upstream import Trainer
 from vlfix._verify.policy import Policy
 from vlfix._verify.state import same_randomness
-from vlfix._verify.verdicts import FAILED, NOT_CHECKED, WARNING, Verification, VerificationError, explain
+from vlfix._verify.verdicts import FAILED, WARNING, Verification, VerificationError, explain
 
 
 def _suspects(policy: Policy, report: Report) -> list[Fault]:
@@ -27,13 +28,16 @@ def _suspects(policy: Policy, report: Report) -> list[Fault]:
         return [fault for fault in unpatched if can_harm(fault, subject, report.versions)]
 
 
-def conclude(verification: Verification, policy: Policy, trainer: Trainer | None, on_failure: str) -> None:
+def conclude(
+    verification: Verification, policy: Policy, trainer: Trainer | None, on_failure: str, way_past: str = ""
+) -> None:
     checks, report = verification.checks, covered(trainer)
     suspects = _suspects(policy, report)
     names, silent = [fault.id for fault in suspects], [fault for fault in suspects if fault.kind == "wrong"]
     verification.unpatched = [fault.id for fault in silent if meets_a_stock_run(fault, report.versions)]
     # A fault that the trainer goes round, or whose fix has failed, has had its own warning.
     unasked = [name for name in verification.unpatched if report[name].state not in ("bypassed", "failed")]
+    moved = state_of(trainer).what_moved if trainer else ""
     if is_first_rank():
         print(f"vlfix: the first {'step' if trainer else 'batch'}\n{verification}", file=sys.stderr, flush=True)
         if unasked:
@@ -41,12 +45,13 @@ def conclude(verification: Verification, policy: Policy, trainer: Trainer | None
                 "known faults that one step may not show can harm this model, and are not patched: "
                 f"{', '.join(unasked)}. Call vlfix.apply() before building the model."
             )
-        if all(verification[name].verdict == NOT_CHECKED for name in ("rollout", "alone", "image", "gradients")):
-            warn(f"this run has not been verified: {verification['gradients'].detail}.")
+        if reason := verification.why_unchecked():
+            warn(f"this run has not been verified: {reason}.")
     failed, doubtful = ([check for check in checks if check.verdict == verdict] for verdict in (FAILED, WARNING))
     if doubtful:
         warn(f"{explain(doubtful, report, names)}\nThat is fine if it is meant.")
     if failed and on_failure == "raise":
-        raise VerificationError(f"vlfix: this run would not train correctly.\n{explain(failed, report, names)}", checks)
+        lines = f"vlfix: this run would not train correctly. {moved}".rstrip(), explain(failed, report, names), way_past
+        raise VerificationError("\n".join(filter(None, lines)), checks)
     if failed:
         warn(f"this run will not train correctly.\n{explain(failed, report, names)}")

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from vlfix._seams.models import is_model, submodules
-from vlfix._seams.trainers.columns import named_by_the_rewards
-from vlfix._seams.trainers.samples import Sample, sample_of
-from vlfix._seams.trainers.unseen import unseen_in
+from vlfix._seams.trainers.column_readers import columns_in_other_use
+from vlfix._seams.trainers.samples import sample_of
+from vlfix._seams.trainers.unseen import columns_of_media
 from vlfix._seams.upstream import Module, Tensor, Trainer
 
 
@@ -67,11 +67,11 @@ def watching_patch_positions(model: Module, clashes: list[int]) -> Iterator[None
 
 
 def unseen_columns(trainer: Trainer, rows: Sequence[Mapping[str, object]]) -> list[str]:
-    """Returns the columns that hold media, where no prompt has any and no reward function names them."""
+    """Returns the columns that hold media, where no prompt has any and no reward function takes them."""
     has_own_way = any(getattr(trainer, name, None) for name in ("rollout_func", "environments", "tools"))
     if has_own_way or not hasattr(vars(trainer).get("processing_class"), "image_processor"):
         return []
     if any(sample_of(row.get("prompt"), []).kinds for row in rows):
         return []
-    excused = {"prompt", "image", "images", *named_by_the_rewards(trainer)}
-    return sorted({unseen.column for row in rows for unseen in unseen_in(row, Sample(), excused)})
+    excused = {"prompt", "image", "images", *columns_in_other_use(trainer)}
+    return sorted({each.name for row in rows for each in columns_of_media(row) if each.kind != "audio"} - excused)

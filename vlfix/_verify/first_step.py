@@ -1,11 +1,12 @@
 """Steps into any trainer's first optimizer step, examines its micro-batches, and steps out again."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from vlfix._seams.hooks import Hooks, arguments_of_a_step, before_any_update
 from vlfix._seams.trainers.rows import Row, rows_of
+from vlfix._seams.trainers.state import state_of
 from vlfix._seams.upstream import Module, Trainer
 from vlfix._verify.collating import collate_some_rows
 from vlfix._verify.conclusion import conclude
@@ -14,7 +15,6 @@ from vlfix._verify.examination import Examination
 from vlfix._verify.online import Online
 from vlfix._verify.policy import Policy, of_all_ranks, wrappers_of
 from vlfix._verify.resuming import check_loaded
-from vlfix._verify.state import looking_at
 from vlfix._verify.verdicts import FAILED, Check, Verification, VerificationError, worst
 
 
@@ -41,32 +41,6 @@ def obstacle_in(trainer: Trainer, policy: Policy) -> str | None:
     return "each pass is spread over several ranks" if is_spread else policy.obstacle
 
 
-class Hooks:
-    """Wraps some of a trainer's methods on the instance, until `remove` is called."""
-
-    def __init__(self, trainer: Trainer, **hooks: Callable[..., object]) -> None:
-        self._trainer, self._are_removed = trainer, False
-        self._before = {name: vars(trainer)[name] for name in hooks if name in vars(trainer)}
-        self._wrappers = {name: self._wrapper(name, hook) for name, hook in hooks.items() if hasattr(trainer, name)}
-        vars(trainer).update(self._wrappers)
-
-    def _wrapper(self, name: str, hook: Callable[..., object]) -> Callable[..., object]:
-        @functools.wraps(getattr(self._trainer, name))
-        def wrapper(*args: object, **kwargs: object) -> object:
-            # The class is asked each time, since a library may patch it after the trainer is built.
-            stock = self._before.get(name) or getattr(type(self._trainer), name).__get__(self._trainer)
-            return stock(*args, **kwargs) if self._are_removed else hook(stock, *args, **kwargs)
-
-        return wrapper
-
-    def remove(self) -> None:
-        # A wrapper that the user has put over one since then stays, and ours beneath it does nothing.
-        self._are_removed = True
-        for name in [name for name, wrapper in self._wrappers.items() if vars(self._trainer).get(name) is wrapper]:
-            del vars(self._trainer)[name]
-            vars(self._trainer).update({name: self._before[name]} if name in self._before else {})
-
-
 class FirstStep:
     _compares_the_ranks = True
 
@@ -75,6 +49,10 @@ class FirstStep:
         self._examination: Examination | None = None
         self._resume: list[Check] = []
         self.is_done = False
+        self.way_past = ""
+        """For a run that lacks some fixes: how to go on without them."""
+        self.must_check = False
+        """Only these checks can show what those fixes are for, so a run on which none can be made stops."""
         self._hooks = Hooks(trainer, **self._own_hooks())
 
     def _own_hooks(self) -> dict[str, Callable[..., object]]:
@@ -87,14 +65,24 @@ class FirstStep:
             examination.arrival.collated = collate_some_rows(self.trainer)
         return examination
 
+    def disarm(self) -> None:
+        self.is_done = True
+        self._hooks.remove()
+
     def _tell(self, policy: Policy) -> None:
-        conclude(self.verification, policy, self.trainer, self.on_failure)
+        if self.must_check and self.on_failure == "raise" and (reason := self.verification.why_unchecked()):
+            moved = state_of(self.trainer).what_moved
+            raise VerificationError(f"vlfix: {moved} It cannot be checked, since {reason}. {self.way_past}")
+        conclude(self.verification, policy, self.trainer, self.on_failure, self.way_past)
 
     def _load(self, stock: Any, folder: str, *args: object, **kwargs: object) -> object:
         result = stock(folder, *args, **kwargs)
+        self.check_the_resume(folder)
+        return result
+
+    def check_the_resume(self, folder: str) -> None:
         if not (self.trainer.is_deepspeed_enabled or self.trainer.is_fsdp_enabled):
             self._resume = [check_loaded(wrappers_of(self.trainer.model)[-1], folder)]
-        return result
 
     def _train(self, stock: Any, *args: object, **kwargs: object) -> object:
         result = stock(*args, **kwargs)
@@ -105,37 +93,25 @@ class FirstStep:
 
     def _step(self, stock: Any, *args: Any, **kwargs: Any) -> object:
         trainer = self.trainer
-        given = dict(zip(("model", "inputs"), args, strict=False)) | kwargs
+        given = arguments_of_a_step(args, kwargs)
         model, inputs = given.get("model", trainer.model), given.get("inputs")
         if self._examination is None:
             self._examination = self._begin(policy := policy_of(trainer, model), inputs)
             if obstacle := obstacle_in(trainer, policy):
                 self._conclude(obstacle)
                 return stock(*args, **kwargs)
-        engine = getattr(trainer, "deepspeed", None)
         try:
             with contextlib.ExitStack() as watching:
                 watching.enter_context(self._examination.micro_batch(inputs))
                 if self._examination.online:
                     watching.enter_context(self._examination.online.watching(rows_in(inputs)))
-                is_open = [True]
 
-                def end(changes_weights: bool, *_: object, **__: object) -> None:
-                    if is_open and is_open.pop():
-                        watching.close()
-                        self._end_micro_batch(changes_weights)
+                def end(changes_weights: bool) -> None:
+                    watching.close()
+                    self._end_micro_batch(changes_weights)
 
-                # DeepSpeed changes the weights before the training step returns, and so may a trainer's own step.
-                watching.enter_context(
-                    looking_at(engine or trainer.optimizer, "step", functools.partial(end, not engine))
-                )
-                result = stock(*args, **kwargs)
-                end(False)
-            return result
-        except VerificationError:
-            if engine:  # ZeRO-3 cannot gather or save weights that a backward pass still holds
-                engine.empty_partition_cache()
-            raise
+                with before_any_update(trainer, end):
+                    return stock(*args, **kwargs)
         except Exception:
             # What has been found may be the cause. Other ranks may never come to an exchange.
             if not self.is_done and self._has_failed() and trainer.accelerator.num_processes == 1:
@@ -151,9 +127,9 @@ class FirstStep:
             self._conclude(is_reduced=changes_weights or self.trainer.accelerator.sync_gradients)
 
     def _conclude(self, obstacle: str | None = None, is_reduced: bool = False) -> None:
-        examination, self._examination, self.is_done = self._examination, None, True
+        examination, self._examination = self._examination, None
         assert examination is not None
-        self._hooks.remove()
+        self.disarm()
         own = [*examination.finish(getattr(self.trainer, "ref_model", None), obstacle), *self._resume]
         if self._compares_the_ranks and self.trainer.accelerator.num_processes > 1 and not obstacle:
             own.append(check_the_copies(examination.policy, is_reduced))

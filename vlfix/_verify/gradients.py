@@ -9,9 +9,9 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from vlfix._seams.checkpointing import FLAG, FUNCTION, is_flagged
+from vlfix._seams.hooks import overridden
 from vlfix._seams.models import submodules
 from vlfix._seams.upstream import Device, Module, Tensor
-from vlfix._verify.state import overridden
 
 _SAMPLED_VALUES = 4096
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import torch
 from torch.utils._pytree import tree_map_only
 
+from vlfix._seams.hooks import overridden
 from vlfix._seams.models import submodules
 from vlfix._seams.trainers.redeeming import inputs_taken
 from vlfix._seams.upstream import Module
@@ -14,7 +15,6 @@ from vlfix._verify.calls import ModelCall, media_in
 from vlfix._verify.conclusion import conclude
 from vlfix._verify.examination import Examination
 from vlfix._verify.policy import Policy
-from vlfix._verify.state import overridden
 from vlfix._verify.verdicts import Verification, worst
 
 _THROUGH_KWARGS = re.compile("cu_seq_lens_[qk]|max_length_[qk]|seq_idx|.*token_type_ids")

@@ -11,14 +11,14 @@ from typing import Any
 
 import torch
 
+from vlfix._seams.hooks import looking_at
 from vlfix._seams.trainers.parts import is_online_dpo
 from vlfix._seams.trainers.rows import Row, images_of
 from vlfix._seams.trainers.samples import Sample
-from vlfix._seams.trainers.specs import find_spec
+from vlfix._seams.trainers.specs import is_online
 from vlfix._seams.upstream import Dtype, Tensor, Trainer
 from vlfix._verify.own_sample import noting_samples, samples_of
 from vlfix._verify.rollout import Turn
-from vlfix._verify.state import looking_at
 
 _PARTS = ("prompt_ids", "prompt_mask", "completion_ids")
 
@@ -45,10 +45,10 @@ class Online:
         trainer = self.trainer
         with contextlib.ExitStack() as stack:
             stack.enter_context(looking_at(trainer, "compute_loss", before=self._see_the_batch))
-            if find_spec(trainer) and is_online_dpo(trainer):
+            if is_online(trainer) and is_online_dpo(trainer):
                 shown = [images_of({"image": row.get("image")}) for row in rows]
                 self.samples = self.samples or 2 * samples_of(trainer, [row.get("prompt") for row in rows], shown)
-            elif find_spec(trainer):
+            elif is_online(trainer):
                 stack.enter_context(noting_samples(trainer, self.samples))
             if not getattr(trainer, "rollout_func", None):
                 stack.enter_context(

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from vlfix._engine.stack import is_loaded_within
+from vlfix._seams.hooks import overridden
 from vlfix._seams.models import token_id
 from vlfix._seams.trainers.continuation import has_two_way_prefix
 from vlfix._seams.trainers.parts import bare_model
@@ -19,7 +20,6 @@ from vlfix._seams.upstream import Processor, Tensor, Trainer
 from vlfix._verify.calls import ModelCall, Targets
 from vlfix._verify.rollout import Match
 from vlfix._verify.spans import Span
-from vlfix._verify.state import overridden
 from vlfix._verify.verdicts import CannotCheck
 
 _MOST_TOKENS = 64

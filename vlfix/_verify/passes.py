@@ -12,6 +12,7 @@ import torch
 from vlfix._engine.activity import uncounted
 from vlfix._lab.case import as_distance
 from vlfix._seams import sharing
+from vlfix._seams.hooks import overridden
 from vlfix._seams.models import submodules, token_id
 from vlfix._seams.trainers.tickets import are_tickets, stubs_of
 from vlfix._verify.calls import ModelCall, Scored, Scores, Targets, media_in, score
@@ -24,7 +25,6 @@ from vlfix._verify.spans import MOST_TARGETS, Span, spans_of, spread, targets_of
 from vlfix._verify.state import (
     forget_the_order_of_modules,
     has_noise,
-    overridden,
     same_bookkeeping,
     same_randomness,
     steady,

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from transformers import StoppingCriteriaList
 
+from vlfix._seams.hooks import overridden
 from vlfix._seams.models import submodules
 from vlfix._seams.upstream import Module, Tensor
 from vlfix._verify.policy import Policy
 from vlfix._verify.spans import Span, as_text
-from vlfix._verify.state import overridden
 
 _TELLING_LENGTH = 8
 """So many equal tokens are no coincidence."""

@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterator, Sequence
 
 from vlfix._engine.report import FaultStatus
 from vlfix._seams.models import token_id
+from vlfix._seams.run import until_the_end
 from vlfix._seams.upstream import Module, Trainer
-from vlfix._verify.arrival import sample_of_row
 from vlfix._verify.calls import ModelCall, media_in
 from vlfix._verify.checks import Checks
 from vlfix._verify.evidence import are_misplaced
 from vlfix._verify.examination import Examination
-from vlfix._verify.first_step import FirstStep, rows_in
+from vlfix._verify.first_step import FirstStep
 from vlfix._verify.passes import Passes
 from vlfix._verify.policy import Policy
 from vlfix._verify.verdicts import FAILED, PASSED, Check
@@ -23,7 +23,6 @@ from vlfix._verify.watch import watching_the_loss
 _SIGNS = {
     "token types": ("token-type-shift", "token-type-padding", "prompt-padding"),
     "pads": ("prompt-padding", "token-type-padding"),
-    "pixels": ("inline-pictures", "dropped-video", "dropped-inputs", "pixel-routing"),
 }
 """What may be seen, and the faults that it would show."""
 
@@ -38,15 +37,9 @@ class _Signs(Examination):
         self._calls = []
         with watching_the_loss(self.policy, self._look_for_signs):
             yield
-        # Only placeholders that the dataset's own media account for are evidence.
-        if "pixels" in self._signs and any(sample_of_row(row).kinds for row in self.arrival.rows):
-            self.arrival.end_micro_batch(None)
-            for complaint in self.arrival.complaints:
-                self.note(Check("pixels", FAILED, detail=complaint))
         self._calls = []
 
     def _look_for_signs(self, call: ModelCall) -> None:
-        self.arrival.see(call)
         self._calls.append(call)
         if self._has_looked_closer or (self.policy.is_in_lockstep and len(self._calls) > 1):
             return
@@ -77,9 +70,7 @@ class _Sentry(FirstStep):
         return {"training_step": self._step}
 
     def _begin(self, policy: Policy, inputs: object) -> Examination:
-        signs = _Signs(policy, list(self._causes))
-        signs.arrival.rows = rows_in(inputs)
-        return signs
+        return _Signs(policy, list(self._causes))
 
     def _tell(self, policy: Policy) -> None:
         for check in [check for check in self.verification.checks if check.verdict == FAILED]:
@@ -94,4 +85,4 @@ class _Sentry(FirstStep):
 def post_a_sentry(trainer: Trainer, left_open: Sequence[FaultStatus]) -> None:
     causes = {sign: [entry for entry in left_open if entry.id in ids] for sign, ids in _SIGNS.items()}
     if causes := {sign: entries for sign, entries in causes.items() if entries}:
-        _Sentry(trainer, causes)
+        until_the_end(trainer).callback(_Sentry(trainer, causes).disarm)

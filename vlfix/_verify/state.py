@@ -2,54 +2,19 @@
 
 import contextlib
 import dis
-import functools
 import itertools
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy
 import torch
 
+from vlfix._seams.hooks import overridden
 from vlfix._seams.models import dropout_rates, submodules
 from vlfix._seams.upstream import Device, Module
 
 _LARGEST_COUNTER = 4096
 _KNOWN_HOOKS = ("torch.", "deepspeed.", "transformers.", "vlfix._verify.")
-
-
-@contextlib.contextmanager
-def overridden(owner: object, **values: object) -> Iterator[None]:
-    """Sets instance attributes for a while."""
-    before = {name: value for name, value in vars(owner).items() if name in values}
-    vars(owner).update(values)
-    try:
-        yield
-    finally:
-        for name in values.keys() - before.keys():
-            vars(owner).pop(name, None)
-        vars(owner).update(before)
-
-
-@contextlib.contextmanager
-def looking_at(
-    owner: object, name: str, before: Callable[..., None] | None = None, after: Callable[..., None] | None = None
-) -> Iterator[None]:
-    """Shows a method's arguments to `before`, and its result and arguments to `after`. The owner may lack it."""
-    if not callable(stock := getattr(owner, name, None)):
-        yield
-        return
-
-    @functools.wraps(stock)
-    def watched(*args: object, **kwargs: object) -> object:
-        if before:
-            before(*args, **kwargs)
-        result = stock(*args, **kwargs)
-        if after:
-            after(result, *args, **kwargs)
-        return result
-
-    with overridden(owner, **{name: watched}):
-        yield
 
 
 @contextlib.contextmanager

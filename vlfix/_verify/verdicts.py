@@ -13,7 +13,8 @@ _SCORING = (
 )
 _DECODING = (
     "rollout-checkpointing decode-positions legacy-merging sliding-cache uncached-rollout training-positions "
-    "shared-keys dropped-video inline-pictures vllm-prompts vllm-settings vllm-stale-features"
+    "shared-keys dropped-video inline-pictures vllm-prompts vllm-settings vllm-stale-features "
+    "vllm-tower-adapter several-returns edited-images masked-images image-options"
 )
 EVERY_RUN = ("rollout", "alone", "image", "gradients", "reference", "rotary")
 CHECKS = {
@@ -21,14 +22,17 @@ CHECKS = {
     "alone": (
         "A sample scores differently alone and in its batch",
         f"{_SCORING} prompt-padding merger-mismatch tower-attention padded-images dropped-video "
-        "packed-samples packed-overlays",
+        "packed-samples packed-overlays packed-cache image-attention",
     ),
     "image": (
         "The image does not reach the completion's log-probs as it should",
-        "ignored-images unseen-columns pixel-routing inline-pictures patch-positions dropped-video",
+        "ignored-images unseen-columns pixel-routing inline-pictures patch-positions dropped-video offline-media",
     ),
     "attention": ("The attention in use disagrees with eager attention", "tower-attention packed-samples"),
-    "gradients": ("Gradients are wrong or missing", "reentrant-gradients checkpoint-replay detached-casts"),
+    "gradients": (
+        "Gradients are wrong or missing",
+        "reentrant-gradients checkpoint-replay detached-casts checkpointing-settings zero-recorded-states",
+    ),
     "ranks": ("The ranks would step on different gradients", "unused-tower"),
     "reference": ("The reference model disagrees with the policy", f"rotary-precision {_SCORING}"),
     "rotary": ("Rotary frequencies have been rounded", "rotary-precision"),
@@ -36,6 +40,7 @@ CHECKS = {
     "resume": ("Trained weights of the checkpoint were not loaded", "resume-weights"),
 }
 """Each check's complaint, and the known faults that would cause it."""
+FAULTS_SEEN = {name for _, causes in CHECKS.values() for name in causes.split()}
 
 
 class CannotCheck(Exception):
@@ -71,6 +76,11 @@ class Verification:
     def __getitem__(self, name: str) -> Check:
         return {check.name: check for check in self.checks}[name]
 
+    def why_unchecked(self) -> str | None:
+        """Returns the reason, if none of the checks that take a pass was made."""
+        is_unchecked = all(self[name].verdict == NOT_CHECKED for name in ("rollout", "alone", "image", "gradients"))
+        return self["gradients"].detail if is_unchecked else None
+
     def __str__(self) -> str:
         def number(value: float | None, sign: str = "") -> str:
             return "" if value is None else f"{sign}{value:.2g}"
@@ -101,7 +111,8 @@ def explain(checks: Sequence[Check], report: Report, suspects: Sequence[str]) ->
         lines.append(f"{complaint}{figures}. {check.detail}".strip())
         if unpatched := [name for name in causes.split() if name in suspects]:
             lines.append(f"  Known faults that this stack has and that would explain it: {', '.join(unpatched)}.")
-            lines.append("  Call vlfix.apply() before building the model.")
+            if any(report[name].state != "failed" for name in unpatched):
+                lines.append("  Call vlfix.apply() before building the model.")
         elif check.figure is not None or check.name != "image":
             lines.append("  No known fault explains it. Look at your model, processor and overrides, or report it.")
     return "\n".join([*lines, f"Versions: {describe_stack(report)}"])

@@ -24,7 +24,7 @@ from vlfix._lab.ranks import on_two_ranks
 from vlfix._lab.steps.plan import noise_image
 from vlfix._lab.steps.tool_calls import tool_step_error
 from vlfix._lab.training import RecordingTrainer, dataset, reward_of
-from vlfix.patches.images._loader import Loader
+from vlfix._seams.trainers.loader import Loader
 from vlfix.patches.images.image_loading_probe import on_a_transparent_page
 
 ROWS = list(dataset())

@@ -1,5 +1,6 @@
 """SFT, DPO and KTO give the gradient of each sample alone, and keep the bits of a step that stock gets right."""
 
+import copy
 import functools
 import pickle
 import subprocess
@@ -15,12 +16,15 @@ pytest.importorskip("trl")
 import datasets
 import hypothesis
 import torch
+import transformers
+from any_trainer import trained, trainer_of
 from hypothesis import strategies as st
 from stacks import has, needs, slow_before_5
 
 import vlfix
 from vlfix._lab.case import TOLERANCE
 from vlfix._lab.ranks import on_two_ranks
+from vlfix._lab.shrinking import tiny
 from vlfix._lab.steps.alone import gradient_gap
 from vlfix._lab.steps.offline import (
     FIRST_WITH_IMAGES,
@@ -69,7 +73,7 @@ def test_a_stream(patched, tmp_path):
         return as_files(rows, str(tmp_path)).to_iterable_dataset()
 
     assert offline_error(OfflineStep(Plan("llava", ["w", "-"], source="messages"), stored=streamed)) < TOLERANCE
-    with pytest.raises(ValueError, match="give the training set an `images` column"):  # only its first row is looked at
+    with pytest.raises(ValueError, match="for a stream an `images` column"):  # only its first row is looked at
         take_offline_step(OfflineStep(Plan("llava", ["-", "w"], source="messages"), stored=streamed))
 
 
@@ -170,3 +174,49 @@ def test_a_spawned_worker_collates_with_the_fixes(patched, tmp_path):
         "import pickle, sys; collate, rows = pickle.load(sys.stdin.buffer); print(len(collate(rows)['pixel_values']))"
     )
     assert subprocess.run([sys.executable, "-c", code], input=given, capture_output=True).stdout.split()[-1] == b"2"
+
+
+@needs(transformers=">=4.57")
+@pytest.mark.parametrize("method", ["compute_loss", "_prepare_inputs"])
+def test_labels_that_a_subclass_masks_keep_stocks_bits(method):
+    """Each row has as many labels left, so stock's mean of means is right. Their counts differed before."""
+
+    def masking(self, *args, **kwargs):
+        inputs = args[method == "compute_loss"]
+        inputs["labels"][:, :-2] = -100
+        return getattr(transformers.Trainer, method)(self, *args, **kwargs)
+
+    def weights():
+        model = copy.deepcopy(tiny("qwen2_5_vl")[0])
+        trainer = trainer_of(
+            "plain",
+            "qwen2_5_vl",
+            model=model,
+            per_device_train_batch_size=1,
+            gradient_accumulation_steps=2,
+            max_steps=2,
+        )
+        trainer.__class__ = type("Own", (transformers.Trainer,), {method: masking})
+        return torch.cat([weight.flatten() for weight in trained(trainer).model.parameters()])
+
+    stock = weights()
+    vlfix.apply(only=["accumulation-weights"], strict=True)
+    assert weights().equal(stock) and "disabled" in vlfix.status()["accumulation-weights"].reason
+
+
+@needs(trl="<0.29")
+@pytest.mark.parametrize(("rows", "is_trls"), [(["s", "w"], True), (["s", "sw"], False), (["s", "-"], False)])
+def test_early_dpo_keeps_its_own_dataset_where_that_is_right(patched, tmp_path, rows, is_trls):
+    step = OfflineStep(Plan("llava", rows), "DPO", stored=datasets.Dataset.from_list)
+    assert ("pixel_values" in offline_trainer(step, str(tmp_path)).train_dataset.column_names) is is_trls
+    assert offline_error(step) < TOLERANCE
+
+
+@WITH_SFT
+def test_sft_learns_a_batch_norms_statistics(patched):
+    trainer = trainer_of("SFT", model=copy.deepcopy(tiny("llava")[0]))
+    projector = trainer.model.model.multi_modal_projector
+    projector.act = torch.nn.Sequential(projector.act, norm := torch.nn.LazyBatchNorm1d())
+    projector(torch.ones(2, trainer.model.config.image_seq_length, projector.linear_1.in_features))
+    trained(trainer)
+    assert norm.num_batches_tracked == 2

@@ -55,8 +55,12 @@ def _as_on_cuda(layer_norm: Callable[..., Any]) -> Callable[..., Any]:
     return in_fp32
 
 
+def _copying(move: Callable[..., None]) -> Callable[..., None]:
+    return lambda handle, *args, **kwargs: move(handle, *args, **kwargs | {"copy": handle.flat_param.is_cpu})
+
+
 def fsdp_arguments(version: int, saves_shards: bool = False) -> dict[str, Any]:
-    from torch.distributed.fsdp import _optim_utils
+    from torch.distributed.fsdp import _flat_param, _optim_utils
 
     _on_gloo(accelerate.DistributedType.MULTI_GPU)
     accelerate.PartialState.set_device = lambda self: setattr(self, "device", torch.device("cpu"))
@@ -67,6 +71,8 @@ def fsdp_arguments(version: int, saves_shards: bool = False) -> dict[str, Any]:
     vars(torch.distributed)["barrier"] = lambda *args, device_ids=None, **options: barrier(*args, **options)
     # FSDP1 saves Adam's moments as views of one buffer, and relies on the move from a GPU to copy them.
     vars(_optim_utils)["_unflatten_orig_param_states"] = lambda *args: unflatten(*args[:-1], False)  # type: ignore[call-arg]
+    # It gathers a state dict in the same way, and frees the buffer that it has moved from.
+    _flat_param.FlatParamHandle.flat_param_to = _copying(_flat_param.FlatParamHandle.flat_param_to)  # type: ignore[method-assign]
     os.environ.update(FSDP_SYNC_MODULE_STATES="false", FSDP_VERSION=str(version))  # as `accelerate launch` sets it
     own: dict[str, object] = {"use_orig_params": True, "sync_module_states": False}
     own = own if version == 1 else {"reshard_after_forward": True}

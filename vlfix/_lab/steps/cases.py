@@ -51,6 +51,7 @@ def ended_by(error: Exception) -> Judged:
         return Judged(NOT_RUN, brief(error))
     # The second is transformers' own refusal of a mask.
     is_refusal = isinstance(error, ValueError) and str(error).startswith(("vlfix:", "Flash Attention"))
+    is_refusal |= type(error).__name__ == "VerificationError" and "vlfix lacks fixes" in str(error)
     return Judged(REFUSED if is_refusal else CRASH, brief(error))
 
 

@@ -17,7 +17,7 @@ class AtTrainer(Fix):
 
     step: Step
     reads: tuple[str, ...] = ()
-    """The trainer's attributes that the fix relies on, in those trainers and releases that have them."""
+    """The trainer's attributes that the fix relies on, and the names that it looks for in the trainer's code."""
 
     def _methods(self) -> Iterator[tuple[TrainerSpec, Method, dict[str, Any]]]:
         """Yields each method of this step, with the fields of a fix for it."""
@@ -31,10 +31,14 @@ class AtTrainer(Fix):
     def targets(self) -> Sequence[Wrap | EachClass]:
         return [
             Wrap(
-                f"{spec.module}:{spec.name}.{method.name}",
+                f"{spec.module}:{method.owner or spec.name}.{method.name}",
                 method.signature_of,
                 feature=method.feature,
-                attributes={name: {"trl": spec.attributes[name]} for name in self.reads if name in spec.attributes},
+                attributes={
+                    name: {"trl": releases}
+                    for name, releases in spec.attributes.items()
+                    if name.rpartition(":")[2] in self.reads
+                },
                 needs=tuple(
                     dict.fromkeys(method.renamed.get(name, name) for name in (*method.parameters, *self.needs))
                 ),

@@ -142,6 +142,11 @@ def _free_after_the_last_loss(call: Call, loss: Any) -> object:
     return loss
 
 
+_OF_TRLS_ROUTE = (
+    *("pixel_values", "num_images", "num_patches", "image_rows", "pad_to_multiple_of"),
+    *("tool_images", "split_pixel_values_by_grid"),
+)
+"""The names in TRL's code that tell the faults what its own route carries."""
 _FIXES = (
     *PLAN,
     *REDEEM,
@@ -158,7 +163,7 @@ _FIXES = (
     ),
     InOverrides("scoring", prepare=_prepare_scoring, place=places.Scoring.TICKETS, needs=("input_ids",)),
     AtTrainer("hidden states", around=_check_arrival, place=places.Scoring.TICKETS),
-    AtTrainer("rollout", around=_hand_over, place=places.Rollout.TICKETS_FOR_THE_LOSS),
+    AtTrainer("rollout", around=_hand_over, place=places.Rollout.TICKETS_FOR_THE_LOSS, reads=_OF_TRLS_ROUTE),
     AtTrainer("loss", after=_free_after_the_last_loss),
 )
 

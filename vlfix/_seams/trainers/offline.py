@@ -1,8 +1,7 @@
-"""TRL's SFT, DPO and KTO trainers, and the collators in which they encode a batch's media."""
+"""The collators in which TRL's SFT, DPO and KTO trainers encode a batch's media."""
 
 import functools
 import os
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,77 +9,21 @@ from typing import Any
 from vlfix._engine import selection
 from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
-from vlfix._engine.records import EachClass, Fix, Wrap
-from vlfix._engine.stack import is_loaded_within
+from vlfix._engine.records import Fix
 from vlfix._seams import places
-from vlfix._seams.models import takes
+from vlfix._seams.trainers.binding import AtTrainer
 from vlfix._seams.trainers.encoder import Encoder
-from vlfix._seams.trainers.rows import Row, is_a_conversation
+from vlfix._seams.trainers.rows import CONVERSATIONS, Row, is_a_conversation
+from vlfix._seams.trainers.specs import SPECS
 from vlfix._seams.upstream import Config, Dtype, Processor
 
-CONVERSATIONS = ("messages", "prompt", "completion", "chosen", "rejected")
+IN_AN_OFFLINE_TRAINER = ("sft_trainer.py", "dpo_trainer.py", "kto_trainer.py")
+_VISION_COLLATORS = {method.owner for spec in SPECS for method in spec.methods if method.step == "collation"}
 _ATTRIBUTE = "_vlfix"
 
 
-@dataclass(frozen=True)
-class OfflineSpec:
-    module: str
-    name: str
-    releases: str
-    """Those in which it takes images."""
-    collator: str
-
-
-SFT = OfflineSpec("trl.trainer.sft_trainer", "SFTTrainer", ">=0.22", "DataCollatorForVisionLanguageModeling")
-DPO = OfflineSpec("trl.trainer.dpo_trainer", "DPOTrainer", ">=0.29", "DataCollatorForVisionPreference")
-EARLY_DPO = OfflineSpec(DPO.module, DPO.name, ">=0.20,<0.29", "DataCollatorForPreference")
-KTO = OfflineSpec("trl.trainer.kto_trainer", "KTOTrainer", ">=1.8", "DataCollatorForVisionUnpairedPreference")
-_EARLY_KTO = OfflineSpec("trl.experimental.kto.kto_trainer", KTO.name, ">=1.6,<1.8", KTO.collator)
-WITH_A_VISION_COLLATOR = (SFT, DPO, KTO, _EARLY_KTO)
-OFFLINE = (*WITH_A_VISION_COLLATOR, EARLY_DPO)
-IN_AN_OFFLINE_TRAINER = ("sft_trainer.py", "dpo_trainer.py", "kto_trainer.py")
-OFFLINE_NAMES = (SFT.name, DPO.name, KTO.name)
-
-
-def offline_spec(trainer: object) -> OfflineSpec | None:
-    classes = {(cls.__module__, cls.__name__) for cls in type(trainer).__mro__}
-    found = (spec for spec in OFFLINE if (spec.module, spec.name) in classes)
-    return next((spec for spec in found if is_loaded_within("trl", spec.releases)), None)
-
-
-def at_offline(method: str, specs: Sequence[OfflineSpec] = OFFLINE, **fix: Any) -> list[Fix]:
-    """Returns the fixes on this method of each trainer."""
-    return [
-        Wrap(f"{spec.module}:{spec.name}.{method}", trainer=spec.name, only_on={"trl": spec.releases}, **fix)
-        for spec in specs
-    ]
-
-
-def _is_an_override(spec: OfflineSpec, method: str, needs: tuple[str, ...], cls: type) -> bool:
-    return cls not in getattr(sys.modules[spec.module], spec.name).__mro__ and takes(cls, method, *needs)
-
-
-def in_overrides(method: str, **fix: Any) -> list[Fix]:
-    """Returns the fixes on this method of each subclass that overrides it, and takes the parameters in `needs`."""
-    return [
-        EachClass(
-            method,
-            where=functools.partial(_is_an_override, spec, method, fix["needs"]),
-            target=f"{spec.module}:{spec.name}",
-            trainer=spec.name,
-            only_on={"trl": spec.releases},
-            **fix,
-        )
-        for spec in OFFLINE
-    ]
-
-
-def at_collator(specs: Sequence[OfflineSpec] = OFFLINE, **fix: Any) -> list[Fix]:
-    fix["needs"] = ("examples",)
-    return [
-        Wrap(f"{spec.module}:{spec.collator}.torch_call", trainer=spec.name, only_on={"trl": spec.releases}, **fix)
-        for spec in specs
-    ]
+def at_collator(**fix: Any) -> list[Fix]:
+    return [AtTrainer("collation", **fix), AtTrainer("early collation", **fix)]
 
 
 @dataclass
@@ -122,7 +65,7 @@ def collation_of(collator: Any) -> Collation | None:
     collation, processor = getattr(collator, _ATTRIBUTE, None), getattr(collator, "processor", None)
     if any(name.startswith("_collate") for name in methods) or getattr(collator, "return_tensors", None) != "pt":
         return None
-    is_trls = any(cls.__name__ == spec.collator for cls in type(collator).__mro__ for spec in WITH_A_VISION_COLLATOR)
+    is_trls = any(cls.__name__ in _VISION_COLLATORS for cls in type(collator).__mro__)
     if is_trls and hasattr(processor, "image_processor"):
         attach(collator, collation := collation or Collation(Encoder(processor)))
         if collation.processor is not processor:

@@ -9,7 +9,10 @@ from vlfix._engine.call import Call
 from vlfix._engine.records import Fix
 from vlfix._seams import places
 from vlfix._seams.trainers.binding import AtTrainer
-from vlfix._seams.trainers.rows import Row, rows_of
+from vlfix._seams.trainers.columns import inline_media
+from vlfix._seams.trainers.row_forms import each_part
+from vlfix._seams.trainers.rows import Row, images_of, is_a_conversation, rows_of
+from vlfix._seams.trainers.samples import Sample, sample_of, source_of
 from vlfix._seams.trainers.state import state_of
 
 Edit = Callable[[Any, Sequence[Row]], Sequence[Row]]
@@ -31,7 +34,7 @@ def _replace_cells(call: Call, edit: Edit) -> None:
     state = state_of(call.instance)
     written = state.cells_as_written = state.cells_as_written or [{} for _ in rows]
     for cells, row, changed in zip(written, rows, changes, strict=True):
-        cells |= {name: row.get(name, _ABSENT) for name in changed.keys() - cells.keys() - {"prompt"}}
+        cells |= {name: row.get(name, _ABSENT) for name in changed.keys() - cells.keys()}
     edited = [{**row, **changed} for row, changed in zip(rows, changes, strict=True)]
     if isinstance(inputs, Mapping):
         call.set("inputs", {**inputs, **{name: [row[name] for row in edited] for name in edited[0]}})
@@ -39,12 +42,34 @@ def _replace_cells(call: Call, edit: Edit) -> None:
         call.set("inputs", edited)
 
 
+def _with_the_sources_of(row: Row, prompt: Any) -> Any:
+    """Returns the prompt with each image as this row has it, such as a path. TRL may have changed the rest."""
+    if not is_a_conversation(prompt) or not is_a_conversation(row.get("prompt")):
+        return prompt
+    inline = {id(part) for part in inline_media(row["prompt"])}
+    written, shown = sample_of(row["prompt"], images_of(row)).media("image"), Sample(prompt).media("image")
+    if len(written) != len(shown):
+        return prompt
+    # An empty slot stays one, on releases that give the rewards no column's images in their prompts.
+    pairs = zip(shown, written, strict=True)
+    parts = {id(part): own for part, own in pairs if id(own) in inline or source_of(part) is not None}
+    return each_part(prompt, lambda part: parts.get(id(part), part)) if parts else prompt
+
+
 def _restore_cells(call: Call) -> None:
     state = state_of(call.instance)
     written, state.cells_as_written = state.cells_as_written, []
+    prompts = [{"prompt": cells.pop("prompt")} if "prompt" in cells else {} for cells in written]
     if call.accepts("inputs") and len(rows := call.get("inputs")) == len(written):
         rows = [row | cells for row, cells in zip(rows, written, strict=True)]
-        call.set("inputs", [{name: cell for name, cell in row.items() if cell is not _ABSENT} for row in rows])
+        rows = [{name: cell for name, cell in row.items() if cell is not _ABSENT} for row in rows]
+        if len(given := call.get("prompts") or ()) == len(rows):
+            edits = zip(rows, written, prompts, given, strict=True)
+            call.set(
+                "prompts",
+                [_with_the_sources_of(row | own, new) if cells or own else new for row, cells, own, new in edits],
+            )
+        call.set("inputs", rows)
         return
     # Online DPO passes each column as a keyword, once for each of a pair's two completions.
     for name in {name for cells in written for name in cells} & call.kwargs.keys():

@@ -3,13 +3,22 @@
 Each function returns its very argument wherever stock takes that rightly.
 """
 
-import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from vlfix._seams.trainers.columns import first_medium, is_a_path
+from vlfix._seams.trainers.columns import first_medium, is_a_path, is_filled, kind_by_name
 from vlfix._seams.trainers.rows import Row, images_of, in_parts
-from vlfix._seams.trainers.samples import IMAGE_SOURCES, KINDS, parts_of, sample_of, source_of
+from vlfix._seams.trainers.samples import (
+    IMAGE_SOURCES,
+    KINDS,
+    SOURCES,
+    Sample,
+    kind_of,
+    parts_of,
+    sample_of,
+    source_of,
+    with_empty_slots,
+)
 
 Turns = list[dict[str, Any]]
 Render = Callable[[Turns], str | None]
@@ -27,7 +36,7 @@ def slots_in(turns: Turns, kind: str) -> list[dict[str, Any]]:
     return [part for part in marked if all(part.get(key) is None for key in _SOURCES)]
 
 
-def _each_part(turns: Turns, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Turns:
+def each_part(turns: Turns, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Turns:
     def changed(parts: list[Any]) -> list[Any]:
         return [change(part) if isinstance(part, dict) else part for part in parts]
 
@@ -44,21 +53,28 @@ def without_arrows_keys(turns: Turns, render: Render) -> Turns:
         return turns
     media = [part for part in parts_of(turns) if part.get("type") in KINDS]
     hides_a_source = any(part.get(key, "") is None for part in media for key in _SOURCES)
-    cleaned = _each_part(list(map(_without_nones, turns)), _without_nones)
+    cleaned = each_part(list(map(_without_nones, turns)), _without_nones)
     return cleaned if hides_a_source or render(cleaned) not in (None, render(turns)) else turns
 
 
-def with_images_under_one_key(turns: Turns) -> Turns:
-    """transformers also takes `url`, `path` and `base64`, and TRL takes those parts for empty slots."""
+def with_plain_parts(turns: Turns) -> Turns:
+    """Puts each medium under the key of its kind, as in `{"type": "image", "image": ...}`.
 
-    def is_elsewhere(part: dict[str, Any]) -> bool:
-        return part.get("type") == "image" and "image" not in part and source_of(part) is not None
+    transformers also takes an image's `url`, `path` or `base64`, and people write OpenAI's parts. TRL takes the former
+    for empty slots, and the latter for no media at all.
+    """
 
-    def moved(part: dict[str, Any]) -> dict[str, Any]:
-        others = {key: value for key, value in part.items() if key not in IMAGE_SOURCES}
-        return others | {"image": source_of(part)} if is_elsewhere(part) else part
+    def plain(part: dict[str, Any]) -> dict[str, Any]:
+        kind, source = kind_of(part), source_of(part)
+        if part.get("type") == "input_text":
+            return part | {"type": "text"}
+        if isinstance(source, Mapping) and {"data", "format"} <= source.keys():
+            source = f"data:{kind}/{source['format']};base64,{source['data']}"
+        if not kind or source is None or (part["type"] == kind and (kind != "image" or "image" in part)):
+            return part
+        return {key: value for key, value in part.items() if key not in SOURCES} | {"type": kind, kind: source}
 
-    return _each_part(turns, moved) if any(map(is_elsewhere, parts_of(turns))) else turns
+    return each_part(turns, plain) if any(plain(part) is not part for part in parts_of(turns)) else turns
 
 
 def _opened_with(turns: Turns, media: Sequence[dict[str, Any]]) -> Turns:
@@ -71,6 +87,10 @@ def with_a_slot_for_each_image(turns: Turns, images: int, marker: str) -> Turns:
     """TRL adds the slots to the first user turn that is a string, whether or not another turn has them."""
     if not images or (marker and any(marker in text for text in texts_of(turns))):
         return turns
+    if len(inline := Sample(turns).media("image")) == images and any(source_of(part) is not None for part in inline):
+        return with_empty_slots(
+            turns
+        )  # the column's images win over the parts' own, as they did on TRL's first releases
     has_a_string = any(turn["role"] == "user" and isinstance(turn.get("content"), str) for turn in turns)
     if len(slots_in(turns, "image")) == images:
         return in_parts(turns) if has_a_string else turns
@@ -81,15 +101,15 @@ def with_a_slot_for_each_image(turns: Turns, images: int, marker: str) -> Turns:
 def videos_to_show(row: Row, turns: Turns, column: str, has_another_use: bool = False) -> list[object]:
     """Beside other media, or code that reads it, a column is shown only where the prompt has its slots."""
     cell: Any = row.get(column)
-    if not first_medium(cell):
+    if not is_filled(cell, "video"):
         return []
     first = cell[0] if isinstance(cell, list) else None
-    is_a_frame = not isinstance(first, list) and (first_medium(first) or [""])[0] == "image"
+    kind = None if isinstance(first, list) else (first_medium(first) or [kind_by_name(first)])[0]
+    is_a_frame = kind == "image" or getattr(first, "ndim", 0) == 3
     videos = cell if first is not None and not is_a_frame and (column == "videos" or is_a_path(first)) else [cell]
     if slots_in(turns, "video"):
         return videos
-    is_a_name = is_a_path(videos[0]) and "://" not in str(videos[0]) and not os.path.isfile(videos[0])
-    return [] if has_another_use or is_a_name or sample_of(turns, images_of(row)).kinds else videos
+    return [] if has_another_use or sample_of(turns, images_of(row)).kinds else videos
 
 
 def with_videos(turns: Turns, videos: Sequence[object]) -> Turns:
@@ -98,7 +118,7 @@ def with_videos(turns: Turns, videos: Sequence[object]) -> Turns:
         return _opened_with(turns, [{"type": "video", "video": video} for video in videos])
     if len(slots) != len(videos):
         return turns
-    return _each_part(turns, lambda part: part | {"video": left.pop(0)} if any(part is s for s in slots) else part)
+    return each_part(turns, lambda part: part | {"video": left.pop(0)} if any(part is s for s in slots) else part)
 
 
 def with_no_words_lost(turns: Turns, render: Render) -> Turns:

@@ -9,6 +9,7 @@ from vlfix._seams.trainers.state import state_of
 from vlfix._seams.upstream import Trainer
 
 Row = Mapping[str, Any]
+CONVERSATIONS = ("messages", "prompt", "completion", "chosen", "rejected")
 _ROWS_READ_AHEAD = 256
 
 

@@ -9,6 +9,7 @@ from vlfix._seams.upstream import Tensor
 
 KINDS = ("image", "video", "audio")
 IMAGE_SOURCES = ("image", "url", "path", "base64", "image_url")
+SOURCES = (*IMAGE_SOURCES, "video", "video_url", "audio", "audio_url", "input_audio")
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,7 +26,7 @@ class Sample:
     def media(self, kind: str) -> list[Any]:
         if isinstance(self.prompt, str):
             return list(self.images) if kind == "image" else []
-        return [part for part in parts_of(self.prompt) if str(part.get("type")).removesuffix("_url") == kind]
+        return [part for part in parts_of(self.prompt) if kind_of(part) == kind]
 
     @property
     def kinds(self) -> frozenset[str]:
@@ -63,23 +64,27 @@ def parts_of(turns: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
     return [part for parts in lists for part in parts if isinstance(part, dict)]
 
 
-def _is_empty_slot(part: object) -> bool:
-    return isinstance(part, dict) and {key: value for key, value in part.items() if value is not None} == {
-        "type": "image"
-    }
+def kind_of(part: object) -> str | None:
+    """Returns the kind of medium that a part is for. OpenAI's are typed as `image_url` or `input_image`."""
+    kind = str(part.get("type")).removesuffix("_url").removeprefix("input_") if isinstance(part, dict) else None
+    return kind if kind in KINDS else None
 
 
 def is_an_image(part: object) -> bool:
-    return isinstance(part, dict) and str(part.get("type")).removesuffix("_url") == "image"
+    return kind_of(part) == "image"
 
 
 def source_of(part: Mapping[str, object]) -> Any:
-    """Returns the image, or its path or address. It is None in an empty slot."""
-    source = next((part[key] for key in IMAGE_SOURCES if part.get(key) is not None), None)
+    """Returns the medium, or its path or address. It is None in an empty slot."""
+    source = next((part[key] for key in SOURCES if part.get(key) is not None), None)
     return source["url"] if isinstance(source, Mapping) and "url" in source else source
 
 
-def with_empty_slots(turns: Sequence[dict[str, Any]]) -> list[object]:
+def _is_empty_slot(part: Any) -> bool:
+    return is_an_image(part) and source_of(part) is None
+
+
+def with_empty_slots(turns: Sequence[dict[str, Any]]) -> list[Any]:
     """Returns a copy of a conversation that only marks where its images go."""
 
     def emptied(parts: list[object]) -> list[Any]:
@@ -101,7 +106,7 @@ def sample_of(prompt: Any, images: Sequence[Any], **options: object) -> Sample:
     """Builds a row's sample. A column's `images` fill the prompt's empty slots, or else open its first user turn."""
     if not is_a_conversation(prompt):
         return Sample(prompt if isinstance(prompt, str) else "", images)
-    is_marked = any(part.get("type") == "image" for part in parts_of(prompt))
+    is_marked = any(map(is_an_image, parts_of(prompt)))
     turns = _filled(in_parts(prompt, 0 if is_marked else len(images)), images, _is_empty_slot)
     return Sample(turns, options={"add_generation_prompt": True} | options)
 

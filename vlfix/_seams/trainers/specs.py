@@ -9,6 +9,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from vlfix._engine.stack import is_loaded_within
+
 Step = Literal[
     "constructor",
     "sampler",
@@ -28,6 +30,14 @@ Step = Literal[
     "scoring",  # cuts its batch into chunks, and gives log-probs
     "hidden states",  # takes its batch whole
     "loss",
+    # The rest are those of SFT, DPO and KTO.
+    "offline loss",
+    "signature columns",
+    "dataset",  # tokenizes one that has no images
+    "collation",  # of the collator that encodes a batch's media
+    "early dataset",  # before TRL 0.29, DPO encodes its rows into the dataset
+    "early collation",
+    "early prediction",  # which goes round the loss
 ]
 TOOLS, LIGER, VLLM, RESUMING, SEVERAL_RANKS = "tools", "Liger's loss", "vLLM", "resuming", "several ranks"
 """Features that a run may do without, and with them the methods and faults that name them."""
@@ -46,6 +56,8 @@ class Method:
     """The method that spells its parameters out, on releases where it takes `*args`."""
     renamed: Mapping[str, str] = dataclasses.field(default_factory=dict)
     """For each parameter that these releases no longer have, the one that has taken its place."""
+    owner: str | None = None
+    """The class of the same module that has it, if that is not the trainer."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,7 +68,11 @@ class TrainerSpec:
     """The TRL releases that have it. For all but GRPO, those in which it takes images."""
     methods: Sequence[Method]
     attributes: Mapping[str, str]
-    """Those that a fix `reads`, each with the TRL releases that have it."""
+    """Those that a fix `reads`, each with the TRL releases that have it. `method:name` is a name in a method's code."""
+
+    @property
+    def is_online(self) -> bool:
+        return self.method("offline loss") is None
 
     def method(self, step: Step) -> str | None:
         return next((method.name for method in self.methods if method.step == step), None)
@@ -101,10 +117,21 @@ _OF_BATCHED = {
     "use_vllm": ">=0.14",
     "chat_template_kwargs": ">=0.25",
     "_tokenize_prompts": ">=0.29.1",
+    f"{_ROLLOUT}:pixel_values": f">=0.20,{WITH_TENSORS}",
+    f"{_ROLLOUT}:num_images": f">=0.22,{WITH_TENSORS}",
+    f"{_ROLLOUT}:image_rows": f">=1.7,{WITH_TENSORS}",
+    f"{_ROLLOUT}:num_patches": f">=1.11,{WITH_TENSORS}",
+    "_generate_single_turn:pad_to_multiple_of": f">=1.16,{WITH_TENSORS}",
+    "_prepare_inputs:permute_sequence_dict": ">=1.20",
+}
+_OF_TOOL_LOOPS = {
+    f"{_ROLLOUT}:tool_images": f">=1.1,{WITH_TENSORS}",
+    "_tool_call_loop:split_pixel_values_by_grid": f">=1.10,{WITH_TENSORS}",
 }
 _OF_REWARDED = {
     **_OF_BATCHED,
     "reward_funcs": ">=0.14",
+    "beta": ">=0.14",
     "_step": ">=0.20",
     "_buffered_inputs": ">=0.20",
     "aux_loss_enabled": ">=1.7",
@@ -139,6 +166,7 @@ GRPO = TrainerSpec(
     ],
     attributes={
         **_OF_REWARDED,
+        **_OF_TOOL_LOOPS,
         **dict.fromkeys(("loss_type", "top_entropy_quantile", "_metrics"), ">=0.20"),
         **dict.fromkeys(("environments", "_sync_tool_dicts", "_async_tool_dicts"), ">=0.29"),
         **{"rollout_func": ">=0.25", "tools": ">=0.26", "_entropy_bonus_enabled": ">=1.8"},
@@ -156,7 +184,7 @@ DISTILLATION = TrainerSpec(
     name="DistillationTrainer",
     releases=">=1.10",
     methods=[*_BATCHED, *_for_tools(">=1.11", ">=1.11"), *_in_both_forms(_HIDDEN_STATES, "image_inputs")],
-    attributes={**_OF_BATCHED, "tools": ">=1.11"},
+    attributes={**_OF_BATCHED, **_OF_TOOL_LOOPS, "tools": ">=1.11"},
 )
 ONLINE_DPO = TrainerSpec(
     module="trl.experimental.online_dpo.online_dpo_trainer",
@@ -173,17 +201,53 @@ ONLINE_DPO = TrainerSpec(
     attributes=dict.fromkeys(("use_vllm", "reward_funcs", "is_vision_model"), ">=0.23"),
 )
 _EARLY_ONLINE_DPO = dataclasses.replace(ONLINE_DPO, module="trl.trainer.online_dpo_trainer", releases=">=0.23,<0.26")
-SPECS = [GRPO, RLOO, DISTILLATION, ONLINE_DPO, _EARLY_ONLINE_DPO]
+
+
+def _offline(module: str, name: str, releases: str, *methods: Method) -> TrainerSpec:
+    shared = [
+        _CONSTRUCTOR,
+        Method("offline loss", "compute_loss"),
+        Method("signature columns", "_set_signature_columns_if_needed"),
+    ]
+    attributes = {"_is_vlm": ">=0.22" if name == "SFTTrainer" else ">=0.29", "aux_loss_enabled": ">=1.7"}
+    attributes |= dict.fromkeys(("is_vision_model", "process_row"), "<0.29") if name == "DPOTrainer" else {}
+    return TrainerSpec(module=module, name=name, releases=releases, methods=[*shared, *methods], attributes=attributes)
+
+
+def _collation(collator: str, step: Step = "collation") -> Method:
+    return Method(step, "torch_call", ("examples",), owner=f"DataCollatorFor{collator}")
+
+
+_DATASET = Method("dataset", "_prepare_dataset", ("dataset", "processing_class"))
+SFT = _offline("trl.trainer.sft_trainer", "SFTTrainer", ">=0.22", _DATASET, _collation("VisionLanguageModeling"))
+DPO = _offline("trl.trainer.dpo_trainer", "DPOTrainer", ">=0.29", _DATASET, _collation("VisionPreference"))
+KTO = _offline("trl.trainer.kto_trainer", "KTOTrainer", ">=1.8", _collation("VisionUnpairedPreference"))
+EARLY_DPO = _offline(
+    DPO.module,
+    DPO.name,
+    ">=0.20,<0.29",
+    dataclasses.replace(_DATASET, step="early dataset"),
+    _collation("Preference", "early collation"),
+    Method("early prediction", "prediction_step", ("model", "inputs")),
+)
+_EARLY_KTO = dataclasses.replace(KTO, module="trl.experimental.kto.kto_trainer", releases=">=1.6,<1.8")
+SPECS = [GRPO, RLOO, DISTILLATION, ONLINE_DPO, _EARLY_ONLINE_DPO, SFT, DPO, KTO, EARLY_DPO, _EARLY_KTO]
 BATCHED = (GRPO.name, RLOO.name, DISTILLATION.name)
 """Those whose rollout ends in a batch for the loss."""
+OFFLINE = (SFT.name, DPO.name, KTO.name)
 
 
 def find_spec(trainer: object) -> TrainerSpec | None:
     """Returns the spec of the TRL trainer that this one is or derives from."""
     bases = type(trainer).__mro__
-    in_trl = {cls.__name__ for cls in bases if cls.__module__.startswith("trl.")}
-    found = [spec for spec in SPECS if spec.name in in_trl or spec.bound_class() in bases]
-    return max(found, key=lambda spec: spec.module in {cls.__module__ for cls in bases}, default=None)
+    in_trl = {(cls.__module__, cls.__name__) for cls in bases}
+    found = (spec for spec in SPECS if (spec.module, spec.name) in in_trl or spec.bound_class() in bases)
+    return next((spec for spec in found if is_loaded_within("trl", spec.releases)), None)
+
+
+def is_online(trainer: object) -> bool:
+    """Says whether this is one of the TRL trainers that vlfix knows, and one that samples."""
+    return (spec := find_spec(trainer)) is not None and spec.is_online
 
 
 def spec_of(trainer: object) -> TrainerSpec:

@@ -1,5 +1,6 @@
 """All that vlfix keeps on a trainer."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
@@ -30,9 +31,21 @@ class RunState:
     latest_stubs: "dict[bool, list[Stub]]" = field(default_factory=dict)
     """Those of the latest batch, by whether the model was training."""
 
+    to_undo: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+    """The hooks of this run."""
+    is_in_train: bool = False
+    resumed_from: object = None
+    """As `train` was told."""
+    what_moved: str = ""
+    """Why this run lacks fixes that could matter to it."""
+    given_dataset: Any = None
+    """The training set that TRL's constructor was given, and the one that it made of that."""
+    columns_read: set[str] = field(default_factory=set)
+    """The columns of media that a reward has been seen to look into."""
+    first_row: Any = None
+    """That of a stream, which only the constructor may look at."""
+
     # Each of these serves one fault, and says which.
-    rows_have_images: bool = False  # ignored-images
-    has_checked_model_inputs: bool = False  # ignored-images
     images_before_rewards: dict[int, tuple[Any, Any]] = field(default_factory=dict)  # edited-images
     shares_images_with_rewards: bool | None = None  # edited-images
     options_change_images: bool = False  # image-options
@@ -40,8 +53,11 @@ class RunState:
     ended_without_eos: Tensor | None = None  # stop-tokens
     samples_under_autocast: bool = False  # tower-precision
     rewards: Tensor | None = None  # unscored-rewards
-    has_trls_collator: bool | None = None  # offline-media
+    has_trls_collator: bool = False  # offline-media
+    early_collation: Any = None  # the same: where DPO before TRL 0.29 cannot encode the rows itself
     step_size: tuple[Tensor, int] | None = None  # accumulation-weights
+    counted: Tensor | None = None  # the same: the size of each micro-batch of that step
+    counts_hold: Tensor | bool | None = None  # the same: whether the model has seen what was counted
     past_epochs: int = 0  # resume-order
     cache_reset_error: int | None = None  # vllm-stale-features
     tokens_sent_to_the_server: int = 0  # vllm-stale-features

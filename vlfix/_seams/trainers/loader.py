@@ -10,20 +10,23 @@ from vlfix._seams.trainers.rows import is_a_conversation
 from vlfix._seams.trainers.samples import IMAGE_SOURCES, is_an_image, source_of
 
 _ORIENTATION = 0x0112
+_ADDRESSES = ("http://", "https://")
 _DEEP_MODES = ("I", "F")
+
+
+def _fetched(address: str) -> bytes:
+    import urllib.request
+
+    with urllib.request.urlopen(urllib.request.Request(address, headers={"User-Agent": "vlfix"}), timeout=60) as page:
+        return bytes(page.read())
 
 
 def _file_of(source: str | bytes) -> Any:
     """Takes what transformers' `load_image` takes. That function cannot serve, since it drops the alpha channel."""
-    import urllib.request
-
     if isinstance(source, bytes):
         return io.BytesIO(source)
-    if source.startswith(("http://", "https://", "data:")):
-        with urllib.request.urlopen(
-            urllib.request.Request(source, headers={"User-Agent": "vlfix"}), timeout=60
-        ) as page:
-            return io.BytesIO(page.read())
+    if source.startswith((*_ADDRESSES, "data:")):
+        return io.BytesIO(_fetched(source))
     return source if os.path.isfile(source) else io.BytesIO(base64.b64decode(source))
 
 
@@ -42,6 +45,8 @@ class Loader:
 
     def __init__(self, image_processor: Any, takes_paths: bool) -> None:
         self.complaints: list[str] = []
+        self.has_mended = False
+        """Some image would have looked otherwise to the model."""
         self._takes_paths = takes_paths
         self._expects_8_bits = abs((getattr(image_processor, "rescale_factor", None) or 1 / 255) * 255 - 1) < 0.01
         self._files: dict[str | bytes, Any] = {}  # the rows of a group share theirs
@@ -64,6 +69,7 @@ class Loader:
         layer = image if image.mode == "RGBA" else image.convert("RGBA")
         if layer.getchannel("A").getextrema()[0] == 255:
             return image
+        self.has_mended = True
         return Image.alpha_composite(Image.new("RGBA", image.size, "white"), layer).convert("RGB")
 
     def _stored(self, source: str | bytes, where: str, must_open: bool) -> object:
@@ -73,16 +79,20 @@ class Loader:
         from PIL import Image, ImageOps
 
         try:
-            with Image.open(_file_of(source)) as image:
-                must_open = must_open or _is_misread(image)
+            with Image.open(file := _file_of(source)) as image:
+                # The libraries then decode the bytes that have been fetched, and ask the server no second time.
+                is_fetched = isinstance(source, str) and source.startswith(_ADDRESSES)
+                as_it_is = f"data:image/*;base64,{base64.b64encode(file.getvalue()).decode()}" if is_fetched else None
+                self.has_mended |= (is_misread := _is_misread(image))
+                must_open = must_open or is_misread
                 if not must_open and not _may_be_transparent(image):
-                    return None
+                    return as_it_is
                 upright = ImageOps.exif_transpose(image)
         except (OSError, ValueError, SyntaxError, HTTPException, Image.DecompressionBombError):
             return None
         shown = self._opened(upright, where)
         if shown is upright and not must_open:
-            return None
+            return as_it_is
         return shown.convert("RGB") if self._expects_8_bits else shown
 
     def image(self, image: Any, where: str) -> Any:
