@@ -11,7 +11,6 @@ import sys
 from pathlib import Path
 
 from vlfix._engine.stack import detect
-from vlfix._lab.verdicts import REFUSED, RIGHT
 
 from .. import provenance
 from . import drawing
@@ -20,7 +19,9 @@ from .settings import Run
 
 def _options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m matrix.runs")
-    parser.add_argument("settings", nargs="*", help="take the one run with these, such as ranks=fsdp2 micro=1")
+    parser.add_argument(
+        "settings", nargs="*", help="such as ranks=fsdp2: the one run with these, or with --count that many"
+    )
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--count", type=int, help="how many runs to draw; by default, enough to cover everything")
     parser.add_argument("--jobs", type=int, default=os.cpu_count() or 1)
@@ -31,6 +32,10 @@ def _options() -> argparse.Namespace:
 
 
 def _chosen(options: argparse.Namespace) -> list[Run]:
+    if options.settings and options.count:
+        Run.parse(options.settings)
+        pinned = dict(word.split("=") for word in options.settings)
+        return list(itertools.islice(drawing.draw_with(pinned, options.seed), options.count))
     if options.settings:
         return [Run.parse(options.settings)]
     return list(
@@ -58,9 +63,9 @@ def main() -> int:
                 print(
                     json.dumps({"source": source, "run": str(run), "verdict": dataclasses.asdict(verdict)}), file=file
                 )
-    failures = [(run, verdict) for run, verdict in found.items() if verdict.kind not in (RIGHT, REFUSED)]
+    failures = [(run, verdict) for run, verdict in found.items() if verdict.kind not in judge.PASSES]
     for run, verdict in sorted(failures, key=lambda pair: pair[1].kind != judge.HANG):
-        print(many.report(run, verdict, judging, shrinks=not (options.no_shrinking or options.settings)), flush=True)
+        print(many.report(run, verdict, judging, shrinks=not options.no_shrinking and len(runs) > 1), flush=True)
     kinds = collections.Counter(verdict.kind for verdict in found.values())
     print(f"{len(found)} runs on {source['stack']}: {', '.join(f'{n} {kind}' for kind, n in kinds.most_common())}.")
     if stock := collections.Counter(verdict.stock for verdict in found.values() if verdict.stock):

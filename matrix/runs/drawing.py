@@ -61,3 +61,10 @@ def draw(seed: int) -> Iterator[Run]:
     chance = random.Random(f"{seed} after the cover")
     while True:
         yield _filled({}, set(), chance)
+
+
+def draw_with(pinned: Mapping[str, str], seed: int) -> Iterator[Run]:
+    """Yields runs without end that all have these values."""
+    chance = random.Random(seed)
+    while True:
+        yield _filled(dict(pinned), set(), chance)

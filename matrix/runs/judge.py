@@ -4,9 +4,11 @@ import contextlib
 import dataclasses
 import functools
 import io
+import os
 import tempfile
 import time
 from dataclasses import dataclass
+from unittest import mock
 
 import numpy
 import torch
@@ -24,9 +26,11 @@ from .objectives import Objective
 from .reference import Policy
 from .refusals import is_the_true_cause
 from .settings import Run
-from .training import RATE, Trained, momentum, train
+from .training import Trained, momentum, rate, train
 
 HARMED, STOPPED, HANG = "other bits than stock", "stopped without cause", "hang"
+AS_ON_STOCK = "crashes as on stock"
+PASSES = (RIGHT, REFUSED, AS_ON_STOCK)
 FAILURES = (HARMED, STOPPED, CRASH, WRONG, HANG)
 """From the mildest to the worst."""
 
@@ -61,7 +65,7 @@ def expected(run: Run, is_rounded: bool = False) -> Expected:
             gradients = torch.autograd.grad(objective.loss(step), list(weights.values()), materialize_grads=True)
             for (name, weight), gradient in zip(weights.items(), gradients, strict=True):
                 velocity[name] = momentum(run) * velocity[name] + gradient
-                weight.data = weight.data - RATE * velocity[name]
+                weight.data = weight.data - rate(run) * velocity[name]
     finally:
         keep_only(())
     return Expected(start, {name: weight.detach() - start[name] for name, weight in weights.items()}, objective.drawn)
@@ -143,8 +147,17 @@ def _hides_a_fault_in_its_rounding(run: Run, patched: Trained) -> bool:
     return "rotary-precision" in patched.acted or on_stock(dataclasses.replace(run, precision="fp32")).kind == WRONG
 
 
+def _differs_only_by_the_kind_of_checkpointing(run: Run, stock: Trained) -> bool:
+    """Stock drops the kind that the user chose, and docs/limits.md lists that this can move the last bits."""
+    with mock.patch.dict(os.environ, VLFIX_SKIP="checkpointing-settings"):
+        without = _attempt(run, True)
+    return not isinstance(without, Verdict) and _have_the_same_bits(stock, without[0])
+
+
 def _beside_stock(run: Run) -> Verdict:
     verdict = _by_its_weights(run, patched := _attempt(run, True))
+    if verdict.kind == CRASH and run.release != "known" and on_stock(run).kind == CRASH:
+        return Verdict(AS_ON_STOCK, verdict.detail, CRASH)  # its fix is lost, and nothing is silent
     if verdict.kind in FAILURES or (verdict.kind == RIGHT and run.speedups == "yes"):  # they change the order of sums
         return verdict
     of_stock = _by_its_weights(run, stock := _attempt(run, False))
@@ -157,6 +170,8 @@ def _beside_stock(run: Run) -> Verdict:
         return verdict
     if run.precision != "fp32" and _hides_a_fault_in_its_rounding(run, patched[0]):
         return dataclasses.replace(verdict, stock=WRONG)
+    if "checkpointing-settings" in patched[0].acted and _differs_only_by_the_kind_of_checkpointing(run, stock[0]):
+        return verdict
     return Verdict(HARMED, f"these fixes acted: {', '.join(patched[0].acted)}", RIGHT)
 
 

@@ -17,6 +17,7 @@ from PIL import Image
 
 from vlfix._engine import registry
 from vlfix._engine.stack import detect
+from vlfix._lab.ranks import renew_the_thread_pool
 from vlfix._lab.verdicts import NOT_RUN
 
 from ..stacks import NEWEST, Stack
@@ -53,6 +54,7 @@ def warm_up() -> None:
 
 
 def _send(sender: Any, judging: Callable[[Run], Verdict], run: Run) -> None:
+    renew_the_thread_pool()
     sender.send(judging(run))
 
 

@@ -21,6 +21,8 @@ from .rows import CALL
 from .settings import Run
 
 _SCRATCH = tempfile.TemporaryDirectory(prefix="vlfix-")
+HAS_EARLY_DPO = has_trl("<0.29")
+"""That one ends each answer itself. This is read before a run can hide its release."""
 _TOWER = re.compile(r"visual|vision_(tower|model)")
 
 
@@ -66,8 +68,7 @@ def processor_of(run: Run) -> Processor:
     processor.tokenizer.padding_side = run.side
     if run.tools != "no":
         return with_tool_calls(processor)
-    # Before 0.29, DPO ends each answer itself.
-    return processor if run.is_online else with_answers(processor, run.trainer != "DPO" or has_trl(">=0.29"))
+    return processor if run.is_online else with_answers(processor, run.trainer != "DPO" or not HAS_EARLY_DPO)
 
 
 @functools.cache

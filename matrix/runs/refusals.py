@@ -13,6 +13,10 @@ _CAUSES: list[tuple[dict[str, tuple[str, ...]], str]] = [
         },
         "one rank's micro-batch lacks the media that another's has",  # before TRL 0.29
     ),
+    ({"subclass": ("blind",)}, "gives the model no"),
+    ({"subclass": ("blind",)}, "never shows to the model"),
+    ({"subclass": ("blind",), "verify": ("yes",)}, "The image does not reach"),
+    ({"release": ("renamed", "hidden")}, "so vlfix lacks fixes that this run may need"),
 ]
 
 

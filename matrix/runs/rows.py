@@ -30,6 +30,8 @@ _TIED = (1, 4, 5)
 CALL = ('({"name":"look","arguments":{"of":', "}})")
 """What stands before and after a call's number. Each is one token, which keeps the rollouts short."""
 Part = dict[str, Any]
+_OF_SLOTS: dict[str, Part] = {"column": {}, "indexed": {"index": 0, "text": ""}, "both": {"image": "original.jpg"}}
+"""What a part holds beside its type, where the medium is in a column."""
 
 
 def media(run: Run, row: int) -> list[Part]:
@@ -96,14 +98,17 @@ def micro_batch_size(run: Run) -> int:
 
 def _cells(run: Run, row: int, folder: str) -> dict[str, Any]:
     parts, cells = media(run, row), dict[str, Any](row=row)
-    if run.source == "path":
-        for place, part in enumerate(parts):
-            part["image"].save(path := f"{folder}/{row}-{place}.png")
-            part["image"] = path
-    if run.source == "column" and run.data != "text":
+    if run.record == "names":
+        cells |= {"path": "docs/logo.png" if row == 2 else "a.py", "topic": "a.gif" if row == 1 else "Taxes"}
+    for place, part in enumerate(parts) if run.source in ("path", "openai") else ():
+        part["image"].save(path := f"{folder}/{row}-{place}.png")
+        parts[place] = (
+            part | {"image": path} if run.source == "path" else {"type": "image_url", "image_url": {"url": path}}
+        )
+    if run.source in _OF_SLOTS and run.data != "text":
         kinds = ("image", "video") if run.data == "video" else ("image",)
         cells |= {f"{kind}s": [part[kind] for part in parts if kind in part] for kind in kinds}
-        parts = [{"type": part["type"]} for part in parts]
+        parts = [{"type": part["type"], **_OF_SLOTS[run.source]} for part in parts]
 
     def said(number: int) -> list[Part]:
         return [{"role": "assistant", "content": [text(answer(number))]}]

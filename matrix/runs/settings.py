@@ -27,7 +27,8 @@ class Run:
     ranks: str = _one_of("one one ddp zero2 zero3 fsdp1 fsdp2 device_map")
     adapter: str = _one_of("no text all")
     data: str = _one_of("mixed several text_row text_rank text video")
-    source: str = _one_of("column column inline path")
+    source: str = _one_of("column column column inline inline path openai indexed both")
+    record: str = _one_of("no no no names")
     loading: str = _one_of("object name")
     head: str = _one_of("untied tied")
     tower: str = _one_of("trained trained frozen")
@@ -49,9 +50,12 @@ class Run:
     rewards: str = _one_of("unequal tied")
     reward_edits: str = _one_of("no no no draws shrinks asks")
     tools: str = _one_of("no no text image")
-    subclass: str = _one_of("no no no no no no passes copies_batch own_loss own_scoring own_step rebuilt")
+    subclass: str = _one_of(
+        "no no no no no no no no passes copies_batch own_loss own_scoring own_step rebuilt holds_train blind"
+    )
     speedups: str = _one_of("no yes")
     verify: str = _one_of("no no yes")
+    release: str = _one_of("known known known known known known renamed hidden")
 
     @classmethod
     def parse(cls, words: list[str]) -> "Run":
@@ -97,6 +101,9 @@ _WITH_VIDEO = ("qwen2_5_vl", "qwen3_vl", "qwen3_5", "qwen3_vl_moe", "internvl", 
 _NEEDS: dict[str, dict[str, tuple[str, ...]]] = {
     **{name: {"trainer": _REWARDED} for name in ("beta", "rewards", "reward_edits", "subclass=own_scoring")},
     "subclass=rebuilt": {"trainer": _REWARDED},
+    "subclass=blind": {"trainer": ("SFT", "DPO", "KTO")},
+    # Without their fixes, several ranks hang as on stock, and only the first step is checked.
+    "release": {"ranks": ("one",), "steps": ("1",), "subclass": ("no",), "precision": ("fp32",)},
     "temperature": {"trainer": _ONLINE},
     "loss": {"trainer": ("GRPO",)},
     "iterations": {"trainer": _REWARDED},

@@ -16,14 +16,13 @@ import trl
 
 import vlfix
 from vlfix._lab.stand_ins import cards, flash, sharding
-from vlfix._lab.training import has_trl
 from vlfix._seams.upstream import Trainer
 
-from . import models, rows, steering
+from . import models, next_release, rows, steering
 from .settings import Run
 from .subclasses import put_a_copy_in_trls_place, subclass_for
 
-RATE, DPO_BETA = 0.05, 0.1
+DPO_BETA = 0.1
 
 
 @dataclasses.dataclass
@@ -36,6 +35,13 @@ class Trained:
 
 def longest_completion(run: Run) -> int:
     return 6 if run.tools == "no" else 600
+
+
+def rate(run: Run) -> float:
+    if run.loss == "dr_grpo":  # it divides by the longest completion, and with tools would move only the last bits
+        return 0.05 * longest_completion(run) / 6
+    # RLOO's ratio is that of a whole completion. Unclipped, a larger step takes it to e^10, and one sample decides all.
+    return 0.002 if run.trainer == "RLOO" and run.iterations == "2" and run.precision != "fp32" else 0.05
 
 
 def momentum(run: Run) -> float:
@@ -56,7 +62,7 @@ def _arguments(run: Run, folder: str) -> Any:
         "logging_steps": 1,
         "max_steps": run.step_count,
     }
-    chosen |= {"optim": "sgd", "learning_rate": RATE, "lr_scheduler_type": "constant", "max_grad_norm": 0.0}
+    chosen |= {"optim": "sgd", "learning_rate": rate(run), "lr_scheduler_type": "constant", "max_grad_norm": 0.0}
     chosen |= {"per_device_train_batch_size": size, "average_tokens_across_devices": True, "shuffle_dataset": False}
     chosen["gradient_accumulation_steps"] = rows.ROWS_IN_A_STEP * run.group // run.rank_count // size
     chosen |= {"save_strategy": "steps" if run.steps == "resumed" else "no", "save_steps": 1}
@@ -88,7 +94,7 @@ def _trainer(run: Run, folder: str, stack: contextlib.ExitStack, drawn: steering
     transformers.integrations.deepspeed.unset_hf_deepspeed_config()  # a resumed run is a new process
     model: Any = models.load(run) if run.loading == "object" else models.checkpoint(run)[0]
     more: dict[str, Any] = {"teacher_model": models.load(run, is_teacher=True)} if run.trainer == "Distillation" else {}
-    if run.trainer == "DPO" and run.ranks == "zero3" and run.adapter == "no" and has_trl("<0.29"):
+    if run.trainer == "DPO" and run.ranks == "zero3" and run.adapter == "no" and models.HAS_EARLY_DPO:
         more["ref_model"] = models.load(run)  # it asks for one
     more |= {"peft_config": models.lora_config(run)} if run.adapter != "no" else {}
     more |= {"reward_funcs": steering.reward_for(run)} if run.group > 1 else {}
@@ -105,7 +111,7 @@ def _trainer(run: Run, folder: str, stack: contextlib.ExitStack, drawn: steering
     cls = subclass_for(run, getattr(trl, f"{run.trainer}Trainer"))
     trainer = cls(model=model, args=_arguments(run, folder), processing_class=models.processor_of(run), **more)
     models.set_up(run, trainer.model)
-    trainer.optimizer_cls_and_kwargs = torch.optim.SGD, {"lr": RATE, "momentum": momentum(run)}
+    trainer.optimizer_cls_and_kwargs = torch.optim.SGD, {"lr": rate(run), "momentum": momentum(run)}
     if run.attention == "flash":
         bare = trainer.model.get_base_model() if run.adapter != "no" else trainer.model
         stack.enter_context(flash.flash_attention(bare, takes_fp32=run.precision == "fp32"))
@@ -145,6 +151,7 @@ def train(run: Run, is_patched: bool, folder: str) -> Trained:
     os.environ.pop("ACCELERATE_MIXED_PRECISION", None)
     if run.subclass == "rebuilt":
         put_a_copy_in_trls_place(run)
+    next_release.become(run)
     if is_patched:
         vlfix.apply(speedups=run.speedups == "yes", verify=run.verify == "yes")
     drawn: steering.Drawn = {}

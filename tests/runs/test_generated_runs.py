@@ -30,6 +30,9 @@ FOUND = [
     "family=llava ranks=fsdp2 steps=resumed saves=shards",
     "ranks=fsdp1 data=text tools=image",
     "family=llava_onevision ranks=zero3 adapter=text gathers=no steps=2",
+    "family=llava ranks=zero3 data=text gathers=no",
+    "source=openai record=names data=text_row",
+    "trainer=SFT ranks=zero3 data=text_rank subclass=blind",
 ]
 FOUND_ON_OLDER_STACKS = [
     "family=mistral3 ranks=fsdp1",
@@ -39,6 +42,8 @@ FOUND_ON_OLDER_STACKS = [
     "family=mistral3 trainer=DPO ranks=zero2 adapter=text precision=bf16 evaluates=yes",
     "family=smolvlm ranks=fsdp2 data=several subclass=own_scoring",
     "trainer=DPO ranks=fsdp1 precision=autocast verify=yes",
+    "family=gemma3 trainer=SFT source=both subclass=holds_train",
+    "family=llava ranks=fsdp1 adapter=text steps=resumed",
 ]
 
 
@@ -66,7 +71,7 @@ def cases():
     ],
 )
 def test_a_run_is_right_or_refused_with_its_cause(run):
-    if (verdict := verdict_on(run)).kind not in (RIGHT, REFUSED):
+    if (verdict := verdict_on(run)).kind not in judge.PASSES:
         pytest.fail(many.report(run, verdict), pytrace=False)
 
 
@@ -87,6 +92,23 @@ NEARBY = [
 def test_a_sharded_run_that_is_right_on_stock_keeps_its_bits(text):
     verdict = verdict_on(named(text))
     assert (verdict.kind, verdict.stock) == (RIGHT, RIGHT), verdict
+
+
+@needs(trl=">=1.21")
+@pytest.mark.parametrize(
+    ("text", "kind"),
+    [
+        ("release=hidden", RIGHT),
+        ("release=hidden family=gemma3 trainer=RLOO", RIGHT),
+        ("release=renamed family=smolvlm adapter=all beta=0.1", RIGHT),
+        ("release=renamed family=gemma4", REFUSED),
+        ("release=renamed trainer=SFT micro=all", RIGHT),
+        ("release=renamed trainer=SFT", REFUSED),
+    ],
+)
+def test_a_release_that_vlfix_has_never_seen(text, kind):
+    verdict = verdict_on(named(text))
+    assert (verdict.kind, verdict.stock) == (kind, RIGHT if kind == RIGHT else WRONG), verdict
 
 
 def test_the_sample_has_one_rank_and_two():
