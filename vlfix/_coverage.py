@@ -156,7 +156,7 @@ def status(trainer: Trainer | None = None) -> Report:
     def for_the_model(entry: FaultStatus, fault: Fault) -> FaultStatus:
         is_spared = (
             fault.harms
-            and entry.state != "not needed"
+            and entry.state not in ("not needed", "unknown")
             and not entry.acted
             and not can_harm(fault, subject, report.versions)
         )

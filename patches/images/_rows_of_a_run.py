@@ -53,7 +53,8 @@ def names_of_files(rows: list[Row]) -> list[str]:
 
 class RowsOfARun:
     def __init__(self, trainer: Trainer) -> None:
-        loader = getattr(trainer.callback_handler, "train_dataloader", None)
+        # transformers 4.49 hands it to the state in place of the callbacks.
+        loader = vars(trainer.state).get("train_dataloader", vars(trainer.callback_handler).get("train_dataloader"))
         self._loader: Any = getattr(loader, "base_dataloader", loader)  # beneath accelerate's
         state = state_of(trainer)
         given, prepared = state.given_dataset or (None, None)

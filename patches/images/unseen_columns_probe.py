@@ -27,4 +27,4 @@ def _a_collator_that_takes_only_the_ids(family: str) -> float:
 
 def cases() -> Iterator[Case]:
     if importlib.util.find_spec("accelerate"):
-        yield case(_a_collator_that_takes_only_the_ids, "llava")
+        yield case(_a_collator_that_takes_only_the_ids, "qwen2_vl")

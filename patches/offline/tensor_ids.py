@@ -5,6 +5,8 @@ SFT and DPO tokenize a text-only dataset one row at a time, and take each result
 
 import copy
 import functools
+from collections.abc import Mapping
+from typing import Any
 
 from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
@@ -28,11 +30,19 @@ def _returns_tensors(processor: Processor) -> bool:
         return False
 
 
+def _in_lists(processor: Processor, *args: Any, **kwargs: Any) -> Any:
+    """Some releases do not pass `return_tensors=None` on, so this converts the result."""
+    result = processor.apply_chat_template(*args, **kwargs)
+    if isinstance(result, Mapping):
+        return {name: value.tolist() if hasattr(value, "tolist") else value for name, value in result.items()}
+    return result.tolist() if hasattr(result, "tolist") else result
+
+
 def ask_for_lists(call: Call) -> None:
     if _returns_tensors(processor := call.get("processing_class")):
         acted(__name__)
         call.set("processing_class", asking := copy.copy(processor))
-        asking.apply_chat_template = functools.partial(processor.apply_chat_template, return_tensors=None)
+        asking.apply_chat_template = functools.partial(_in_lists, processor)
 
 
 FAULT = Fault(
@@ -40,11 +50,14 @@ FAULT = Fault(
     kind="crash",
     trigger="Running SFT or DPO on text alone, with the processor of Pixtral or Mistral 3.",
     effect="The trainer crashes as it tokenizes the rows.",
-    remedy="The processor is asked for lists.",
+    remedy="The trainer gets the ids as lists.",
     affects={"transformers": ">=4.45,<5.27", "trl": ">=0.24"},
     harms=lambda subject: Subject.sees_images(subject) and _returns_tensors(subject.processor),
     stock_runs=(),
     trainers=(SFT.name, DPO.name),
-    errors=[ErrorPattern(errors.TENSOR_SIZES, inside=["tokenize_fn"], needs_a_traceback=True)],
+    errors=[
+        ErrorPattern(text, inside=["tokenize_fn"], needs_a_traceback=True)
+        for text in (errors.TENSOR_SIZES, "Boolean value of Tensor with more than one value is ambiguous")
+    ],
     fixes=[AtTrainer("dataset", prepare=ask_for_lists)],
 )

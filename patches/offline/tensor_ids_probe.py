@@ -7,6 +7,7 @@ import datasets
 from vlfix._lab.case import Case, case
 from vlfix._lab.steps.offline import OfflineStep, offline_error
 from vlfix._lab.steps.plan import Plan
+from vlfix._lab.training import has_trl
 
 
 def _text_alone(family: str) -> float:
@@ -15,4 +16,5 @@ def _text_alone(family: str) -> float:
 
 
 def cases() -> Iterator[Case]:
-    yield case(_text_alone, "mistral3")
+    if has_trl(">=0.24"):  # before that, a processor always gets the vision collator
+        yield case(_text_alone, "mistral3")

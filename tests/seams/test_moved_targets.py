@@ -20,6 +20,7 @@ from vlfix._lab.families import present
 from vlfix._lab.shrinking import tiny
 from vlfix._lab.steps.cases import FAULTS_OF_ONE_SAMPLE, Judged, attempted, judged, keep_only
 from vlfix._lab.steps.plan import Plan
+from vlfix._lab.steps.recorded import take_step
 from vlfix._lab.steps.tool_calls import tool_step_error
 from vlfix._lab.verdicts import REFUSED, RIGHT
 from vlfix._seams.trainers.specs import GRPO, RLOO, SPECS
@@ -104,6 +105,13 @@ def test_an_image_that_a_lost_fix_would_mend_stops_the_run(move, monkeypatch):
     with pytest.raises(ValueError, match=r"_calculate_rewards is gone.*image-loading.*skip=\['image-loading'\]"):
         trained(trainer)
     assert trainer.state.global_step == 0
+
+
+@needs(trl=">=1.21")
+def test_a_crash_of_the_first_step_keeps_its_type_and_names_what_moved(move):
+    cls = move(GRPO, None, "_get_image_inputs")
+    with pytest.raises(TypeError, match=r"(?s)^vlfix: .*_get_image_inputs is gone.*first step failed: PaliGemma"):
+        take_step(Plan("paligemma", ["s", "w"], subclass=lambda _: cls))
 
 
 @needs(trl=">=1.21")

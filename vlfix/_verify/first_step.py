@@ -112,11 +112,18 @@ class FirstStep:
 
                 with before_any_update(trainer, end):
                     return stock(*args, **kwargs)
-        except Exception:
+        except Exception as error:
             # What has been found may be the cause. Other ranks may never come to an exchange.
             if not self.is_done and self._has_failed() and trainer.accelerator.num_processes == 1:
                 self._conclude()
+            self._name_what_moved(error)
             raise
+
+    def _name_what_moved(self, error: Exception) -> None:
+        """Keeps the error's type and its text, since `auto_find_batch_size` and scripts go by those."""
+        moved, is_plain = state_of(self.trainer).what_moved, [type(each) for each in error.args] == [str]
+        if moved and is_plain and not str(error).startswith("vlfix") and "out of memory" not in str(error):
+            error.args = (f"vlfix: {moved} That may be why its first step failed: {error.args[0]}",)
 
     def _has_failed(self) -> bool:
         found = [*self._resume, *(self._examination.results.values() if self._examination else ())]

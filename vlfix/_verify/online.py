@@ -12,11 +12,13 @@ from typing import Any
 import torch
 
 from vlfix._seams.hooks import looking_at
+from vlfix._seams.trainers.column_readers import noting_reads
 from vlfix._seams.trainers.parts import is_online_dpo
 from vlfix._seams.trainers.rows import Row, images_of
 from vlfix._seams.trainers.samples import Sample
 from vlfix._seams.trainers.specs import is_online
 from vlfix._seams.upstream import Dtype, Tensor, Trainer
+from vlfix._verify.evidence import unseen_columns
 from vlfix._verify.own_sample import noting_samples, samples_of
 from vlfix._verify.rollout import Turn
 
@@ -50,6 +52,8 @@ class Online:
                 self.samples = self.samples or 2 * samples_of(trainer, [row.get("prompt") for row in rows], shown)
             elif is_online(trainer):
                 stack.enter_context(noting_samples(trainer, self.samples))
+            if unseen := unseen_columns(trainer, rows):
+                stack.enter_context(noting_reads(trainer, lambda: unseen))
             if not getattr(trainer, "rollout_func", None):
                 stack.enter_context(
                     looking_at(getattr(trainer, "vllm_generation", None), "generate", after=self._see_vllm)

@@ -136,6 +136,12 @@ def test_a_column_that_a_reward_reads_keeps_stocks_bits(how):
     assert gradient().equal(before)
 
 
+def test_verify_alone_also_sees_a_reward_read_its_column():
+    trainer = RecordingTrainer("llava", rows_with(target=ONE), scripted=False, reward=REWARDS["through a helper"])
+    verification = vlfix.verify(trainer)
+    assert trainer.run().state.global_step == 1 and verification["image"].verdict == "not checked"
+
+
 @slow_before_5
 def test_a_subclass_that_brings_the_column_itself(patched):
     class Mapped(RecordingTrainer):
