@@ -87,9 +87,8 @@ def _check_a_run_without_its_fixes(trainer: Trainer) -> None:
     if has_a_tower:
         _check_the_selectors()
     lost = selection.begin_training(spec.name if spec else type(trainer).__name__, features_of(trainer, is_resumed))
-    if not (
-        lost := [(fault, failure) for fault, failure in lost if has_a_tower and _can_matter(fault, failure, trainer)]
-    ):
+    lost = [(fault, failure) for fault, failure in lost if has_a_tower and _can_matter(fault, failure, trainer)]
+    if not lost:
         return
     state.what_moved = _what_moved([failure for _, failure in lost])
     silent = [

@@ -39,9 +39,11 @@ class _Finding:
 
 
 def _reward_models(trainer: Trainer) -> list[Module]:
+    import torch
+
     functions = vars(trainer).get("reward_funcs")
     held = [*(functions if isinstance(functions, list) else ()), vars(trainer).get("reward_model")]
-    return [cast(Module, each) for each in held if hasattr(each, "_modules") and kinds_taken(each)]  # type: ignore[arg-type]
+    return list(filter(kinds_taken, (cast(Module, each) for each in held if isinstance(each, torch.nn.Module))))
 
 
 class _Watch:
@@ -70,11 +72,18 @@ class _Watch:
         trainer, self._inputs = self._trainer, arguments_of_a_step(args, kwargs).get("inputs")
         self._micro_batches += 1
         with contextlib.ExitStack() as stack:
-            stack.enter_context(self._policy.watching(needs_gradients=True, wrapped=trainer.model_wrapped))
+            reading = stack.enter_context(contextlib.ExitStack())
+
+            def give_the_rewards_back() -> None:
+                """In an ordinary run the rollout settles every column, so the rewards are called as they are."""
+                if not self._in_doubt():
+                    reading.close()
+
+            stack.enter_context(self._policy.watching(True, trainer.model_wrapped, give_the_rewards_back))
             for sight in self._judges.values():
                 stack.enter_context(sight.watching(needs_gradients=False))
             if self._in_doubt():
-                stack.enter_context(noting_reads(trainer, lambda: {column.name for column in self._in_doubt()}))
+                reading.enter_context(noting_reads(trainer, lambda: {column.name for column in self._in_doubt()}))
             try:
                 with before_any_update(trainer, self._end_micro_batch):
                     return stock(*args, **kwargs)
@@ -105,13 +114,15 @@ class _Watch:
             for column in sorted(set(due) - self._settled, key=lambda each: (each.role != FURTHER, each.name))
         ]
         if is_first and not found and not self._policy.shown and not self.rows.collated():
-            names = [name for name in self.rows.columns_of_names() if name not in in_use]
-            found += [_Finding(_remedies.of_names(name), is_certain=False) for name in names]
+            with contextlib.suppress(Exception):
+                names = [name for name in self.rows.columns_of_names() if name not in in_use]
+                found += [_Finding(_remedies.of_names(name), is_certain=False) for name in names]
         return found
 
     def _of_the_placeholders(self) -> list[_Finding]:
         given = self._policy.shown_to_the_passes()
-        columns = (*self.rows.collated(), *(self._removed or ()))
+        collated = [column for column, number in self.rows.collated().items() if number < self._micro_batches]
+        columns = (*collated, *(self._removed or ()))
         expected = {column.kind for column in columns if column.role in (ALONE, PLACE)}
         # A trainer that is given rows samples its own tokens, and a model may sample placeholders.
         has_ids = isinstance(self._inputs, Mapping) and any(hasattr(value, "shape") for value in self._inputs.values())

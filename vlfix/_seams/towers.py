@@ -4,7 +4,7 @@ import contextlib
 import functools
 import re
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from vlfix._seams.forward import is_compiling
@@ -95,14 +95,18 @@ class Sight:
         return self._passes[True] or self._passes[False]
 
     @contextlib.contextmanager
-    def watching(self, needs_gradients: bool, wrapped: Module | None = None) -> Iterator[None]:
+    def watching(
+        self, needs_gradients: bool, wrapped: Module | None = None, at_a_tower: Callable[[], object] = bool
+    ) -> Iterator[None]:
         """Records the model's passes. `wrapped` is the model as the trainer calls it."""
         # No hook inside a compiled model can note anything, so its wrapper stands for the backbone.
         outermost = [wrapped, *wrapped._modules.values()] if wrapped is not None and self._backbones else []
         backbones = [*self._backbones, *(part for part in outermost if "_orig_mod" in getattr(part, "_modules", ()))]
         with contextlib.ExitStack() as stack:
             for tower, kinds in self._towers.items():
-                stack.enter_context(tower.register_forward_pre_hook(functools.partial(self._note_a_tower, kinds)))
+                stack.enter_context(
+                    tower.register_forward_pre_hook(functools.partial(self._note_a_tower, kinds, at_a_tower))
+                )
             if self._embeddings is not None:
                 stack.enter_context(self._embeddings.register_forward_hook(self._note_the_embeddings))
             for part in backbones:  # first in line: a speed-up takes away the pixels that an earlier pass has encoded
@@ -112,9 +116,10 @@ class Sight:
                 stack.enter_context(part.register_forward_hook(note, with_kwargs=True))
             yield
 
-    def _note_a_tower(self, kinds: frozenset[str], *_: object) -> None:
+    def _note_a_tower(self, kinds: frozenset[str], then: Callable[[], object], *_: object) -> None:
         if not is_compiling():
             self._encoded |= kinds
+            then()
 
     def _note_the_embeddings(self, _: Module, args: tuple[Any, ...], output: Any) -> None:
         if not is_compiling() and args and hasattr(output, "is_inference") and not output.is_inference():

@@ -136,6 +136,17 @@ def test_a_column_that_a_reward_reads_keeps_stocks_bits(how):
     assert gradient().equal(before)
 
 
+def test_an_ordinary_run_calls_the_rewards_as_they_are(patched):
+    trainer, held = trainer_of("GRPO"), []
+
+    def reward(**given):
+        held.append((trainer.reward_funcs[0] is reward, type(given["image"])))
+        return [0.0] * len(given["image"])
+
+    trainer.reward_funcs[0] = reward
+    assert trained(trainer) and held == [(True, list)]
+
+
 def test_verify_alone_also_sees_a_reward_read_its_column():
     trainer = RecordingTrainer("llava", rows_with(target=ONE), scripted=False, reward=REWARDS["through a helper"])
     verification = vlfix.verify(trainer)
