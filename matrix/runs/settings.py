@@ -129,6 +129,7 @@ _RELEASES = {
     "trainer=KTO": {"trl": ">=1.8"},
     "tools": {"trl": ">=1.10"},
     "balancing": {"trl": ">=1.7"},
+    "release=hidden": {"trl": ">=0.29"},  # 0.24 moved no target, so there vlfix would still refuse rows as 0.23 needs
 }
 
 

@@ -135,6 +135,14 @@ def score_with_every_kind(chunk: Call) -> object:
     return tuple(v[:rows] if getattr(v, "ndim", 0) else v for v in result) if type(result) is tuple else result[:rows]
 
 
+def _cast_as_fsdp2_does(call: Call, trainer: Trainer) -> None:
+    """It casts the other ranks' pixels as they enter `generate`, and these tickets were made after that."""
+    plugin = getattr(trainer.accelerator.state, "fsdp_plugin", None)
+    dtype = getattr(getattr(plugin, "mixed_precision_policy", None), "param_dtype", None)
+    if dtype is not None and getattr(plugin, "fsdp_version", 1) == 2:
+        call.set("pixel_values", call.get("pixel_values").to(dtype))
+
+
 def add_to_the_rollout(call: Call) -> None:
     rollout = rollout_by(call.instance)
     if rollout is None or call.get("input_ids") is None:
@@ -149,6 +157,7 @@ def add_to_the_rollout(call: Call) -> None:
     rows = len(call.get("input_ids"))
     added, columns = _add_blank_rows(call, rollout.trainer, 0)
     if added:
+        _cast_as_fsdp2_does(call, rollout.trainer)
         is_blank = torch.arange(rows + added, device=call.get("input_ids").device) >= rows
         criteria = [*(call.get("stopping_criteria") or ()), lambda *_: is_blank]
         call.set("stopping_criteria", StoppingCriteriaList(criteria))

@@ -44,6 +44,7 @@ FOUND_ON_OLDER_STACKS = [
     "trainer=DPO ranks=fsdp1 precision=autocast verify=yes",
     "family=gemma3 trainer=SFT source=both subclass=holds_train",
     "family=llava ranks=fsdp1 adapter=text steps=resumed",
+    "family=mistral3 trainer=RLOO ranks=fsdp2 adapter=all data=text_rank precision=bf16",
 ]
 
 
