@@ -39,13 +39,17 @@ def keep_them_gathered(call: Call) -> None:
 
 
 def announce_the_read(call: Call) -> None:
-    for weight in [weight for weight in call.args if hasattr(weight, "ds_id") and weight.requires_grad]:
+    import torch
+
+    trained = [weight for weight in call.args if hasattr(weight, "ds_id") and weight.requires_grad]
+    for weight in trained if torch._C._current_graph_task_id() < 0 else ():  # the backward pass gathers it too
         from deepspeed.runtime.zero import parameter_offload, register_external_parameter
 
-        running = parameter_offload.FWD_MODULE_STACK[1:]  # the first is the engine's model, whether or not it runs
-        if running and not any(id(weight) in getattr(module, "_external_params", ()) for module in running):
+        # A checkpoint's replay ends early, and leaves its layers on this stack.
+        running = parameter_offload.FWD_MODULE_STACK[-1]
+        if id(weight) not in running._external_params and any(weight is own for own in running.parameters()):
             acted(__name__)
-            register_external_parameter(running[-1], weight)
+            register_external_parameter(running, weight)
 
 
 FAULT = Fault(

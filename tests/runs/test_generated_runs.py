@@ -30,7 +30,8 @@ FOUND = [
     "family=llava ranks=fsdp2 steps=resumed saves=shards",
     "ranks=fsdp1 data=text tools=image",
     "family=llava_onevision ranks=zero3 adapter=text gathers=no steps=2",
-    "family=llava ranks=zero3 data=text gathers=no",
+    "trainer=Distillation ranks=zero3 data=text gathers=no",
+    "family=gemma3 trainer=SFT ranks=zero3 micro=1 checkpointing=plain steps=2 multiple=16",
     "source=openai record=names data=text_row",
     "trainer=SFT ranks=zero3 data=text_rank subclass=blind",
 ]
