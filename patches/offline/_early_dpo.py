@@ -125,5 +125,5 @@ def collate_with_tickets(call: Call) -> object:
 
 def cast_for_an_evaluation(call: Call) -> None:
     """A training step gives pixels DeepSpeed's dtype, and this trainer's evaluation does not."""
-    if tickets.are_tickets(pixels := call.get("inputs").get("pixel_values")):
+    if (pixels := call.get("inputs").get("pixel_values")) is not None:
         call.set("inputs", {**call.get("inputs"), "pixel_values": call.instance._prepare_input(pixels)})

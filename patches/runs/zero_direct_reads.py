@@ -16,8 +16,9 @@ from vlfix._engine.records import ErrorPattern, Fault, Wrap
 from vlfix._seams import places
 from vlfix._seams.models import is_model, submodules
 from vlfix._seams.trainers.binding import AtTrainer
+from vlfix._seams.trainers.rollout import Rollout, at_sampling
 from vlfix._seams.trainers.specs import SEVERAL_RANKS
-from vlfix._seams.upstream import Module
+from vlfix._seams.upstream import Module, Trainer
 
 
 def _read_directly(model: Module) -> list[Any]:
@@ -27,8 +28,7 @@ def _read_directly(model: Module) -> list[Any]:
     return [weight for owner in owners for weight in owner.parameters(recurse=False)]
 
 
-def keep_them_gathered(call: Call) -> None:
-    trainer = call.instance
+def _gather(trainer: Trainer) -> None:
     if not trainer.is_deepspeed_enabled or getattr(trainer.args, "ds3_gather_for_generation", True) or trainer.use_vllm:
         return
     for weight in [weight for weight in _read_directly(trainer.model) if hasattr(weight, "ds_id")]:
@@ -36,6 +36,15 @@ def keep_them_gathered(call: Call) -> None:
         if weight.ds_status.name == "NOT_AVAILABLE":
             acted(__name__)
             weight.all_gather()
+
+
+def keep_them_gathered(call: Call) -> None:
+    _gather(call.instance)
+
+
+def gather_them_for_each_turn(rollout: Rollout, _: Call) -> None:
+    """DeepSpeed may release them in one turn all the same."""
+    _gather(rollout.trainer)
 
 
 def announce_the_read(call: Call) -> None:
@@ -76,6 +85,7 @@ FAULT = Fault(
     ],
     fixes=[
         AtTrainer("rollout", check=keep_them_gathered, place=places.Rollout.ZERO_DIRECT_READS),
+        *at_sampling(gather_them_for_each_turn, places.Generate.ZERO_DIRECT_READS),
         Wrap("trl.trainer.utils:maybe_gather_lm_head_ctx", check=announce_the_read, only_on={"trl": ">=1.15"}),
     ],
 )

@@ -65,6 +65,7 @@ class Generate(IntEnum):
     """A model's `generate`."""
 
     WAITING_RANK = auto()
+    ZERO_DIRECT_READS = auto()
     BLANK_ROW = auto()
     TICKETS = auto()  # the media come before the fixes that look for them
     KEEP_CACHE = auto()
