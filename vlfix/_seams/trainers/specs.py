@@ -118,15 +118,11 @@ _OF_BATCHED = {
     "chat_template_kwargs": ">=0.25",
     "_tokenize_prompts": ">=0.29.1",
     f"{_ROLLOUT}:pixel_values": f">=0.20,{WITH_TENSORS}",
-    f"{_ROLLOUT}:num_images": f">=0.22,{WITH_TENSORS}",
+    f"{_ROLLOUT}:num_images": f">=0.24,{WITH_TENSORS}",
     f"{_ROLLOUT}:image_rows": f">=1.7,{WITH_TENSORS}",
     f"{_ROLLOUT}:num_patches": f">=1.11,{WITH_TENSORS}",
     "_generate_single_turn:pad_to_multiple_of": f">=1.16,{WITH_TENSORS}",
     "_prepare_inputs:permute_sequence_dict": ">=1.20",
-}
-_OF_TOOL_LOOPS = {
-    f"{_ROLLOUT}:tool_images": f">=1.1,{WITH_TENSORS}",
-    "_tool_call_loop:split_pixel_values_by_grid": f">=1.10,{WITH_TENSORS}",
 }
 _OF_REWARDED = {
     **_OF_BATCHED,
@@ -136,6 +132,13 @@ _OF_REWARDED = {
     "_buffered_inputs": ">=0.20",
     "aux_loss_enabled": ">=1.7",
 }
+
+
+def _of_tool_loops(releases: str) -> dict[str, str]:
+    return {
+        f"{_ROLLOUT}:tool_images": f"{releases},{WITH_TENSORS}",
+        "_tool_call_loop:split_pixel_values_by_grid": f"{releases},>=1.10,{WITH_TENSORS}",
+    }
 
 
 def _for_tools(releases: str, suffix_releases: str) -> list[Method]:
@@ -166,7 +169,7 @@ GRPO = TrainerSpec(
     ],
     attributes={
         **_OF_REWARDED,
-        **_OF_TOOL_LOOPS,
+        **_of_tool_loops(">=1.1"),
         **dict.fromkeys(("loss_type", "top_entropy_quantile", "_metrics"), ">=0.20"),
         **dict.fromkeys(("environments", "_sync_tool_dicts", "_async_tool_dicts"), ">=0.29"),
         **{"rollout_func": ">=0.25", "tools": ">=0.26", "_entropy_bonus_enabled": ">=1.8"},
@@ -184,7 +187,7 @@ DISTILLATION = TrainerSpec(
     name="DistillationTrainer",
     releases=">=1.10",
     methods=[*_BATCHED, *_for_tools(">=1.11", ">=1.11"), *_in_both_forms(_HIDDEN_STATES, "image_inputs")],
-    attributes={**_OF_BATCHED, **_OF_TOOL_LOOPS, "tools": ">=1.11"},
+    attributes={**_OF_BATCHED, **_of_tool_loops(">=1.11"), "tools": ">=1.11"},
 )
 ONLINE_DPO = TrainerSpec(
     module="trl.experimental.online_dpo.online_dpo_trainer",
@@ -209,7 +212,8 @@ def _offline(module: str, name: str, releases: str, *methods: Method) -> Trainer
         Method("offline loss", "compute_loss"),
         Method("signature columns", "_set_signature_columns_if_needed"),
     ]
-    attributes = {"_is_vlm": ">=0.22" if name == "SFTTrainer" else ">=0.29", "aux_loss_enabled": ">=1.7"}
+    is_sft = name == "SFTTrainer"
+    attributes = {"_is_vlm": ">=0.22" if is_sft else ">=0.29", "aux_loss_enabled": ">=1.7" if is_sft else ">=1.8"}
     attributes |= dict.fromkeys(("is_vision_model", "process_row"), "<0.29") if name == "DPOTrainer" else {}
     return TrainerSpec(module=module, name=name, releases=releases, methods=[*shared, *methods], attributes=attributes)
 
