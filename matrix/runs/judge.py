@@ -141,10 +141,10 @@ def _have_the_same_bits(one: Trained, other: Trained) -> bool:
     return all(numpy.array_equal(weight, other.weights[name]) for name, weight in one.weights.items())
 
 
-def _hides_a_fault_in_its_rounding(run: Run, patched: Trained) -> bool:
+def _hides_a_fault_in_its_rounding(run: Run, stock: Trained) -> bool:
     """Says whether stock, which is within the rounding of half precision, is wrong all the same."""
     # Rounded frequencies show only at positions far beyond these rows', and that fault's own probe has known values.
-    return "rotary-precision" in patched.acted or on_stock(dataclasses.replace(run, precision="fp32")).kind == WRONG
+    return stock.has_rounded_frequencies or on_stock(dataclasses.replace(run, precision="fp32")).kind == WRONG
 
 
 def _differs_only_by_the_kind_of_checkpointing(run: Run, stock: Trained) -> bool:
@@ -168,7 +168,7 @@ def _beside_stock(run: Run) -> Verdict:
         return Verdict(STOPPED, f"stock is right, and yet: {verdict.detail}", RIGHT)
     if _have_the_same_bits(stock[0], patched[0]):
         return verdict
-    if run.precision != "fp32" and _hides_a_fault_in_its_rounding(run, patched[0]):
+    if run.precision != "fp32" and _hides_a_fault_in_its_rounding(run, stock[0]):
         return dataclasses.replace(verdict, stock=WRONG)
     if "checkpointing-settings" in patched[0].acted and _differs_only_by_the_kind_of_checkpointing(run, stock[0]):
         return verdict

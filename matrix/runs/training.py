@@ -31,6 +31,7 @@ class Trained:
     drawn: steering.Drawn
     acted: list[str]
     """The fixes that changed something."""
+    has_rounded_frequencies: bool
 
 
 def longest_completion(run: Run) -> int:
@@ -165,4 +166,6 @@ def train(run: Run, is_patched: bool, folder: str) -> Trained:
         trainer = _trainer(run, folder, stack, drawn)
         trainer.train(resume_from_checkpoint=f"{folder}/checkpoint-1" if run.steps == "resumed" else None)
         acted = [each.id for each in vlfix.status().faults if each.acted] if is_patched else []
-        return Trained(_trained_weights(trainer), drawn, acted)
+        frequencies = [buffer for name, buffer in trainer.model.named_buffers() if name.endswith("inv_freq")]
+        are_rounded = any(buffer.element_size() < 4 for buffer in frequencies)
+        return Trained(_trained_weights(trainer), drawn, acted, are_rounded)

@@ -27,6 +27,7 @@ FAULT = Fault(
     affects={"trl": ">=0.20,<1.5", "deepspeed": ">=0.16"},
     stock_runs=(),
     feature=SEVERAL_RANKS,
+    requires=["reentrant-gradients"],
     errors=[ErrorPattern("pop from an empty deque", inside=["partitioned_param_coordinator.py"])],
     fixes=[Wrap("trl.models.utils:add_hooks", prepare=drop_the_record, needs=("model",))],
 )

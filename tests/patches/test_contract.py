@@ -14,7 +14,7 @@ from vlfix._lab.verdicts import OK
 UNCOUNTED = {"checkpointing-mode", "head-scale", "imageless-rank", "rollout-uneven-ranks", "tower-precision"}
 UNCOUNTED |= {"sharded-adapters", "sharded-reference", "unused-tower", "offline-imageless-rank"}
 UNCOUNTED |= {"absent-layers", "resume-optimizer", "sharded-head", "uneven-tool-calls", "zero-accumulation"}
-UNCOUNTED |= {"zero-direct-reads", "zero-embeddings", "zero-experts", "zero-recorded-states"}
+UNCOUNTED |= {"zero-direct-reads", "zero-embeddings", "zero-experts", "zero-recorded-states", "zero-stale-trace"}
 
 
 def pytest_generate_tests(metafunc):

@@ -103,7 +103,7 @@ def test_a_sharded_run_that_is_right_on_stock_keeps_its_bits(text):
         ("release=hidden", RIGHT),
         ("release=hidden family=gemma3 trainer=RLOO", RIGHT),
         ("release=renamed family=smolvlm adapter=all beta=0.1", RIGHT),
-        ("release=renamed family=gemma4", REFUSED),
+        ("release=renamed source=openai", REFUSED),
         ("release=renamed trainer=SFT micro=all", RIGHT),
         ("release=renamed trainer=SFT", REFUSED),
     ],
