@@ -1,4 +1,4 @@
-"""`vlfix.json`: what each checkpoint was trained with. docs/usage.md gives the format."""
+"""`vlfix.json`: what each checkpoint and saved model was trained with. docs/usage.md gives the format."""
 
 import json
 from pathlib import Path
@@ -32,15 +32,26 @@ def saved_fixes(folder: Path) -> list[str]:
     return fixes
 
 
+def _write_into(folder: Path) -> None:
+    try:
+        (folder / NAME).write_text(json.dumps(current_record(), indent=2) + "\n")
+    except OSError as error:
+        warn(f"{folder.name} is saved without its {NAME}: {error}")
+
+
 def write_beside_the_state(call: Call, result: object) -> object:
-    """Writes `vlfix.json` into a checkpoint's folder."""
     # The trainer saves its state on the right ranks, and before it renames, uploads or rotates the folder.
     folder = Path(call.get("json_path")).parent
     if folder.name.removeprefix("tmp-").startswith("checkpoint-"):
-        try:
-            (folder / NAME).write_text(json.dumps(current_record(), indent=2) + "\n")
-        except OSError as error:
-            warn(f"{folder.name} is saved without its {NAME}: {error}")
+        _write_into(folder)
+    return result
+
+
+def write_beside_the_model(call: Call, result: object) -> object:
+    folder = Path(call.get("output_dir") or call.instance.args.output_dir)
+    is_a_checkpoint = folder.name.removeprefix("tmp-").startswith("checkpoint-") and call.get("_internal_call")
+    if call.instance.args.should_save and folder.is_dir() and not is_a_checkpoint:
+        _write_into(folder)
     return result
 
 
@@ -64,5 +75,6 @@ def compare_on_resuming(call: Call) -> None:
 RECORD = bookkeeping(
     NAME,
     Wrap("transformers.trainer_callback:TrainerState.save_to_json", after=write_beside_the_state, needs=("json_path",)),
+    Wrap(f"{TRAINER}.save_model", after=write_beside_the_model, needs=("output_dir", "_internal_call")),
     Wrap(f"{TRAINER}._load_optimizer_and_scheduler", check=compare_on_resuming, needs=("checkpoint",)),
 )

@@ -18,7 +18,8 @@ import vlfix
 from vlfix._lab.families import processor
 from vlfix._lab.models import build, enable_checkpointing, gradients
 from vlfix._lab.shrinking import tiny
-from vlfix._lab.steps.offline import OfflineStep, with_answers
+from vlfix._lab.steps.answers import with_answers
+from vlfix._lab.steps.offline import OfflineStep
 from vlfix._lab.steps.plan import Plan
 from vlfix._lab.training import arguments, dataset, reward_of
 from vlfix._seams.trainers.state import state_of

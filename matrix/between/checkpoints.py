@@ -25,7 +25,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "qwen3_vl_moe": {"text.rope_scaling.mrope_interleaved": True, "text.norm_topk_prob": True} | _UNTIED,
     "qwen3_5": {"text.rope_parameters.mrope_interleaved": True} | _TIED,
     "gemma4": {"text.final_logit_softcapping": 30.0, "text.use_double_wide_mlp": True}
-    | {"vision.use_clipped_linears": True},
+    | {"vision.use_clipped_linears": True, "text.use_bidirectional_attention": "vision"},
 }
 """What released configs turn on, in the words of each family's first release."""
 _ADAPTED = {"gemma4": r".*(language_model.*\.[qv]_proj|[qv]_proj\.linear)"}  # its tower wraps each linear layer

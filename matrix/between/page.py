@@ -67,7 +67,7 @@ def page() -> str:
         "## On stock",
         _differences(results, "stock"),
         "## Saved names",
-        "These releases save other names or shapes than the one before. vlfix changes nothing that is saved.",
+        "These releases save other names or shapes than the one before. That is with vlfix.",
         table(("Family", "Weights", "Adapter"), renamings),
         "## Stacks",
         provenance.described([entry for entries in results.values() for entry in entries.values()], "entries"),

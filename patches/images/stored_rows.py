@@ -7,15 +7,19 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from vlfix._engine.records import ErrorPattern, Fault
+from vlfix._engine.activity import acted
+from vlfix._engine.call import Call
+from vlfix._engine.records import ErrorPattern, Fault, Wrap
 from vlfix._engine.stack import is_loaded_within
 from vlfix._seams import errors, places
+from vlfix._seams.context import context
 from vlfix._seams.subject import Subject
 from vlfix._seams.trainers import row_forms
 from vlfix._seams.trainers.column_readers import named_by_a_subclass, taken_by_the_rewards
 from vlfix._seams.trainers.columns import is_filled
 from vlfix._seams.trainers.offline import Collation, conversations_in, edit_examples, opening_column
 from vlfix._seams.trainers.parts import bare_model, has_environments, is_online_dpo, names_in_effect, sees_images
+from vlfix._seams.trainers.rollout import FOLLOW_ROLLOUTS
 from vlfix._seams.trainers.row_edits import edit_rows
 from vlfix._seams.trainers.rows import Row, images_of, is_a_conversation
 from vlfix._seams.trainers.state import once_per_trainer
@@ -86,6 +90,17 @@ def clean_the_rows(trainer: Trainer, rows: Sequence[Row]) -> list[Row]:
     return changes
 
 
+def make_room_beside_an_observation(call: Call) -> None:
+    """An environment's parts have turned the prompt's string into a list, in which TRL then finds no slots."""
+    turns, images = call.get("messages"), call.get("images")
+    if not images or not context.rollout or not has_environments(context.rollout.trainer):
+        return
+    has_a_string = any(isinstance(turn["content"], str) for turn in turns if turn["role"] == "user")
+    if not has_a_string and not row_forms.slots_in(turns, "image"):
+        acted(__name__)
+        call.set("messages", row_forms.opened_with(turns, [{"type": "image"} for _ in images]))
+
+
 def clean_an_example(collation: Collation, row: Row) -> Row:
     render, written = functools.partial(_render, collation.processor, {}), conversations_in(row)
     cleaned = {name: row_forms.without_arrows_keys(turns, render) for name, turns in written.items()}
@@ -116,6 +131,13 @@ FAULT = Fault(
     upstream=["https://github.com/huggingface/trl/issues/4529"],
     fixes=[
         *edit_rows(clean_the_rows, places.Rollout.STORED_ROWS),
+        Wrap(
+            "trl.data_utils:prepare_multimodal_messages",
+            prepare=make_room_beside_an_observation,
+            needs=("messages", "images"),
+            only_on={"trl": ">=1.1"},
+        ),
+        *FOLLOW_ROLLOUTS,
         *edit_examples(clean_an_example, places.Collator.STORED_ROWS),
     ],
 )

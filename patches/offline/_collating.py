@@ -50,6 +50,7 @@ class _Processor:
         self._collation, self._real, self._written, self._placed = collation, collation.processor, written, placed
         self._media: dict[str, Any] = {}
         self._tokens: list[dict[str, Tensor]] = []
+        self._fillers = {"input_ids": self._real.tokenizer.pad_token_id, "attention_mask": 0, "completion_mask": 0}
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._real, name)
@@ -65,6 +66,8 @@ class _Processor:
     def __call__(self, text: list[str], **options: Any) -> Any:
         if "images" not in options:  # these are answers. Some processors refuse them, or put a BOS before them
             return (self._real.tokenizer if is_built_in(type(self._real)) else self._real)(text=text, **options)
+        if self._placed and self._collation.marking_template:
+            return self._encode([_examples.marked_sample(self._collation, row) for row in self._placed], None, options)
         if self._placed:
             return self._encode(_examples.samples_of(self._collation, self._placed, text), None, options)
         images = options["images"] or [()] * len(text)
@@ -104,9 +107,22 @@ class _Processor:
     def _to_one_width(self, batch: Any) -> None:
         """KTO has a second name only for the token types. Any other per-token input must fit both of its passes."""
         width = {"pad_to_multiple_of": max(batch[prefix + "input_ids"].shape[1] for prefix in ("", _KL))}
-        fillers = {"input_ids": self._real.tokenizer.pad_token_id, "attention_mask": 0, "completion_mask": 0}
-        for name, filler in fillers.items():
+        for name, filler in self._fillers.items():
             batch.update({key: _padded(list(batch[key]), filler, width) for key in (name, _KL + name)})
+
+    def cut_whole_rows(self, batch: Any, limit: int, mode: str) -> None:
+        """Cuts DPO's batch as its trainer would, so that the other per-token inputs are made for what is left."""
+        rows = [ids[mask.bool()] for ids, mask in zip(batch["input_ids"], batch["attention_mask"], strict=True)]
+        if not self._tokens or max(map(len, rows)) <= limit:
+            return
+        kept = slice(-limit, None) if mode == "keep_end" else slice(limit)
+        for place, ids in enumerate(rows):
+            row, first = self._written[place % len(self._written)], kept.indices(len(ids))[0]
+            _examples.check_the_cut(self._collation, row, ids.tolist(), kept, "max_length")
+            self._tokens[place] = {name: value[first:][:limit] for name, value in self._tokens[place].items()}
+        real = batch["attention_mask"].bool()
+        for name, filler in self._fillers.items():
+            batch[name] = _padded([own[mask][kept] for own, mask in zip(batch[name], real, strict=True)], filler, {})
 
     def complete(self, batch: Any, max_length: int | None) -> None:
         """Adds to TRL's batch all that was kept from it."""
@@ -185,13 +201,17 @@ def collate_with_all_media(call: Call) -> object:
     written = list(map(dict, written))  # TRL edits its rows
     has_no_prompt = "chosen" in rows[0] and "prompt" not in rows[0]
     has_more = any(has_inline_media(row) or _examples.videos_of(row, collation.video_columns) for row in rows)
-    if collation.is_rerouted or has_no_prompt or has_more:
+    if collation.is_rerouted or has_no_prompt or has_more or collation.marking_template:
         placed = [_examples.with_media_in_place(collation, row) for row in rows]
         rows = [_for_trl(collator, collation, row) for row in placed]
     call.args[0] = copy.copy(collator)
     call.args[0].processor = processor = _Processor(collation, written, list[Row](placed) if placed else None)
     call.set("examples", rows)
     batch = call.run()
+    if collation.late_cut:
+        processor.cut_whole_rows(batch, *collation.late_cut)
+    if collation.marking_template:
+        batch["labels"][batch.pop("assistant_masks") == 0] = -100
     processor.complete(batch, getattr(collator, "max_length", None))
     _check_for_a_suffix(batch, collation)
     _in_the_models_precision(batch, collation)

@@ -94,6 +94,14 @@ def samples_of(collation: Collation, rows: list[Row], texts: list[str]) -> list[
     ]
 
 
+def marked_sample(collation: Collation, row: Row) -> Sample:
+    """Returns a whole conversation, with the options that have the processor mark the assistant's tokens."""
+    tools = json.loads(row["tools"]) if isinstance(row.get("tools"), str) else row.get("tools")
+    options = {"chat_template": collation.marking_template, "return_assistant_tokens_mask": True}
+    options |= (row.get("chat_template_kwargs") or {}) | ({"tools": tools} if tools else {})
+    return Sample(row["messages"], options=options | collation.encoder.for_the_processor({"add_special_tokens": False}))
+
+
 def _markers(collation: Collation) -> set[int | None]:
     processor = collation.processor
     spelled = [str(token) for kind in KINDS if (token := getattr(processor, f"{kind}_token", None))]

@@ -10,7 +10,6 @@ from typing import Any
 
 from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
-from vlfix._engine.messages import is_first_rank, warn
 from vlfix._engine.records import ErrorPattern, Fault
 from vlfix._engine.wrappers import home_of
 from vlfix._seams import places
@@ -23,7 +22,7 @@ from vlfix._seams.trainers.offline import IN_AN_OFFLINE_TRAINER
 from vlfix._seams.trainers.parts import bare_model, sees_images
 from vlfix._seams.trainers.redeeming import REDEEM
 from vlfix._seams.trainers.rows import CONVERSATIONS, Row, has_image_column
-from vlfix._seams.trainers.specs import EARLY_DPO, OFFLINE, SFT, find_spec
+from vlfix._seams.trainers.specs import EARLY_DPO, OFFLINE, find_spec
 from vlfix._seams.trainers.state import once_per_trainer, state_of
 from vlfix._seams.upstream import Trainer
 from vlfix.patches.offline import _datasets, _early_dpo
@@ -66,9 +65,16 @@ def _needs_the_vision_collator(row: Row) -> bool:
     return bool(has_media) and "input_ids" not in row
 
 
+def _tell_of_conversations(trainer: Trainer, rows: list[Row]) -> None:
+    has_media = any("messages" in row and (has_image_column(row) or _needs_the_vision_collator(row)) for row in rows)
+    if has_media and (listener := state_of(trainer).at_conversations_with_media):
+        listener()
+
+
 def _see_the_first_row(trainer: Trainer, row: Row) -> Row:
     findings = _findings(trainer)
     findings.rows.insert(0, row)
+    _tell_of_conversations(trainer, findings.rows)
     state_of(trainer).first_row = None if is_stored(findings.dataset) else row
     has_a_processor = vars(trainer).get("_is_vlm")  # by now it has loaded one, for a model that was given by name
     if has_image_column(row) or not has_a_processor or not any(map(_needs_the_vision_collator, findings.rows)):
@@ -76,16 +82,6 @@ def _see_the_first_row(trainer: Trainer, row: Row) -> Row:
     acted(ID)
     findings.is_rerouted = True
     return {**row, "images": []}
-
-
-def _warn_of_placeholders_in_the_labels(collator: Any) -> None:
-    if not collator.completion_only_loss and not getattr(collator, "assistant_only_loss", False) and is_first_rank():
-        other = ", or set assistant_only_loss=True" * hasattr(collator, "assistant_only_loss")
-        warn(
-            "SFT will also train the model to predict the prompt and its image placeholders, which can be most of the "
-            "loss. To train on the answers alone, use `prompt` and `completion` columns with "
-            f"completion_only_loss=True{other}."
-        )
 
 
 def _finish_building(trainer: Trainer, findings: _Findings) -> None:
@@ -102,8 +98,8 @@ def _finish_building(trainer: Trainer, findings: _Findings) -> None:
     collation.config, collation.dtype, collation.video_columns = subject.model.config, model.dtype, shown
     collation.datasets = [trainer.train_dataset, *_datasets.each_of(trainer.eval_dataset)]
     collation.is_rerouted = findings.is_rerouted
-    if find_spec(trainer) is SFT and any(map(has_image_column, findings.rows)) | findings.is_rerouted:
-        _warn_of_placeholders_in_the_labels(trainer.data_collator)
+    if hasattr(trainer, "_truncate_inputs") and trainer.args.max_length:
+        collation.late_cut = trainer.args.max_length, trainer.args.truncation_mode
 
 
 def take_the_vision_collator(call: Call) -> object:
@@ -118,6 +114,7 @@ def take_the_vision_collator(call: Call) -> object:
         dataset,
         [row for each in datasets for row in telling_rows(each, _WITH_MEDIA, reads_all_turns=True)],
     )
+    _tell_of_conversations(trainer, findings.rows)  # early releases refuse options before they look at a row
     if find_spec(trainer) is not EARLY_DPO:
         look = functools.partial(_see_the_first_row, trainer)
         call.set("train_dataset", _datasets.with_a_look_at_the_first_row(dataset, look))
@@ -137,7 +134,7 @@ def keep_the_media_columns(call: Call, _: None) -> None:
         return
     wanted = ["image", "images", *collation.video_columns]
     wanted += REFERENCE_COLUMNS if getattr(trainer.args, "precompute_ref_log_probs", False) else ()
-    wanted += ["tools", "chat_template_kwargs"] if collation.is_rerouted else []
+    wanted += ["tools", "chat_template_kwargs"] if collation.is_rerouted or collation.marking_template else []
     wanted += ["prompt", "chosen", "rejected", "chat_template_kwargs"] if collation.arguments else []
     trainer._signature_columns = list(dict.fromkeys([*trainer._signature_columns, *wanted]))
 
@@ -164,7 +161,7 @@ FAULT = Fault(
             around=take_the_vision_collator,
             place=places.Constructor.MEDIA,
             needs=("train_dataset", "data_collator"),
-            reads=("_is_vlm",),
+            reads=("_is_vlm", "_truncate_inputs"),
         ),
         AtTrainer("signature columns", after=keep_the_media_columns),
         AtTrainer("collation", around=collate_with_all_media, place=places.Collator.MEDIA),

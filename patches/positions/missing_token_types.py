@@ -9,9 +9,10 @@ from typing import Any, cast
 from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.records import EachClass, Fault, Wrap
+from vlfix._engine.stack import is_loaded_within
 from vlfix._seams import places
 from vlfix._seams.generate import GENERATE
-from vlfix._seams.models import is_decoding, names_used, takes, token_id
+from vlfix._seams.models import is_built_in, is_decoding, names_used, takes, token_id
 from vlfix._seams.rope_index import has_grids, kinds_of
 from vlfix._seams.subject import Subject
 from vlfix._seams.upstream import Tensor
@@ -89,6 +90,22 @@ def add_text_kinds_in_training(call: Call) -> None:
         call.set("mm_token_type_ids", ids * 0)
 
 
+def add_kinds_for_the_mask(call: Call) -> None:
+    """Gemma 4's larger models find their images by the types, and 5.5 refuses any training forward without them."""
+    ids, text = call.get("input_ids"), call.instance.config.get_text_config()
+    if call.get("mm_token_type_ids") is not None or ids is None or text.use_bidirectional_attention != "vision":
+        return
+    has_media = call.get("pixel_values") is not None or call.get("pixel_values_videos") is not None
+    if has_media or (call.instance.training and is_loaded_within("transformers", "<5.6")):
+        acted(__name__)
+        call.set("mm_token_type_ids", kinds_of(call.instance.config, ids))
+
+
+def _masks_by_kinds(cls: type) -> bool:
+    is_told = is_built_in(cls) and takes(cls, "forward", "mm_token_type_ids", "image_position_ids")
+    return is_told and "use_bidirectional_attention" in names_used(cls, "forward")
+
+
 def _demands_kinds(cls: type) -> bool:
     return any("`mm_token_type_ids` is required as a model input" in name for name in names_used(cls, "forward"))
 
@@ -102,7 +119,7 @@ def _takes_kinds(cls: type) -> bool:
 
 
 def _needs_types(subject: Subject) -> bool:
-    is_told = subject.has_class(lambda cls: _takes_kinds(cls) or _demands_kinds(cls))
+    is_told = subject.has_class(lambda cls: _takes_kinds(cls) or _demands_kinds(cls) or _masks_by_kinds(cls))
     return is_told or hasattr(subject.model.config, "mm_tokens_per_image")
 
 
@@ -118,6 +135,7 @@ FAULT = Fault(
     errors=[
         "Multimodal data was passed (via `image_grid_thw` or `video_grid_thw`) but `mm_token_type_ids` is missing",
         "`token_type_ids` is required as a model input when training",
+        "`mm_token_type_ids` is required as a model input when training",
     ],
     upstream=["https://github.com/huggingface/trl/issues/5279"],
     fixes=[
@@ -145,6 +163,13 @@ FAULT = Fault(
         ),
         EachClass(
             "forward", where=_demands_kinds, prepare=add_text_kinds_in_training, place=places.Forward.TOKEN_TYPES
+        ),
+        EachClass(
+            "forward",
+            where=_masks_by_kinds,
+            expects={"gemma4.Gemma4Model": ">=5.5"},
+            prepare=add_kinds_for_the_mask,
+            place=places.Forward.TOKEN_TYPES,
         ),
         Wrap(GENERATE, prepare=add_image_types_to_rollout, place=places.Generate.IMAGE_TYPES),
     ],

@@ -72,3 +72,9 @@ def test_nothing_is_written_after_undo(tmp_path):
     vlfix.undo()
     train(str(tmp_path), 1)
     assert (tmp_path / "checkpoint-1").is_dir() and not list(tmp_path.rglob("vlfix.json"))
+
+
+def test_the_final_model_has_its_record(tmp_path):
+    vlfix.apply(only=["frozen-tower"])
+    train(str(tmp_path), 1).save_model(str(tmp_path / "final"))
+    assert json.loads((tmp_path / "final/vlfix.json").read_bytes())["fixes"] == ["frozen-tower"]

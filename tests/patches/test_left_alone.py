@@ -1,6 +1,7 @@
 """Calls that lie next to a fault and are right on stock. Each keeps its bits, and no fix acts."""
 
 import tempfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +13,8 @@ from vlfix._lab.families.parts import FIRST_WORD, PAD, text_settings
 from vlfix._lab.models import backward, build, enable_checkpointing, logits, randomise_weights, rollout
 from vlfix._lab.samples import Clip, ImageGrid, padded, samples, two_prompts
 from vlfix._lab.shrinking import tiny
+from vlfix._lab.sounds import listener, noise_sound
+from vlfix._lab.steps.plan import noise_image
 from vlfix.patches.images.merger_blocks_probe import merging_error
 from vlfix.patches.runs.adapter_conversion_probe import loading_error
 from vlfix.patches.runs.detached_casts_probe import trainer_with_a_look_first
@@ -41,6 +44,32 @@ def left_padding_before_the_scales_first_step():
     model = text_model("llama4_text", head_dim=12, no_rope_layers=[1, 0], intermediate_size_mlp=32, moe_layers=[])
     ids = torch.tensor([[PAD, PAD, *range(FIRST_WORD, FIRST_WORD + 9)]] * 2)
     return logits(model.eval(), {"input_ids": ids, "attention_mask": (ids != PAD).long()})
+
+
+def an_image_in(family):
+    model, processor = tiny(family)
+    batch = processor(text=[processor.image_token + "Hi"], images=[[noise_image(0, (64, 64))]], return_tensors="pt")
+    return model(**batch).logits
+
+
+def a_sound_under_the_default_attention():
+    model, processor = listener()
+    sound = {"audio": [noise_sound(0)], "audio_kwargs": {"truncation": False}}
+    return model(**processor(text=[processor.audio_token + "Hi"], return_tensors="pt", **sound)).logits
+
+
+def an_adapter_on_gemma_4s_text_model():
+    import peft
+
+    torch.manual_seed(0)
+    model = peft.get_peft_model(tiny("gemma4")[0], peft.LoraConfig(r=2, target_modules=r".*language_model.*q_proj"))
+    return torch.cat([weight.flatten() for weight in model.parameters() if weight.requires_grad])
+
+
+def the_bytes_of_a_saved_qwen3_vl():
+    with tempfile.TemporaryDirectory() as folder:
+        build("qwen3_vl").save_pretrained(folder)
+        return torch.tensor(list(Path(folder, "model.safetensors").read_bytes()))
 
 
 def an_adapter_of_this_release():
@@ -119,6 +148,11 @@ def a_tools_image_in_a_completion_that_ends():
         pytest.param("skipped-balancing", experts_with_a_weight_of_zero, marks=needs(trl=">=1.7")),
         pytest.param("edited-images", lambda: a_step("llava", "RLOO"), marks=needs(trl=">=1.21")),
         pytest.param("masked-images", a_tools_image_in_a_completion_that_ends, marks=needs(trl=">=1.21")),
+        pytest.param("image-layers", lambda: an_image_in("gemma4"), marks=needs(transformers=">=5.5")),
+        pytest.param("repeated-text", lambda: an_image_in("lfm2_vl"), marks=needs(transformers=">=4.57")),
+        pytest.param("sound-mask", a_sound_under_the_default_attention, marks=needs(transformers=">=5.5")),
+        pytest.param("wrapped-linears", an_adapter_on_gemma_4s_text_model, marks=needs(transformers=">=5.5")),
+        pytest.param("misread-weights", the_bytes_of_a_saved_qwen3_vl, marks=needs(transformers=">=5.0")),
         ("older-adapters", an_adapter_of_this_release),
         pytest.param("balancing-loss", experts_without_their_balancing_loss, marks=needs(transformers=">=5.7")),
         pytest.param("expert-layout", experts_in_this_releases_order, marks=needs(transformers=">=5.0")),

@@ -8,6 +8,7 @@ import contextlib
 import copy
 import functools
 import importlib.util
+import re
 import sys
 import tempfile
 import traceback
@@ -30,6 +31,9 @@ from vlfix._lab.families.parts import FIRST_WORD, IMAGE
 from vlfix._lab.models import build, logits, rollout
 from vlfix._lab.ranks import on_two_ranks
 from vlfix._lab.samples import Clip, ImageGrid, packed, padded, samples, two_prompts
+from vlfix._lab.shrinking import tiny
+from vlfix._lab.steps.answers import conversation, right_mask, with_answers
+from vlfix._lab.steps.plan import Plan, noise_image
 from vlfix.patches.images.flash_masks_probe import flash_error
 from vlfix.patches.positions.packed_samples_probe import alone
 from vlfix.patches.runs.tied_head_probe import save_the_old_way
@@ -41,7 +45,6 @@ if importlib.util.find_spec("trl"):
     from turn_ends import share_past_the_turn
 
     from vlfix._lab.resuming import trainer_in, weights
-    from vlfix._lab.shrinking import tiny
     from vlfix._lab.shrinking.processors import with_tool_calls
     from vlfix._lab.stand_ins import sharding
     from vlfix._lab.steps import tool_calls
@@ -49,7 +52,6 @@ if importlib.util.find_spec("trl"):
     from vlfix._lab.steps.conditions import with_qlora
     from vlfix._lab.steps.judge import judge
     from vlfix._lab.steps.offline import OfflineStep, as_they_are, offline_error, right_gradient, take_offline_step
-    from vlfix._lab.steps.plan import Plan, noise_image
     from vlfix._lab.steps.recorded import take_step, trainer_for
     from vlfix._lab.steps.rounding import MOST_TIMES_THE_ROUNDING, step_in_roundings
     from vlfix._lab.steps.tool_calls import tool_step_error
@@ -618,6 +620,37 @@ def sixteen_bits_in_sft(is_wrong):
 @refusal("_collating:_check_for_a_suffix", "the token that it is to predict", trl=">=0.22")
 def whole_conversations_for_paligemma(is_wrong):
     return offline_error(OfflineStep(Plan("paligemma", ["s", "w"]), labels="all" if is_wrong else "completion"))
+
+
+@refusal("assistant_only:_marking_template", "needs a chat template", trl=">=0.22,<1.4")
+def answers_alone_with_a_template_that_marks_none(is_wrong):
+    def unmarked(processor, **options):
+        processor = with_answers(processor, **options)
+        processor.chat_template = re.sub("{% (end)?generation %}" if is_wrong else "$^", "", processor.chat_template)
+        return processor
+
+    with mock.patch("vlfix._lab.steps.offline.with_answers", unmarked):
+        return offline_error(OfflineStep(Plan("llava", ["s", "w"]), labels="assistant"))
+
+
+@refusal("assistant_mask:_start_among", "rewrites an assistant's turn", transformers=">=4.54,<5.18")
+def an_image_inside_a_marked_answer(is_wrong):
+    processor, talk = with_answers(tiny("llava")[1]), conversation(1)
+    if is_wrong:
+        talk[1]["content"] = [{"type": "text", "text": f"Like {processor.image_token} this"}]
+        talk.append({"role": "user", "content": [talk[0]["content"].pop(0)]})
+        processor.chat_template = processor.chat_template.replace(f"'image' %}}{processor.image_token}", "'image' %}")
+    asked = dict.fromkeys(("tokenize", "return_dict", "return_assistant_tokens_mask"), True)
+    output = processor.apply_chat_template(talk, **asked)
+    return float(output["assistant_masks"][0] != right_mask(processor, output["input_ids"][0]))
+
+
+@refusal("pixel_budget:refuse_an_unmet_budget", "does not take max_pixels", transformers=">=4.49")
+def a_pixel_budget_for_a_tower_of_one_size(is_wrong):
+    processor, budget = copy.deepcopy(tiny("llava")[1]), 16**2 if is_wrong else 512**2
+    processor.image_processor.max_pixels = budget
+    pixels = processor(text=[processor.image_token], images=[noise_image(0, (64, 64))], return_tensors="pt")
+    return float(pixels["pixel_values"][0, 0].numel() > budget)
 
 
 def sharded_dpo_error(is_wrong, _rank):

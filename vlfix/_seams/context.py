@@ -13,6 +13,7 @@ from vlfix._seams.upstream import Device, Module, Tensor, Trainer
 if TYPE_CHECKING:
     from vlfix._seams.sharing import Scope
     from vlfix._seams.trainers.rollout import Rollout
+    from vlfix.patches.labels.assistant_mask import Rendering
     from vlfix.patches.runs.accumulation_weights import Means
     from vlfix.patches.runs.head_scale import Heads
     from vlfix.patches.runs.saved_names import Loading
@@ -41,6 +42,10 @@ class Context(threading.local):
     """The model whose `generate` is done on this rank, and waits for the other ranks."""
     loading: "Loading | None" = None
     """While transformers 5 loads a VLM's weights."""
+    rendering: "Rendering | None" = None
+    """While a processor is asked for the mask of the assistant's tokens."""
+    labels_are_aligned: "Tensor | bool" = False
+    """While a model runs that has already put each label beside the logits that predict it."""
     mask_lead: int | None = None
     """How much longer than the ids its mask was then. A prompt that is given as embeddings has no ids."""
 

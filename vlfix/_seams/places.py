@@ -52,13 +52,17 @@ class Rollout(IntEnum):
 
 
 class Processor(IntEnum):
-    """The processor's `__call__` and `apply_chat_template`, in a rollout."""
+    """The processor's `__call__`, `apply_chat_template` and `__setattr__`."""
 
+    ONE_BOS = auto()  # the tickets keep the options that it sets
     TICKETS = auto()
     TRUNCATION = auto()
     TEXT_ONLY_ROWS = auto()  # it calls the processor twice, and both calls need the two below
     NO_PADDING = auto()
     LEFT_PADDING = auto()
+    ASSISTANT_MASK = auto()
+    PIXEL_BUDGET = auto()
+    PADDING_SIDE = auto()
 
 
 class Generate(IntEnum):
@@ -217,6 +221,7 @@ class Forward(IntEnum):
     LEFT_PADDING = auto()
     ATTENTION_SCALE = auto()
     ROUTER_GRADIENTS = auto()
+    ALIGNED_LABELS = auto()
     ATTENTION_OUTPUTS = auto()
 
 
@@ -226,6 +231,7 @@ class Collator(IntEnum):
     STORED_ROWS = auto()
     IMAGE_LOADING = auto()
     BAD_ROWS = auto()
+    LABELS = auto()
     MEDIA = auto()
     TICKETS = auto()
 
@@ -261,10 +267,18 @@ class InputHooks(IntEnum):
     WHO_ASKED = auto()  # innermost, so that the others know the new hooks
 
 
+class Dataset(IntEnum):
+    """`_prepare_dataset` of SFT, DPO and KTO."""
+
+    IDS_AS_LISTS = auto()
+    ONE_BOS = auto()
+
+
 class Constructor(IntEnum):
     """`Trainer.__init__`, and that of each of TRL's trainers."""
 
     GIVEN_DATASET = auto()
+    ASSISTANT_ONLY = auto()
     MEDIA = auto()
     BALANCING_LOSS = auto()
     OWN_HEAD = auto()

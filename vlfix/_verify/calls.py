@@ -19,7 +19,7 @@ Targets = dict[Place, int]
 """The tokens to score. Each is predicted from the column before its own."""
 Scores = dict[Place, float]
 
-_MEDIA = re.compile("pixel|image|video|patch|vision|visual|encoder_outputs")
+_MEDIA = re.compile("pixel|image|video|patch|vision|visual|encoder_outputs|audio|input_features|input_values")
 _ABOUT_MEDIA = re.compile("mask|position|grid|size|shape|timestamp")
 # These choose what the call returns. The checks want plain logits, and pick the positions themselves.
 _ABOUT_THE_LOSS = re.compile(
@@ -29,7 +29,7 @@ _ABOUT_THE_LOSS = re.compile(
 
 
 def media_in(inputs: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the inputs that hold pixels or their features."""
+    """Returns the inputs that hold pixels, sounds or their features."""
 
     def holds_media(name: str, value: object) -> bool:
         if tickets.are_tickets(value):

@@ -16,6 +16,7 @@ from vlfix._verify.attention import kernels_in_use
 from vlfix._verify.calls import ModelCall, media_in, scores_in
 from vlfix._verify.checks import Checks
 from vlfix._verify.gradients import named
+from vlfix._verify.labels import Labels
 from vlfix._verify.online import Online
 from vlfix._verify.passes import Passes
 from vlfix._verify.policy import Policy
@@ -40,6 +41,7 @@ class Examination:
     def __init__(self, policy: Policy, online: Online | None = None) -> None:
         self.policy, self.online, self.rollouts = policy, online, Rollouts()
         self.arrival = Arrival(policy, self.rollouts, online.trainer if online else None)
+        self.labels = Labels(policy)
         self.results: dict[str, Check] = {}
         speedups = {fault.id for fault in registry.faults() if fault.kind == "speed-up"}
         self._names = [*EVERY_RUN, *["attention"] * bool(kernels_in_use(policy.core))]
@@ -57,10 +59,12 @@ class Examination:
         """Watches one micro-batch, from its rollout to the end of its backward pass."""
         self._calls, detached = [], list[str]()
         with contextlib.ExitStack() as self._pending:
-            self._pending.enter_context(self.rollouts.watching(self.policy))
-            self._pending.enter_context(watching_the_loss(self.policy, self._look_at))
-            if not self.policy.is_sharded:
+            if not self.policy.obstacle:
+                self._pending.enter_context(self.rollouts.watching(self.policy))
+                self._pending.enter_context(watching_the_loss(self.policy, self._look_at))
+            if not self.policy.obstacle and not self.policy.is_sharded:
                 self._pending.enter_context(noting_detached_parts(self.policy, detached))
+            self._pending.enter_context(self.labels.watching(inputs))
             yield
         self.arrival.end_micro_batch(inputs)
         if detached and self._calls and all(call.has_embeddings for call in self._calls) and not self.rollouts.calls:
@@ -132,6 +136,9 @@ class Examination:
             detail = f"the dataset's media were not followed: {self.arrival.collated.obstacle}"
             self.results["image"] = Check("image", PASSED, image.figure, image.tolerance, detail)
         self.note(check_rotary(self.policy.model, reference))
-        reason = obstacle or "the step made no call to the model with gradients and whole sequences"
+        reason = (
+            obstacle or self.policy.obstacle or "the step made no call to the model with gradients and whole sequences"
+        )
         names = dict.fromkeys([*self._names, *self.results])
-        return [self.results.get(name) or Check(name, NOT_CHECKED, detail=reason) for name in names]
+        found = [self.results.get(name) or Check(name, NOT_CHECKED, detail=reason) for name in names]
+        return [*found, *self.labels.checks()]

@@ -42,7 +42,7 @@ def obstacle_in(trainer: Trainer, policy: Policy) -> str | None:
 
 
 class FirstStep:
-    _compares_the_ranks = True
+    _makes_every_check = True
 
     def __init__(self, trainer: Trainer, on_failure: str) -> None:
         self.trainer, self.on_failure, self.verification = trainer, on_failure, Verification()
@@ -97,7 +97,9 @@ class FirstStep:
         model, inputs = given.get("model", trainer.model), given.get("inputs")
         if self._examination is None:
             self._examination = self._begin(policy := policy_of(trainer, model), inputs)
-            if obstacle := obstacle_in(trainer, policy):
+            obstacle = obstacle_in(trainer, policy)
+            has_labels_to_check = self._makes_every_check and policy.is_an_encoder_decoder
+            if obstacle and not (has_labels_to_check and obstacle == policy.obstacle):
                 self._conclude(obstacle)
                 return stock(*args, **kwargs)
         try:
@@ -127,7 +129,8 @@ class FirstStep:
 
     def _has_failed(self) -> bool:
         found = [*self._resume, *(self._examination.results.values() if self._examination else ())]
-        return any(check.verdict == FAILED for check in found)
+        has_wrong_labels = self._examination is not None and self._examination.labels.has_failed
+        return has_wrong_labels or any(check.verdict == FAILED for check in found)
 
     def _end_micro_batch(self, changes_weights: bool) -> None:
         if changes_weights or self.trainer.accelerator.sync_gradients or any(of_all_ranks(self._has_failed())):
@@ -137,8 +140,10 @@ class FirstStep:
         examination, self._examination = self._examination, None
         assert examination is not None
         self.disarm()
+        if is_reduced:
+            examination.labels.end_the_step(of_all_ranks)
         own = [*examination.finish(getattr(self.trainer, "ref_model", None), obstacle), *self._resume]
-        if self._compares_the_ranks and self.trainer.accelerator.num_processes > 1 and not obstacle:
+        if self._makes_every_check and self.trainer.accelerator.num_processes > 1 and not obstacle:
             own.append(check_the_copies(examination.policy, is_reduced))
         self.verification.checks = [worst(same) for same in zip(*of_all_ranks(own), strict=False)]
         self._tell(examination.policy)

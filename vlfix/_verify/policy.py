@@ -8,6 +8,7 @@ import torch
 
 from vlfix._seams.models import beneath_peft, is_model, submodules, token_id, uses_fsdp
 from vlfix._seams.trainers.redeeming import inputs_taken
+from vlfix._seams.trainers.samples import KINDS
 from vlfix._seams.upstream import Device, Module, Processor
 
 _Value = TypeVar("_Value")
@@ -58,12 +59,16 @@ class Policy:
         embeddings = self.core.get_input_embeddings()
         return [each for each in submodules(self.core) if is_model(type(each)) and embeddings in submodules(each)]
 
+    @property
+    def is_an_encoder_decoder(self) -> bool:
+        return is_model(type(self.core)) and bool(getattr(self.core.config, "is_encoder_decoder", False))
+
     @functools.cached_property
     def obstacle(self) -> str | None:
         """Why its calls cannot be checked."""
         if not is_model(type(self.core)):
             return "the model is not a transformers model"
-        if getattr(self.core.config, "is_encoder_decoder", False):
+        if self.is_an_encoder_decoder:
             return "the model is an encoder-decoder"
         try:
             return None if self.head is not None and self.round_the_decoder else "the model has no language-model head"
@@ -99,7 +104,7 @@ class Policy:
 
     @functools.cached_property
     def placeholders(self) -> set[int]:
-        return {each for kind in ("image", "video") if (each := token_id(self.core.config, kind)) is not None}
+        return {each for kind in KINDS if (each := token_id(self.core.config, kind)) is not None}
 
     @functools.cached_property
     def sees_images(self) -> bool:

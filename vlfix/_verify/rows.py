@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from vlfix._seams.models import token_id
+from vlfix._seams.trainers.samples import KINDS
 from vlfix._seams.trainers.tickets import are_tickets
 from vlfix._seams.upstream import Tensor
 from vlfix._verify.calls import ModelCall, media_in
@@ -18,8 +19,13 @@ from vlfix._verify.verdicts import CannotCheck
 
 _ABOUT_THE_BATCH = re.compile(r"cu_seq_?lens.*|max_length_[qk]|seq_idx|packed_seq_lengths|cache_position|rope_deltas")
 _ABOUT_VIDEOS = re.compile("video|second_per_grid")
+_ABOUT_SOUNDS = re.compile("audio|input_features|input_values|feature_attention_mask")
 _ABOUT_IMAGES = re.compile("pixel|image|patch|spatial|aspect|tiles|sizes|grid")
 _CANNOT_SPLIT = "this model's pixels cannot be split by row"
+
+
+def _kind_of(name: str) -> str:
+    return "audio" if _ABOUT_SOUNDS.search(name) else "video" if _ABOUT_VIDEOS.search(name) else "image"
 
 
 def _part(value: Any, counts: Sequence[int], index: int) -> Any:
@@ -59,9 +65,8 @@ def _entries_by_sample(group: dict[str, Any], spans: Sequence[Span], ids: set[in
 
 
 def _media_of(policy: Policy, group: dict[str, Any], spans: Sequence[Span], index: int, rows: int) -> dict[str, Any]:
-    """Returns one sample's share of the inputs that describe images, or of those that describe videos."""
-    is_video = any(map(_ABOUT_VIDEOS.search, group))
-    own_id = token_id(policy.core.config, "video" if is_video else "image")
+    """Returns one sample's share of the inputs that describe one kind of media."""
+    own_id = token_id(policy.core.config, _kind_of(next(iter(group))))
     # Some families mark a video's frames as images.
     ids = {own_id} if own_id is not None and any(own_id in span.with_padding for span in spans) else policy.placeholders
     if any(ids.intersection(span.with_padding) for span in spans) and not spans[index].count(ids):
@@ -85,13 +90,15 @@ def sample_alone(policy: Policy, call: ModelCall, spans: Sequence[Span], span: S
     """Returns the call for one sample without its padding. Its columns are the span's, counted from zero."""
     (rows, width), row = call.shape, slice(span.row, span.row + 1)
     inputs: dict[str, Any] = {}
-    groups: dict[bool, dict[str, Any]] = {False: {}, True: {}}
+    groups: dict[str, dict[str, Any]] = {kind: {} for kind in KINDS}
     for name, value in call.inputs.items():
         shape = tuple(getattr(value, "shape", ()))
         if _ABOUT_THE_BATCH.fullmatch(name):
             continue
         if are_tickets(value):
             inputs[name] = value.flatten(0, -3)[row]
+        elif shape and _ABOUT_SOUNDS.search(name):
+            groups["audio"][name] = value
         elif name.endswith("position_ids") and shape[-1:] == (width,) and not _ABOUT_IMAGES.search(name):
             positions = _positions(value, span, rows)
             # A plain count is the model's own default, or else wrong, as for M-RoPE. Other positions may be meant.
@@ -104,7 +111,7 @@ def sample_alone(policy: Policy, call: ModelCall, spans: Sequence[Span], span: S
         elif not shape and not isinstance(value, list | tuple):
             inputs[name] = value
         elif _ABOUT_VIDEOS.search(name) or _ABOUT_IMAGES.search(name):
-            groups[bool(_ABOUT_VIDEOS.search(name))][name] = value
+            groups[_kind_of(name)][name] = value
         elif len(value) == rows == len(spans):
             inputs[name] = value[row]
         else:
@@ -128,6 +135,8 @@ def opening_of(single: ModelCall, width: int) -> ModelCall:
             cut[name] = value[..., :width, :width]
         elif name.endswith("position_ids") and shape[-1:] == (whole,) and not _ABOUT_IMAGES.search(name):
             cut[name] = value[..., :width]
-        elif shape[:2] == (1, whole) and not media_in({name: value}) and not are_tickets(value):
+        elif shape[:2] == (1, whole) and not (
+            media_in({name: value}) or are_tickets(value) or _ABOUT_SOUNDS.search(name)
+        ):
             cut[name] = value[:, :width]
     return single.with_inputs(**cut)

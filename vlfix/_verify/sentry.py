@@ -60,7 +60,7 @@ class _Signs(Examination):
 
 
 class _Sentry(FirstStep):
-    _compares_the_ranks = False
+    _makes_every_check = False
 
     def __init__(self, trainer: Trainer, causes: dict[str, list[FaultStatus]]) -> None:
         super().__init__(trainer, "raise")

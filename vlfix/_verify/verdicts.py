@@ -28,7 +28,12 @@ CHECKS = {
         "The image does not reach the completion's log-probs as it should",
         "ignored-images unseen-columns pixel-routing inline-pictures patch-positions dropped-video offline-media",
     ),
-    "attention": ("The attention in use disagrees with eager attention", "tower-attention packed-samples"),
+    "attention": (
+        "The attention in use and eager attention disagree, and either may be the wrong one",
+        "tower-attention packed-samples sound-mask",
+    ),
+    "labels": ("The step trains on other tokens than it should", "placeholder-labels"),
+    "loss": ("The model's loss is not the cross-entropy of its logits", "model-loss"),
     "gradients": (
         "Gradients are wrong or missing",
         "reentrant-gradients checkpoint-replay detached-casts checkpointing-settings zero-recorded-states",
@@ -113,6 +118,6 @@ def explain(checks: Sequence[Check], report: Report, suspects: Sequence[str]) ->
             lines.append(f"  Known faults that this stack has and that would explain it: {', '.join(unpatched)}.")
             if any(report[name].state != "failed" for name in unpatched):
                 lines.append("  Call vlfix.apply() before building the model.")
-        elif check.figure is not None or check.name != "image":
+        elif check.figure is not None or check.name not in ("image", "labels"):
             lines.append("  No known fault explains it. Look at your model, processor and overrides, or report it.")
     return "\n".join([*lines, f"Versions: {describe_stack(report)}"])

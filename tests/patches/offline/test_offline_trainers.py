@@ -6,7 +6,6 @@ import pickle
 import subprocess
 import sys
 import tempfile
-import warnings
 from dataclasses import replace
 
 import pytest
@@ -143,15 +142,6 @@ def test_a_users_collator_gets_the_rows_as_they_are(patched, tmp_path):
     step = replace(step, plan=replace(step.plan, settings={"dataset_kwargs": {"skip_prepare_dataset": True}}))
     trainer = offline_trainer(step, str(tmp_path), data_collator=collator)
     assert trainer.data_collator is collator and trainer.train_dataset[0].keys() == {"prompt", "completion"}
-
-
-@WITH_SFT
-@pytest.mark.parametrize(("labels", "count"), [("all", 1), ("completion", 0)])
-def test_training_on_placeholders_gets_one_warning(patched, tmp_path, labels, count):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        offline_trainer(OfflineStep(Plan("llava", ["s", "w"]), labels=labels), str(tmp_path))
-    assert sum("completion_only_loss=True" in str(each.message) for each in caught) == count
 
 
 def error_of_a_rank(step, is_sharded, _rank):

@@ -9,6 +9,7 @@ from vlfix._lab.case import Batch, Unavailable, as_distance
 from vlfix._lab.models import Hardware
 from vlfix._lab.shrinking import randomise
 from vlfix._lab.steps.plan import LONGEST, Plan, adapters, letters
+from vlfix._seams.models import token_id
 from vlfix._seams.upstream import Module, Processor, Tensor
 
 
@@ -49,6 +50,14 @@ class Reference:
         length = batch["input_ids"].shape[1] - 1 if with_the_prompt else len(letters(draw)) + 1
         logits = self.bare(**batch, use_cache=shares).logits[0, -length - 1 : -1].float()
         return logits.log_softmax(-1).gather(1, batch["input_ids"][0, -length:, None])[:, 0]
+
+    def are_words(self, row: int, draw: int) -> Tensor:
+        """Says of each token but the first whether it is one to learn, and no placeholder."""
+        ids = _encoded(self.processor, self.plan, row, draw)["input_ids"][0, 1:].tolist()
+        owners = self.bare.config, self.processor
+        named = [[token_id(owner, kind) for owner in owners] for kind in ("image", "video")]
+        placeholders = [of_the_config or of_the_processor for of_the_config, of_the_processor in named]
+        return torch.tensor([token not in placeholders for token in ids], device=Hardware.device)
 
     def of_the_base(self, row: int, draw: int) -> Tensor:
         with torch.no_grad(), self.model.disable_adapter() if self.plan.is_lora else contextlib.nullcontext():

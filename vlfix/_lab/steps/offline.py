@@ -19,9 +19,10 @@ from vlfix._lab.case import Unavailable
 from vlfix._lab.models import Hardware
 from vlfix._lab.shrinking import randomise
 from vlfix._lab.steps.alone import Reference, checked_reference, gradient_gap
+from vlfix._lab.steps.answers import with_answers
 from vlfix._lab.steps.plan import Plan, adapters, letters
 from vlfix._lab.training import has_trl, needing_a_kernel
-from vlfix._seams.upstream import Module, Processor, Tensor
+from vlfix._seams.upstream import Module, Tensor
 
 FIRST_WITH_IMAGES = {"SFT": ">=0.22", "DPO": ">=0.20", "KTO": ">=1.6"}
 _BETA = 0.1
@@ -78,16 +79,6 @@ def as_files(rows: list[dict[str, Any]], folder: str) -> Any:
         part["image"].save(path := f"{folder}/{number}.png")
         part["image"] = path
     return datasets.Dataset.from_list(rows)
-
-
-def with_answers(processor: Processor, has_an_end: bool = True) -> Processor:
-    """Returns a copy whose template writes an assistant's turn as the reference does, and marks its tokens."""
-    words = "{% for c in m['content'] %}{{ c['text'] }}{% endfor %}" + "<eos>" * has_an_end
-    turn = "{% if m['role'] == 'assistant' %}<turn>A:{% generation %}" + words + "{% endgeneration %}{% else %}<turn>"
-    processor = copy.copy(processor)
-    template = processor.chat_template.replace("messages %}<turn>", "messages %}" + turn)
-    processor.chat_template = template.replace("<eos>{% endfor %}{% if add", "<eos>{% endif %}{% endfor %}{% if add")
-    return processor
 
 
 def _other_weights(plan: Plan) -> tuple[Module, Any]:
@@ -168,7 +159,8 @@ def right_gradient(step: OfflineStep) -> Gradient:
             return reference.logps(row, draw)
         whole = reference.logps(row, draw, with_the_prompt=True)
         first = 0 if step.labels == "all" else len(whole) - len(letters(draw)) - 1
-        return whole[first : step.max_length and step.max_length - 1]
+        kept = slice(first, step.max_length and step.max_length - 1)
+        return whole[kept][reference.are_words(row, draw)[kept]]
 
     def ratio(row: int, draw: int) -> Tensor:
         with torch.no_grad(), base.model.disable_adapter() if plan.is_lora else contextlib.nullcontext():

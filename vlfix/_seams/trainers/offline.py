@@ -38,6 +38,10 @@ class Collation:
     video_columns: Sequence[str] = ()
     is_rerouted: bool = False
     """Stock would have taken the dataset for text."""
+    marking_template: str | None = None
+    """The chat template that marks the answers, where vlfix gives SFT the `assistant_only_loss` that TRL refuses."""
+    late_cut: tuple[int, str] | None = None
+    """DPO's `max_length` and `truncation_mode`, on TRL 0.29, which cuts the ids only after the collator."""
     arguments: dict[str, Any] = field(default_factory=dict)
     """Those of the trainer that DPO applied outside its collator, before TRL 0.29."""
 

@@ -77,7 +77,7 @@ def with_plain_parts(turns: Turns) -> Turns:
     return each_part(turns, plain) if any(plain(part) is not part for part in parts_of(turns)) else turns
 
 
-def _opened_with(turns: Turns, media: Sequence[dict[str, Any]]) -> Turns:
+def opened_with(turns: Turns, media: Sequence[dict[str, Any]]) -> Turns:
     turns = in_parts(turns)
     first = next((place for place, turn in enumerate(turns) if turn["role"] == "user"), None)
     return [turn | {"content": [*media, *turn["content"]]} if at == first else turn for at, turn in enumerate(turns)]
@@ -95,7 +95,7 @@ def with_a_slot_for_each_image(turns: Turns, images: int, marker: str) -> Turns:
     if len(slots_in(turns, "image")) == images:
         return in_parts(turns) if has_a_string else turns
     has_images = any(part.get("type") == "image" for part in parts_of(turns))
-    return turns if has_a_string or has_images else _opened_with(turns, [{"type": "image"}] * images)
+    return turns if has_a_string or has_images else opened_with(turns, [{"type": "image"}] * images)
 
 
 def videos_to_show(row: Row, turns: Turns, column: str, has_another_use: bool = False) -> list[object]:
@@ -115,7 +115,7 @@ def videos_to_show(row: Row, turns: Turns, column: str, has_another_use: bool = 
 def with_videos(turns: Turns, videos: Sequence[object]) -> Turns:
     left, slots = list(videos), slots_in(turns, "video")
     if not slots:
-        return _opened_with(turns, [{"type": "video", "video": video} for video in videos])
+        return opened_with(turns, [{"type": "video", "video": video} for video in videos])
     if len(slots) != len(videos):
         return turns
     return each_part(turns, lambda part: part | {"video": left.pop(0)} if any(part is s for s in slots) else part)

@@ -214,7 +214,8 @@ def _offline(module: str, name: str, releases: str, *methods: Method) -> Trainer
     ]
     is_sft = name == "SFTTrainer"
     attributes = {"_is_vlm": ">=0.22" if is_sft else ">=0.29", "aux_loss_enabled": ">=1.7" if is_sft else ">=1.8"}
-    attributes |= dict.fromkeys(("is_vision_model", "process_row"), "<0.29") if name == "DPOTrainer" else {}
+    if name == "DPOTrainer":
+        attributes |= {"is_vision_model": "<0.29", "process_row": "<0.29", "_truncate_inputs": ">=0.29,<1.0"}
     return TrainerSpec(module=module, name=name, releases=releases, methods=[*shared, *methods], attributes=attributes)
 
 
@@ -225,7 +226,7 @@ def _collation(collator: str, step: Step = "collation") -> Method:
 _DATASET = Method("dataset", "_prepare_dataset", ("dataset", "processing_class"))
 SFT = _offline("trl.trainer.sft_trainer", "SFTTrainer", ">=0.22", _DATASET, _collation("VisionLanguageModeling"))
 DPO = _offline("trl.trainer.dpo_trainer", "DPOTrainer", ">=0.29", _DATASET, _collation("VisionPreference"))
-KTO = _offline("trl.trainer.kto_trainer", "KTOTrainer", ">=1.8", _collation("VisionUnpairedPreference"))
+KTO = _offline("trl.trainer.kto_trainer", "KTOTrainer", ">=1.8", _DATASET, _collation("VisionUnpairedPreference"))
 EARLY_DPO = _offline(
     DPO.module,
     DPO.name,

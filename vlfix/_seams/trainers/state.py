@@ -55,6 +55,7 @@ class RunState:
     rewards: Tensor | None = None  # unscored-rewards
     has_trls_collator: bool = False  # offline-media
     early_collation: Any = None  # the same: where DPO before TRL 0.29 cannot encode the rows itself
+    at_conversations_with_media: Callable[[], None] | None = None  # assistant-only, which offline-media calls
     step_size: tuple[Tensor, int] | None = None  # accumulation-weights
     counted: Tensor | None = None  # the same: the size of each micro-batch of that step
     counts_hold: Tensor | bool | None = None  # the same: whether the model has seen what was counted

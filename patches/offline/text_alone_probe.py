@@ -1,4 +1,4 @@
-"""The probe of tensor-ids."""
+"""The probe of text-alone."""
 
 from collections.abc import Iterator
 

@@ -1,0 +1,17 @@
+"""The probe of assistant-only."""
+
+from collections.abc import Iterator
+
+from vlfix._lab.case import Case, case
+from vlfix._lab.steps.offline import FIRST_WITH_IMAGES, OfflineStep, offline_error
+from vlfix._lab.steps.plan import Plan
+from vlfix._lab.training import has_trl
+
+
+def _answers_alone(family: str) -> float:
+    return offline_error(OfflineStep(Plan(family, ["s", "w"]), labels="assistant"))
+
+
+def cases() -> Iterator[Case]:
+    for family in ("llava", "gemma3") if has_trl(FIRST_WITH_IMAGES["SFT"]) else ():
+        yield case(_answers_alone, family)

@@ -1,0 +1,1 @@
+"""Faults in what a processor does with its settings."""
