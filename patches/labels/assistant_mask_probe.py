@@ -9,5 +9,7 @@ from vlfix._lab.steps.answers import mask_error
 
 
 def cases() -> Iterator[Case]:
-    for family in present("llava", "qwen2_5_vl", "gemma3", "smolvlm", "internvl") if RELEASE >= (4, 53) else ():
+    for family in (
+        present("llava", "qwen2_5_vl", "gemma3", "smolvlm", "internvl", "idefics2") if RELEASE >= (4, 53) else ()
+    ):
         yield case(mask_error, family)

@@ -4,6 +4,8 @@
 it is never read. Set on the tokenizer, it is saved only if the checkpoint already had that key.
 """
 
+from typing import Any
+
 from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.records import Fault, Wrap
@@ -24,7 +26,7 @@ def _is_for_chats(processor: Processor) -> bool:
 
 def keep_the_sounds_own_side(call: Call, result: Processor) -> object:
     processor = result[0] if isinstance(result, tuple) else result
-    extractor = getattr(processor, "feature_extractor", None)
+    extractor: Any = getattr(processor, "feature_extractor", None)
     if _SIDE in call.kwargs and hasattr(extractor, "sampling_rate") and _is_for_chats(processor):
         options = {name: value for name in _OF_THE_HUB if (value := call.get(name)) is not None}
         saved, _ = extractor.get_feature_extractor_dict(call.get("pretrained_model_name_or_path"), **options)
@@ -36,14 +38,14 @@ def keep_the_sounds_own_side(call: Call, result: Processor) -> object:
 def hand_down(call: Call, _: None) -> None:
     processor, name, side = call.args
     tokenizer = vars(processor).get("tokenizer") if name == _SIDE and side in ("left", "right") else None
-    if tokenizer is not None and name not in (attributes_set(type(processor)) or ()):
+    if tokenizer is not None and name not in (attributes_set(processor.__class__) or ()):
         acted(__name__, tokenizer.padding_side != side)
         # Without the key there, some processors put a default of their own over the tokenizer's.
         tokenizer.padding_side = tokenizer.init_kwargs[_SIDE] = side
 
 
 def save_the_side(call: Call) -> None:
-    tokenizer = vars(call.instance).get("tokenizer")
+    tokenizer: Any = vars(call.instance).get("tokenizer")
     saved = getattr(tokenizer, "init_kwargs", {_SIDE: None})
     if _SIDE not in saved and tokenizer.padding_side != type(tokenizer).padding_side:
         acted(__name__)

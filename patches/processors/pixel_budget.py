@@ -5,7 +5,6 @@ later or passed in a call. The two are now kept equal, and the later one wins. O
 """
 
 import copy
-import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -25,7 +24,6 @@ _SETTLED = "_vlfix_bounds"
 """The attributes `min_pixels` and `max_pixels` when they last agreed with `size`."""
 
 
-@functools.cache
 def _knows_the_bounds(cls: type) -> bool:
     options = getattr(getattr(cls, "valid_kwargs", None), "__annotations__", ())
     return "max_pixels" in options or any("max_pixels" in names_used(base, "__init__") for base in cls.__mro__[:-1])
@@ -37,7 +35,7 @@ def _is_for_videos(part: Any) -> bool:
 
 def _areas(size: Any) -> dict[str, int]:
     edges = {edge: size.get(edge) for edge in _EDGES.values()} if hasattr(size, "get") else {}
-    return edges if all(edges.values()) else {}  # type: ignore[return-value]
+    return edges if all(edges.values()) else {}
 
 
 def _has_a_budget(part: Any) -> bool:
@@ -76,7 +74,7 @@ def build_with_what_was_given(call: Call) -> object:
     if isinstance(given.get("size"), dict):
         call.set("size", dict(given["size"]))
     result = call.run()
-    part = result[0] if isinstance(result, tuple) else result
+    part: Any = result[0] if isinstance(result, tuple) else result
     if _has_a_budget(part):
         _set_the_budget(part, _areas(part.size) | asked)
     elif not _is_for_videos(part) and not _knows_the_bounds(cls):
@@ -125,7 +123,7 @@ def save_the_budget(call: Call) -> object:
 def hand_down(call: Call, _: None) -> None:
     """A processor never reads these of its own attributes."""
     processor, name, value = call.args
-    if name in (*_EDGES, "size") and value is not None and name not in (attributes_set(type(processor)) or ()):
+    if name in (*_EDGES, "size") and value is not None and name not in (attributes_set(processor.__class__) or ()):
         images, videos = map(vars(processor).get, ("image_processor", "video_processor"))
         takes_it_too = videos is not None and _has_a_budget(videos)
         for part in filter(None, (images, videos if takes_it_too else None)):
@@ -135,12 +133,12 @@ def hand_down(call: Call, _: None) -> None:
 
 def _unmet_budget(part: Any, options: Mapping[str, Any]) -> int | None:
     """Returns the `max_pixels` that the user has asked for, if this image processor never gets to use it."""
-    if part is None or _has_a_budget(part) or _knows_the_bounds(type(part)):
+    if part is None or _has_a_budget(part):
         return None
     asked = {**options, **(options.get("images_kwargs") or {})}.get("max_pixels")
     if asked is None and _bounds_in(vars(part)) != vars(part).get(_SETTLED):
         asked = vars(part).get("max_pixels")
-    return asked if isinstance(asked, int) else None
+    return asked if isinstance(asked, int) and not _knows_the_bounds(type(part)) else None
 
 
 def refuse_an_unmet_budget(call: Call, output: Any) -> object:

@@ -8,6 +8,7 @@ TRL's fused head reads the head's weight. DeepSpeed misses that read if it has p
 do from such a rollout, and then does not gather it for the backward pass.
 """
 
+import weakref
 from typing import Any
 
 from vlfix._engine.activity import acted
@@ -18,7 +19,11 @@ from vlfix._seams.models import is_model, submodules
 from vlfix._seams.trainers.binding import AtTrainer
 from vlfix._seams.trainers.rollout import Rollout, at_sampling
 from vlfix._seams.trainers.specs import SEVERAL_RANKS
+from vlfix._seams.trainers.state import state_of
 from vlfix._seams.upstream import Module, Trainer
+from vlfix._seams.zero import forget_the_order_of_modules
+
+_engines_that_have_yet_to_read: "weakref.WeakSet[Module]" = weakref.WeakSet()
 
 
 def _read_directly(model: Module) -> list[Any]:
@@ -31,6 +36,7 @@ def _read_directly(model: Module) -> list[Any]:
 def _gather(trainer: Trainer) -> None:
     if not trainer.is_deepspeed_enabled or getattr(trainer.args, "ds3_gather_for_generation", True) or trainer.use_vllm:
         return
+    _engines_that_have_yet_to_read.update([trainer.model_wrapped] if state_of(trainer).is_first(_gather) else [])
     for weight in [weight for weight in _read_directly(trainer.model) if hasattr(weight, "ds_id")]:
         weight.ds_persist = True  # each optimizer step still shards it again
         if weight.ds_status.name == "NOT_AVAILABLE":
@@ -59,6 +65,10 @@ def announce_the_read(call: Call) -> None:
         if id(weight) not in running._external_params and any(weight is own for own in running.parameters()):
             acted(__name__)
             register_external_parameter(running, weight)
+        # DeepSpeed's record of the rollout lacks this weight, and it would raise at the next pass.
+        for engine in [each for each in _engines_that_have_yet_to_read if running in submodules(each)]:
+            _engines_that_have_yet_to_read.discard(engine)
+            forget_the_order_of_modules(engine)
 
 
 FAULT = Fault(

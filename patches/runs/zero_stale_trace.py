@@ -8,11 +8,11 @@ from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.records import ErrorPattern, Fault, Wrap
 from vlfix._seams.trainers.specs import SEVERAL_RANKS
+from vlfix._seams.zero import coordinator_of
 
 
 def drop_the_record(call: Call) -> None:
-    optimizer = getattr(call.get("model"), "optimizer", None)
-    coordinator = getattr(getattr(optimizer, "parameter_offload", optimizer), "param_coordinator", None)
+    coordinator = coordinator_of(call.get("model"))
     if coordinator is not None and coordinator.is_record_trace():
         acted(__name__)
         coordinator._invalidate_trace()

@@ -31,6 +31,7 @@ FOUND = [
     "ranks=fsdp1 data=text tools=image",
     "family=llava_onevision ranks=zero3 adapter=text gathers=no steps=2",
     "trainer=Distillation ranks=zero3 data=text gathers=no",
+    "ranks=zero3 data=text gathers=no iterations=2",
     "family=gemma3 trainer=SFT ranks=zero3 micro=1 checkpointing=plain steps=2 multiple=16",
     "source=openai record=names data=text_row",
     "trainer=SFT ranks=zero3 data=text_rank subclass=blind",

@@ -96,7 +96,8 @@ class Labels:
 
     def see(self, inputs: Mapping[str, Any], output: Any, has_them: bool) -> None:
         """`has_them` says that the model was given the labels, so that no code of the user's can have masked more."""
-        if not _are_tokens(labels := inputs.get("labels")) or not self._predicts_tokens():
+        labels: Any = inputs.get("labels")
+        if not _are_tokens(labels) or not self._predicts_tokens():
             return
         with torch.no_grad():
             steps = self._steps_ahead(inputs)
@@ -125,7 +126,7 @@ class Labels:
 
     def _padding(self, inputs: Mapping[str, Any]) -> Tensor:
         labels, pad = inputs["labels"], self._policy.special_id("pad")
-        mask = inputs.get("decoder_attention_mask" if self._policy.is_an_encoder_decoder else "attention_mask")
+        mask: Any = inputs.get("decoder_attention_mask" if self._policy.is_an_encoder_decoder else "attention_mask")
         if getattr(mask, "shape", None) == labels.shape:
             is_padding = mask.to(labels.device) == 0
         else:

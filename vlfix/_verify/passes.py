@@ -15,6 +15,7 @@ from vlfix._seams import sharing
 from vlfix._seams.hooks import overridden
 from vlfix._seams.models import submodules, token_id
 from vlfix._seams.trainers.tickets import are_tickets, stubs_of
+from vlfix._seams.zero import forget_the_order_of_modules
 from vlfix._verify.calls import ModelCall, Scored, Scores, Targets, media_in, score
 from vlfix._verify.evidence import watching_patch_positions, watching_token_types
 from vlfix._verify.policy import Policy
@@ -23,7 +24,6 @@ from vlfix._verify.rollout import Match, Turn, turns_in
 from vlfix._verify.rows import sample_alone
 from vlfix._verify.spans import MOST_TARGETS, Span, spans_of, spread, targets_of
 from vlfix._verify.state import (
-    forget_the_order_of_modules,
     has_noise,
     same_bookkeeping,
     same_randomness,
@@ -111,6 +111,7 @@ class Passes:
                     yield
             finally:
                 torch.clear_autocast_cache()  # it would hand the next pass weights that were cast without gradients
+                # Else ZeRO-3 would prefetch the head for a fused loss, and then not keep it for the backward pass.
                 forget_the_order_of_modules(self.policy.wrapped)
 
     @contextlib.contextmanager

@@ -56,15 +56,6 @@ def same_bookkeeping(model: Module) -> Iterator[None]:
             module._buffers.update(buffers)
 
 
-def forget_the_order_of_modules(engine: Module) -> None:
-    """Keeps ZeRO-3 from prefetching, in the step's own pass, a head that only the extra passes call as a module."""
-    # A fused loss reads the head's weight directly, and ZeRO-3 keeps it for the backward pass only if it was absent.
-    offload = getattr(vars(engine).get("optimizer"), "parameter_offload", None)
-    coordinator = getattr(offload, "param_coordinator", None)
-    if coordinator is not None and not coordinator.is_invalid_trace():
-        coordinator._invalidate_trace()
-
-
 def _only_collects(hook: object) -> bool:
     """Says whether a hook adds to a list and returns nothing, as one that gathers an auxiliary loss does."""
     function = getattr(hook, "func", hook)
