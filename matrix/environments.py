@@ -8,6 +8,7 @@ import contextlib
 import fcntl
 import hashlib
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -21,6 +22,8 @@ HOME = Path(os.environ.get("VLFIX_ENVS") or Path.home() / ".cache" / "vlfix")
 CPU_VLLM = ROOT / "tests/support/cpu_vllm"
 # TRL 0.29 imports requests without declaring it, and SmolVLM's processor needs num2words.
 _SHARED = ("datasets", "pillow", "num2words", "requests", "setuptools", "packaging", "wrapt", "pytest", "hypothesis")
+_AV = "av==16.0.1"
+_FFMPEG = HOME / _AV.replace("av==", "ffmpeg-of-av-")
 
 
 class InstallError(Exception):
@@ -29,7 +32,8 @@ class InstallError(Exception):
 
 def _run(*command: str | Path, stdin: str | None = None) -> str:
     variables = {**os.environ, "DS_ACCELERATOR": "cpu", "DS_BUILD_OPS": "0"}
-    variables["UV_EXCLUDE"] = str(CPU_VLLM / "cuda-only.txt")
+    if "vllm==" in f"{command} {stdin}":
+        variables["UV_EXCLUDE"] = str(CPU_VLLM / "cuda-only.txt")
     variables |= {"FLASH_ATTENTION_FORCE_BUILD": "TRUE", "FLASH_ATTENTION_SKIP_CUDA_BUILD": "TRUE"}
     done = subprocess.run(command, input=stdin, capture_output=True, text=True, env=variables, cwd=HOME)
     if done.returncode:
@@ -102,7 +106,23 @@ def build(stack: Stack, extras: Sequence[str] = (), source_only: Sequence[str] =
             (site_packages(folder) / "base.pth").write_text(f"{site_packages(base.parent.parent)}\n")
             if source_only:
                 _run(uv(), "pip", "install", "--python", folder, "--no-deps", "--no-build-isolation", *source_only)
+    if _AV in extras:
+        _link_ffmpeg(site_packages(folder) / "av.libs")
     return folder / "bin/python"
+
+
+def decoder(stack: Stack) -> tuple[str, ...]:
+    """The extras that write and read video files. Each torchcodec is built for its own torch."""
+    return _AV, "torchcodec" if stack.latest_torch else "torchcodec==0.9.1"
+
+
+def _link_ffmpeg(libraries: Path) -> None:
+    """torchcodec looks for FFmpeg's libraries under their plain names. av's wheel has them, with a hash in each."""
+    _FFMPEG.mkdir(exist_ok=True)
+    for library in libraries.iterdir():
+        for name in {library.name, re.sub(r"-[0-9a-f]{8}(\.so\.\d+).*", r"\1", library.name)}:
+            with contextlib.suppress(FileExistsError):
+                os.link(library, _FFMPEG / name)
 
 
 def source_copy(folder: Path) -> Path:
@@ -134,6 +154,7 @@ def variables(threads: int | None = 1, stack: Stack | None = None) -> dict[str, 
     chosen |= {"HF_HUB_DISABLE_TELEMETRY": "1", "TOKENIZERS_PARALLELISM": "false"}
     chosen["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # the base declares plugins that a stack's older package lacks
     chosen["DS_ACCELERATOR"] = "cpu"
+    chosen["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, (chosen.get("LD_LIBRARY_PATH"), str(_FFMPEG))))
     chosen |= vllm_variables() if stack and stack.has_vllm else {}
     chosen |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""} if stack and stack.vllm == "0.35.0" else {}
     return chosen | ({"OMP_NUM_THREADS": str(threads)} if threads else {})

@@ -58,7 +58,7 @@ def with_deepspeed(stack: Stack, name: str = "deepspeed") -> Suite:
     """With a DeepSpeed of that stack's time."""
     version = {"4.49.0": "0.16.9", "4.57.6": "0.18.2"}.get(stack.transformers, "0.20.4")
     extras, source_only = _FLASH["extras"] + _DEEPSPEED_NEEDS, (*_FLASH["source_only"], f"deepspeed=={version}")
-    return Suite(name, stack, extras, source_only)
+    return Suite(name, stack, extras + (environments.decoder(stack) if name == "runs" else ()), source_only)
 
 
 def default(everything: bool) -> list[Suite]:

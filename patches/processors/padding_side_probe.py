@@ -18,10 +18,10 @@ def _a_sound_beside_left_padding(_: str) -> float:
     processor = listener()[1]
     with tempfile.TemporaryDirectory() as folder:
         processor.save_pretrained(folder)
-        loaded = processor.from_pretrained(folder, padding_side="left")
+        loaded = [processor.from_pretrained(folder, **options) for options in ({"padding_side": "left"}, {})]
     given: dict[str, object] = {"text": [processor.audio_token] * 2, "audio": [noise_sound(0), noise_sound(1, 8000)]}
     given |= {"audio_kwargs": {"truncation": False, "padding": True}, "text_kwargs": {"padding": True}}
-    return gap(*(each(**given, return_tensors="pt")["input_features"] for each in (loaded, processor)))
+    return gap(*(each(**given, return_tensors="pt")["input_features"] for each in loaded))
 
 
 def cases() -> Iterator[Case]:

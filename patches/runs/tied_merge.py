@@ -41,14 +41,22 @@ def _say_whether_tied(model: Module, is_tied: bool) -> None:
                 part.all_tied_weights_keys = {name: source for name, source in keys.items() if "lm_head" not in name}
 
 
+def _merge_it_unscaled(embeddings: Any) -> None:
+    """Gemma scales what it looks up. Before 0.18, PEFT adds its adapter after that, and merges it before."""
+    scale = getattr(getattr(embeddings, "base_layer", None), "embed_scale", None)
+    if scale is not None and hasattr(embeddings, "lora_embedding_A") and not hasattr(embeddings, "_get_embed_scale"):
+        acted(__name__)
+        embeddings.scaling = {name: value / float(scale) for name, value in embeddings.scaling.items()}
+
+
 def part_them_first(call: Call) -> None:
     import torch
 
     if not (ends := _ends_of(model := call.instance.model)):
         return
+    _merge_it_unscaled(ends[0])
     layers = [end.get_base_layer() if hasattr(end, "get_base_layer") else end for end in ends]
     is_adapted = any(layer is not end and not end.merged for layer, end in zip(layers, ends, strict=True))
-    # `modules_to_save` keeps the tied weight, and puts a copy in its place.
     if is_adapted and layers[0].weight is layers[1].weight:
         weight = layers[1].weight
         layers[1].weight = torch.nn.Parameter(weight.detach().clone(), weight.requires_grad)
