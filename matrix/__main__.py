@@ -62,7 +62,9 @@ def main() -> int:
         return suites.run([Stack.parse(text) for text in options.stacks], options.all)
     if options.command == "runs":
         stack = Stack.parse(options.stack)
-        return _become(suites.with_deepspeed(stack, "runs").python(), "-m", "matrix.runs", *options.arguments, stack=stack)
+        return _become(
+            suites.with_deepspeed(stack, "runs").python(), "-m", "matrix.runs", *options.arguments, stack=stack
+        )
     if options.command == "python" and options.stack != "tools":
         stack = Stack.parse(options.stack)
         return _become(environments.build(stack), *options.arguments, stack=stack)

@@ -25,7 +25,7 @@ _PATHS = {
     "contract": ["tests/patches/test_contract.py"],
     "no_harm": ["tests/no_harm"],
     "runs": ["tests/runs"],
-    **{name: [f"tests/integrations/{name}"] for name in ("deepspeed", "flash", "liger", "vllm")},
+    **{name: [f"tests/integrations/{name}"] for name in ("deepspeed", "flash", "liger", "video", "vllm")},
 }
 
 
@@ -58,7 +58,7 @@ def with_deepspeed(stack: Stack, name: str = "deepspeed") -> Suite:
     """With a DeepSpeed of that stack's time."""
     version = {"4.49.0": "0.16.9", "4.57.6": "0.18.2"}.get(stack.transformers, "0.20.4")
     extras, source_only = _FLASH["extras"] + _DEEPSPEED_NEEDS, (*_FLASH["source_only"], f"deepspeed=={version}")
-    return Suite(name, stack, extras + (environments.decoder(stack) if name == "runs" else ()), source_only)
+    return Suite(name, stack, extras + (environments.decoder(stack) if name in ("runs", "video") else ()), source_only)
 
 
 def default(everything: bool) -> list[Suite]:
@@ -75,6 +75,7 @@ def default(everything: bool) -> list[Suite]:
         with_deepspeed(last_of_4, "runs"),
         *_contracts(has_vllm=False),
         Suite("no_harm", TODAY),
+        with_deepspeed(TODAY, "video"),
         Suite("media", _WITH_TENSORS),
         Suite("no_harm", last_of_4),
         *(Suite(name, oldest) for name in ("stack", "verify")),
@@ -88,6 +89,7 @@ def default(everything: bool) -> list[Suite]:
         *(Suite(name, last_of_4, _FOUR_BITS) for name in ("stack", "verify")),
         *(Suite(name, _WITH_TENSORS) for name in ("stack", "verify", "no_harm")),
         with_deepspeed(_WITH_TENSORS, "runs"),
+        *(with_deepspeed(stack, "video") for stack in (_WITH_TENSORS, last_of_4)),
         *map(with_deepspeed, (_WITH_TENSORS, last_of_4, Stack("4.49.0"))),
         *(Suite("no_harm", stack) for stack in (older, oldest)),
         *(Suite("flash", stack, **_FLASH) for stack in MAIN[1:]),

@@ -23,6 +23,8 @@ _PLAN = (
     ("steps:real_overhead", "4.53.2+0.20.0"),
     ("steps:media_route", _TODAY),
     ("resuming:real_model", _TODAY),
+    ("video:real_model", _TODAY),
+    ("video:memory", _TODAY),
     ("sharing:beside_the_peer", _TODAY),
     ("sharing:other_models", _TODAY),
     ("sharing:on_the_host", _TODAY),
@@ -42,7 +44,8 @@ _PLAN = (
 )
 
 
-_EXTRAS = {"sharing:beside_the_peer": ("prefix-grouper==0.0.1.post1",)}
+_EXTRAS: dict[str, tuple[str, ...]] = {"sharing:beside_the_peer": ("prefix-grouper==0.0.1.post1",)}
+_EXTRAS |= dict.fromkeys(("video:real_model", "video:memory"), environments.decoder(TODAY))
 
 
 def load() -> dict[str, Any]:

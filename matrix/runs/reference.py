@@ -65,7 +65,10 @@ class Policy:
         text = self._written("user", [*media, rows.text(rows.question(row))]) + between.join(turns)
         media += result * (len(turns) - 1)
         kinds = {part["type"] for part in media} - {"text"}
-        shown = {f"{kind}s": [[part[kind] for part in media if kind in part]] for kind in kinds}
+        shown: dict[str, Any] = {f"{kind}s": [[part[kind] for part in media if kind in part]] for kind in kinds}
+        if self._run.data == "files" and "videos" in shown:
+            shown |= {"num_frames": rows.FRAMES_OF_A_FILE, "do_sample_frames": True}
+            shown |= {"fps": None} if self._processor.video_processor.fps else {}
         batch = dict(self._processor(text=[text], **shown, add_special_tokens=False, return_tensors="pt"))
         ids, places = batch["input_ids"][0].tolist(), [0]
         for turn in (self._processor.tokenizer.encode(turn, add_special_tokens=False) for turn in turns):

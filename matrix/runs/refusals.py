@@ -3,12 +3,12 @@
 from .settings import Run
 
 _CAUSES: list[tuple[dict[str, tuple[str, ...]], str]] = [
-    ({"data": ("video",), "tools": ("image",)}, "forgets a prompt's video once a tool returns an image"),
+    ({"data": ("video", "files"), "tools": ("image",)}, "forgets a prompt's video once a tool returns an image"),
     ({"family": ("llava_onevision",), "tools": ("image",)}, "encodes an image in another way when the row has more"),
     (
         {
             "trainer": ("DPO",),
-            "data": ("text_row", "text_rank", "video"),
+            "data": ("text_row", "text_rank", "video", "files"),
             "ranks": ("zero2", "zero3", "fsdp1", "fsdp2"),
         },
         "one rank's micro-batch lacks the media that another's has",  # before TRL 0.29

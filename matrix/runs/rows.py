@@ -1,14 +1,17 @@
 """A run's rows, and the completions that its rollouts are steered to. The trainer and the reference both read these."""
 
 import copy
+import os
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import datasets
-import numpy
 
 from vlfix._lab.steps.plan import noise_image
+from vlfix._lab.videos import noise_frames, write_video
 
+from ..environments import HOME
 from .settings import Run
 
 ROWS_IN_A_STEP = 4
@@ -21,6 +24,7 @@ _MEDIA = {
     "text_rank": "w st - -  - - s w",
     "text": "- - - -  - - - -",
     "video": "v s - v  s - v v",
+    "files": "f s - f  s - f f",
 }
 _QUESTIONS = ("Hi", "What is it?", "Count them", "Say all that you see", "Why?", "And this one?", "Name it", "Go on")
 _CALLS = (0, 1, 2, 0, 0, 0, 1, 0, 1, 0, 0, 0, 0, 0, 0, 0)
@@ -34,12 +38,24 @@ _OF_SLOTS: dict[str, Part] = {"column": {}, "indexed": {"index": 0, "text": ""},
 """What a part holds beside its type, where the medium is in a column."""
 
 
+FRAMES_OF_A_FILE = 4
+"""Of its eight. That is two a second, which the early processors of Qwen2.5-VL take for granted."""
+
+
+def _video_file(seed: int) -> str:
+    """Every process of a run reads the same file."""
+    if not (path := HOME / f"clip-{seed}.mp4").exists():
+        Path(write_video(path.with_suffix(f".{os.getpid()}.mp4"), noise_frames(seed, 8), 4)).replace(path)
+    return str(path)
+
+
 def media(run: Run, row: int) -> list[Part]:
     def part(seed: int, letter: str) -> Part:
+        if letter == "f":
+            return {"type": "video", "video": _video_file(seed)}
         if letter != "v":
             return {"type": "image", "image": noise_image(seed, _SIZES[letter])}
-        frames = [numpy.array(noise_image(seed + frame, _SIZES["s"])) for frame in range(4)]
-        return {"type": "video", "video": numpy.stack(frames)}
+        return {"type": "video", "video": noise_frames(seed, 4)}
 
     letters = _MEDIA[run.data].split()[row].strip("-")
     return [part(100 * row + 10 * place, letter) for place, letter in enumerate(letters)]
@@ -106,9 +122,11 @@ def _cells(run: Run, row: int, folder: str) -> dict[str, Any]:
             part | {"image": path} if run.source == "path" else {"type": "image_url", "image_url": {"url": path}}
         )
     if run.source in _OF_SLOTS and run.data != "text":
-        kinds = ("image", "video") if run.data == "video" else ("image",)
+        kinds = ("image", "video") if run.data in ("video", "files") else ("image",)
         cells |= {f"{kind}s": [part[kind] for part in parts if kind in part] for kind in kinds}
         parts = [{"type": part["type"], **_OF_SLOTS[run.source]} for part in parts]
+    if run.data == "files":
+        parts = [part | {"nframes": FRAMES_OF_A_FILE} if part["type"] == "video" else part for part in parts]
 
     def said(number: int) -> list[Part]:
         return [{"role": "assistant", "content": [text(answer(number))]}]
@@ -128,7 +146,8 @@ def dataset(run: Run, folder: str, count: int) -> Any:
         order = [row + (0, 1, -1, 0)[row % 4] for row in order]
     rows = [_cells(run, row, folder) for row in order]
     if run.data != "video" and (run.source != "inline" or run.data == "text"):
-        return datasets.Dataset.from_list(rows)
+        stored = datasets.Dataset.from_list(rows)
+        return stored.cast_column("videos", datasets.List(datasets.Video())) if run.data == "files" else stored
 
     def columns(batch: dict[str, list[int]]) -> dict[str, list[Any]]:
         return {name: [copy.deepcopy(rows[row][name]) for row in batch["row"]] for name in rows[0]}

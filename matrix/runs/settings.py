@@ -26,7 +26,7 @@ class Run:
     trainer: str = _one_of("GRPO GRPO GRPO RLOO Distillation SFT DPO KTO")
     ranks: str = _one_of("one one ddp zero2 zero3 fsdp1 fsdp2 device_map")
     adapter: str = _one_of("no text all")
-    data: str = _one_of("mixed several text_row text_rank text video")
+    data: str = _one_of("mixed several text_row text_rank text video files")
     source: str = _one_of("column column column inline inline path openai indexed both")
     record: str = _one_of("no no no names")
     loading: str = _one_of("object name")
@@ -115,7 +115,7 @@ _NEEDS: dict[str, dict[str, tuple[str, ...]]] = {
     # The balancing loss depends on which rows share a micro-batch, and the online trainers shuffle them.
     "balancing": {"family": ("qwen3_vl_moe",), "micro": ("1", "all"), "trainer": (*_REWARDED, "SFT", "DPO", "KTO")},
     "trainer=KTO": {"micro": ("2", "all")},  # its baseline pairs each prompt with another row's answer
-    "data=video": {"family": _WITH_VIDEO, "source": ("column", "inline")},
+    **{f"data={kind}": {"family": _WITH_VIDEO, "source": ("column", "inline")} for kind in ("video", "files")},
     "family=gemma3": {"attention": ("sdpa", "eager")},  # flash attention cannot give its images their mask
     "precision=bf16": {"adapter": ("text", "all")},  # a step of SGD is lost in the rounding of a bf16 weight
     "ranks=device_map": {"loading": ("object",)},  # the stand-in lays out a model that it is given
@@ -141,6 +141,8 @@ def _entries(table: Mapping[str, Any], name: str, value: str) -> list[Any]:
 @functools.cache
 def _is_installed(name: str, value: str) -> bool:
     if value.startswith("zero") and not importlib.util.find_spec("deepspeed"):
+        return False
+    if value == "files" and not importlib.util.find_spec("torchcodec"):
         return False
     return all(matches(releases, detect()) for releases in _entries(_RELEASES, name, value))
 

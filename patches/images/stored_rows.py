@@ -15,7 +15,6 @@ from vlfix._seams import errors, places
 from vlfix._seams.context import context
 from vlfix._seams.subject import Subject
 from vlfix._seams.trainers import row_forms
-from vlfix._seams.trainers.column_readers import named_by_a_subclass, taken_by_the_rewards
 from vlfix._seams.trainers.columns import is_filled
 from vlfix._seams.trainers.offline import Collation, conversations_in, edit_examples, opening_column
 from vlfix._seams.trainers.parts import bare_model, has_environments, is_online_dpo, names_in_effect, sees_images
@@ -46,20 +45,14 @@ def _in_the_right_column(trainer: Trainer, row: Row) -> Row:
 
 
 @once_per_trainer
-def _video_columns(trainer: Trainer) -> list[str]:
-    """Returns those that the model can be shown, and that no subclass sees to."""
+def _takes_videos(trainer: Trainer) -> bool:
     # InternVL's processor puts a video's frames among the images, so its model has no input for videos.
-    takes_videos = Subject(bare_model(trainer)).takes("video") or hasattr(trainer.processing_class, "video_processor")
-    takes_videos = takes_videos and not has_environments(trainer)
-    return [name for name in ("videos", "video") if takes_videos and name not in named_by_a_subclass(trainer)]
+    return Subject(bare_model(trainer)).takes("video") or hasattr(trainer.processing_class, "video_processor")
 
 
-def _videos_to_show(trainer: Trainer, row: Row, turns: row_forms.Turns) -> list[object]:
-    column = next((name for name in _video_columns(trainer) if is_filled(row.get(name), "video")), None)
-    if column is None:
-        return []
-    has_another_use = bool(getattr(trainer, "tools", None)) or column in taken_by_the_rewards(trainer)
-    return row_forms.videos_to_show(row, turns, column, has_another_use)
+def _videos_to_show(trainer: Trainer, row: Row) -> list[object]:
+    videos = row_forms.videos_in(row, "videos") or row_forms.videos_in(row, "video")
+    return videos if videos and _takes_videos(trainer) else []
 
 
 def _cleaned(trainer: Trainer, row: Row) -> Row:
@@ -70,7 +63,7 @@ def _cleaned(trainer: Trainer, row: Row) -> Row:
     options |= getattr(trainer, "chat_template_kwargs", None) or {}
     render, images = functools.partial(_render, trainer.processing_class, options), len(images_of({**row, **changes}))
     turns = row_forms.with_plain_parts(row_forms.without_arrows_keys(turns, render))
-    if videos := _videos_to_show(trainer, row, turns):
+    if videos := _videos_to_show(trainer, row):
         turns = row_forms.with_videos(turns, videos)
     if not is_online_dpo(trainer) and ("image" in row or is_loaded_within("trl", ">=0.24")):
         marker = str(getattr(trainer.processing_class, "image_token", None) or "")

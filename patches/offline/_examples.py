@@ -21,8 +21,8 @@ def _name(collation: Collation, row: Row) -> str:
 
 
 def videos_of(row: Row, columns: Any) -> list[object]:
-    turns = conversations_in(row).get(opening_column(row))
-    return [video for column in columns for video in row_forms.videos_to_show(row, turns, column)] if turns else []
+    has_turns = opening_column(row) in conversations_in(row)
+    return next(filter(None, (row_forms.videos_in(row, column) for column in columns if has_turns)), [])
 
 
 def _with_a_prompt(row: Row) -> Row:

@@ -13,8 +13,8 @@ from vlfix._engine.call import Call
 from vlfix._engine.records import EachClass, Fault, Wrap
 from vlfix._engine.wrappers import attributes_set
 from vlfix._seams import places
-from vlfix._seams.models import names_used
 from vlfix._seams.subject import Subject
+from vlfix._seams.trainers.image_options import knows_pixel_bounds
 
 _PART = "transformers.image_processing_base:ImageProcessingMixin"
 _VIDEO_PART = "transformers.video_processing_utils:BaseVideoProcessor"
@@ -22,11 +22,6 @@ _PROCESSOR = "transformers.processing_utils:ProcessorMixin"
 _EDGES = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}
 _SETTLED = "_vlfix_bounds"
 """The attributes `min_pixels` and `max_pixels` when they last agreed with `size`."""
-
-
-def _knows_the_bounds(cls: type) -> bool:
-    options = getattr(getattr(cls, "valid_kwargs", None), "__annotations__", ())
-    return "max_pixels" in options or any("max_pixels" in names_used(base, "__init__") for base in cls.__mro__[:-1])
 
 
 def _is_for_videos(part: Any) -> bool:
@@ -41,7 +36,7 @@ def _areas(size: Any) -> dict[str, int]:
 def _has_a_budget(part: Any) -> bool:
     """Says whether its `size` bounds the area of one image or frame. That of Qwen3-VL's videos is for a whole clip."""
     is_a_grid = hasattr(part, "merge_size") and bool(_areas(getattr(part, "size", None)))
-    return is_a_grid and (not _is_for_videos(part) or _knows_the_bounds(type(part)))
+    return is_a_grid and (not _is_for_videos(part) or knows_pixel_bounds(type(part)))
 
 
 def _bounds_in(options: Mapping[str, Any]) -> dict[str, int]:
@@ -69,7 +64,7 @@ def build_with_what_was_given(call: Call) -> object:
     cls, saved, given = call.args[0], call.get(call.parameters.names[1]), copy.copy(call.kwargs)
     asked = _areas(saved.get("size")) | _bounds_in(saved) | _areas(given.get("size")) | _bounds_in(given)
     # Some constructors write the bounds into the `size` that they get, which may be the caller's or the class's.
-    if _knows_the_bounds(cls) and isinstance(size := saved.get("size") or getattr(cls, "size", None), dict):
+    if knows_pixel_bounds(cls) and isinstance(size := saved.get("size") or getattr(cls, "size", None), dict):
         call.set(call.parameters.names[1], {**saved, "size": dict(size)})
     if isinstance(given.get("size"), dict):
         call.set("size", dict(given["size"]))
@@ -77,7 +72,7 @@ def build_with_what_was_given(call: Call) -> object:
     part: Any = result[0] if isinstance(result, tuple) else result
     if _has_a_budget(part):
         _set_the_budget(part, _areas(part.size) | asked)
-    elif not _is_for_videos(part) and not _knows_the_bounds(cls):
+    elif not _is_for_videos(part) and not knows_pixel_bounds(cls):
         if given.get("max_pixels") is not None:
             part.max_pixels = given["max_pixels"]
         elif leftover := _bounds_in(vars(part)):  # that of a checkpoint is no wish of the user's
@@ -138,7 +133,7 @@ def _unmet_budget(part: Any, options: Mapping[str, Any]) -> int | None:
     asked = {**options, **(options.get("images_kwargs") or {})}.get("max_pixels")
     if asked is None and _bounds_in(vars(part)) != vars(part).get(_SETTLED):
         asked = vars(part).get("max_pixels")
-    return asked if isinstance(asked, int) and not _knows_the_bounds(type(part)) else None
+    return asked if isinstance(asked, int) and not knows_pixel_bounds(type(part)) else None
 
 
 def refuse_an_unmet_budget(call: Call, output: Any) -> object:

@@ -28,9 +28,9 @@ sampling-defaults saved-names several-returns sharded-adapters sharded-head shar
 shared-prefill shared-preprocessing shared-prompt shared-tower skipped-balancing skipped-batches sliding-cache
 sound-mask stale-positions stop-tokens stored-rows streamed-media text-alone text-only-rows tied-head tied-merge
 token-type-padding token-type-shift tool-suffix tower-attention tower-features tower-precision training-positions
-uncached-rollout uneven-tool-calls unscored-rewards unseen-columns unused-tower video-positions video-token-count
-vllm-imageless-rank vllm-markers vllm-prompts vllm-settings vllm-stale-features vllm-tower-adapter vllm-weight-names
-wrapped-linears zero-accumulation zero-advantages zero-direct-reads zero-embeddings zero-experts
+uncached-rollout uneven-tool-calls unscored-rewards unseen-columns unused-tower video-files video-positions
+video-token-count vllm-imageless-rank vllm-markers vllm-prompts vllm-settings vllm-stale-features vllm-tower-adapter
+vllm-weight-names wrapped-linears zero-accumulation zero-advantages zero-direct-reads zero-embeddings zero-experts
 zero-recorded-states zero-stale-trace"""
 DEFAULTS = {
     "apply": {"only": None, "skip": None, "strict": False, "verify": False},

@@ -15,6 +15,7 @@ class Rollout(IntEnum):
 
     # The rows are edited and checked.
     STORED_ROWS = auto()
+    VIDEO_FILES = auto()
     INLINE_IMAGES = auto()
     IMAGE_LOADING = auto()
     EMPTY_CELLS = auto()
@@ -62,6 +63,7 @@ class Processor(IntEnum):
     LEFT_PADDING = auto()
     ASSISTANT_MASK = auto()
     PIXEL_BUDGET = auto()
+    VIDEO_PACE = auto()
     PADDING_SIDE = auto()
 
 
@@ -174,6 +176,8 @@ class Loss(IntEnum):
     SLIDING_COMPLETIONS = auto()
     SHARED_PROMPT = auto()
     ZERO_ADVANTAGES = auto()
+    FREE_ENCODINGS = auto()
+    FREE_FRAMES = auto()
 
 
 class Scoring(IntEnum):
@@ -230,6 +234,7 @@ class Collator(IntEnum):
 
     STORED_ROWS = auto()
     IMAGE_LOADING = auto()
+    VIDEO_FILES = auto()
     BAD_ROWS = auto()
     LABELS = auto()
     MEDIA = auto()

@@ -42,6 +42,7 @@ _OMNI = Hints(
 _GEMMA_4 = Hints(
     audio="Gemma4AudioFeatureExtractor",
     images={"max_soft_tokens": 70, "pooling_kernel_size": 2},
+    videos={"max_soft_tokens": 70, "pooling_kernel_size": 2},
     parts={"vision_config": {}},
     config={"text.global_head_dim": 32, "text.sliding_window": 80, "vision.pooling_kernel_size": 2},
 )

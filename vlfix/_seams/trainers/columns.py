@@ -115,7 +115,7 @@ def is_stored(dataset: Any) -> bool:
     return type(dataset).__name__ == "Dataset" and getattr(dataset, "format", {}).get("type", "custom") != "custom"
 
 
-def _rows(dataset: Any, numbers: list[int]) -> list[Row]:
+def undecoded_rows(dataset: Any, numbers: list[int]) -> list[Row]:
     """Leaves sound and video as they are stored, since their decoder may not be installed."""
     stored = [name for name, feature in dataset.features.items() if re.search(r"(Audio|Video)\(", repr(feature))]
     cells = dataset.select_columns(stored).with_format("arrow")[numbers].to_pydict() if stored else {}
@@ -136,7 +136,7 @@ def _filled_rows(column: Any) -> Iterator[tuple[int, Row]]:
             sizes = compute.binary_length(cells) if types.is_string(cells.type) else cells.is_valid()
         numbers = [start + place for place in compute.indices_nonzero(sizes).to_pylist()]
         for some in filter(None, (numbers[:1], numbers[1:])):  # in a column of media, the first is the last to be read
-            yield from zip(some, _rows(column, some), strict=True)
+            yield from zip(some, undecoded_rows(column, some), strict=True)
 
 
 def telling_rows(dataset: Any, names: Collection[str] | None = None, reads_all_turns: bool = False) -> Iterator[Row]:
@@ -152,4 +152,4 @@ def telling_rows(dataset: Any, names: Collection[str] | None = None, reads_all_t
             rows = _filled_rows(dataset.with_format(None).select_columns([name]))
             rows = itertools.islice(rows, None if is_of_turns and reads_all_turns else _MOST_CELLS)
             if (number := next((at for at, row in rows if any(media_in_cell(name, row[name]))), None)) is not None:
-                yield from _rows(dataset.with_format(None), [number])
+                yield from undecoded_rows(dataset.with_format(None), [number])

@@ -1,13 +1,20 @@
-"""The image processor's options among a trainer's `chat_template_kwargs`."""
+"""The image processor's options, and those among a trainer's `chat_template_kwargs`."""
 
 from typing import Any
 
+from vlfix._seams.models import names_used
 from vlfix._seams.upstream import Trainer
 
 
 def option_names(image_processor: Any) -> set[str]:
     options = getattr(getattr(image_processor, "valid_kwargs", None), "__annotations__", ())
     return {name for name in (*options, *image_processor.to_dict()) if not name.endswith(("_class", "_type"))}
+
+
+def knows_pixel_bounds(cls: type) -> bool:
+    """Says whether an image or video processor has `min_pixels` and `max_pixels` among its options."""
+    options = getattr(getattr(cls, "valid_kwargs", None), "__annotations__", ())
+    return "max_pixels" in options or any("max_pixels" in names_used(base, "__init__") for base in cls.__mro__[:-1])
 
 
 def image_options(trainer: Trainer) -> dict[str, object]:

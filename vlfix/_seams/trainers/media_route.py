@@ -164,7 +164,7 @@ _FIXES = (
     InOverrides("scoring", prepare=_prepare_scoring, place=places.Scoring.TICKETS, needs=("input_ids",)),
     AtTrainer("hidden states", around=_check_arrival, place=places.Scoring.TICKETS),
     AtTrainer("rollout", around=_hand_over, place=places.Rollout.TICKETS_FOR_THE_LOSS, reads=_OF_TRLS_ROUTE),
-    AtTrainer("loss", after=_free_after_the_last_loss),
+    AtTrainer("loss", after=_free_after_the_last_loss, place=places.Loss.FREE_ENCODINGS),
 )
 
 

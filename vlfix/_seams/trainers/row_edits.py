@@ -9,10 +9,11 @@ from vlfix._engine.call import Call
 from vlfix._engine.records import Fix
 from vlfix._seams import places
 from vlfix._seams.trainers.binding import AtTrainer
+from vlfix._seams.trainers.clips import Clip
 from vlfix._seams.trainers.columns import inline_media
 from vlfix._seams.trainers.row_forms import each_part
 from vlfix._seams.trainers.rows import Row, images_of, is_a_conversation, rows_of
-from vlfix._seams.trainers.samples import Sample, sample_of, source_of
+from vlfix._seams.trainers.samples import Sample, parts_of, sample_of, source_of
 from vlfix._seams.trainers.state import state_of
 
 Edit = Callable[[Any, Sequence[Row]], Sequence[Row]]
@@ -56,6 +57,14 @@ def _with_the_sources_of(row: Row, prompt: Any) -> Any:
     return each_part(prompt, lambda part: parts.get(id(part), part)) if parts else prompt
 
 
+def _with_videos_as_written(prompt: Any) -> Any:
+    def written(part: dict[str, Any]) -> dict[str, Any]:
+        return part | {"video": part["video"].written} if isinstance(part.get("video"), Clip) else part
+
+    has_a_clip = is_a_conversation(prompt) and any(written(part) is not part for part in parts_of(prompt))
+    return each_part(prompt, written) if has_a_clip else prompt
+
+
 def _restore_cells(call: Call) -> None:
     state = state_of(call.instance)
     written, state.cells_as_written = state.cells_as_written, []
@@ -65,10 +74,8 @@ def _restore_cells(call: Call) -> None:
         rows = [{name: cell for name, cell in row.items() if cell is not _ABSENT} for row in rows]
         if len(given := call.get("prompts") or ()) == len(rows):
             edits = zip(rows, written, prompts, given, strict=True)
-            call.set(
-                "prompts",
-                [_with_the_sources_of(row | own, new) if cells or own else new for row, cells, own, new in edits],
-            )
+            given = [_with_the_sources_of(row | own, new) if cells or own else new for row, cells, own, new in edits]
+            call.set("prompts", list(map(_with_videos_as_written, given)))
         call.set("inputs", rows)
         return
     # Online DPO passes each column as a keyword, once for each of a pair's two completions.

@@ -6,8 +6,8 @@ Each function returns its very argument wherever stock takes that rightly.
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from vlfix._seams.trainers.columns import first_medium, is_a_path, is_filled, kind_by_name
-from vlfix._seams.trainers.rows import Row, images_of, in_parts
+from vlfix._seams.trainers.columns import first_medium, is_filled, kind_by_name
+from vlfix._seams.trainers.rows import Row, in_parts
 from vlfix._seams.trainers.samples import (
     IMAGE_SOURCES,
     KINDS,
@@ -15,7 +15,6 @@ from vlfix._seams.trainers.samples import (
     Sample,
     kind_of,
     parts_of,
-    sample_of,
     source_of,
     with_empty_slots,
 )
@@ -98,27 +97,30 @@ def with_a_slot_for_each_image(turns: Turns, images: int, marker: str) -> Turns:
     return turns if has_a_string or has_images else opened_with(turns, [{"type": "image"}] * images)
 
 
-def videos_to_show(row: Row, turns: Turns, column: str, has_another_use: bool = False) -> list[object]:
-    """Beside other media, or code that reads it, a column is shown only where the prompt has its slots."""
+def videos_in(row: Row, column: str) -> list[object]:
+    """A cell holds one video or a list of them, and a video may be a list of frames."""
     cell: Any = row.get(column)
     if not is_filled(cell, "video"):
         return []
     first = cell[0] if isinstance(cell, list) else None
+    if first is None or (isinstance(first, list) and column == "video"):
+        return [cell]
     kind = None if isinstance(first, list) else (first_medium(first) or [kind_by_name(first)])[0]
-    is_a_frame = kind == "image" or getattr(first, "ndim", 0) == 3
-    videos = cell if first is not None and not is_a_frame and (column == "videos" or is_a_path(first)) else [cell]
-    if slots_in(turns, "video"):
-        return videos
-    return [] if has_another_use or sample_of(turns, images_of(row)).kinds else videos
+    return [cell] if kind == "image" or getattr(first, "ndim", 0) == 3 else cell
 
 
 def with_videos(turns: Turns, videos: Sequence[object]) -> Turns:
-    left, slots = list(videos), slots_in(turns, "video")
-    if not slots:
-        return opened_with(turns, [{"type": "video", "video": video} for video in videos])
-    if len(slots) != len(videos):
-        return turns
-    return each_part(turns, lambda part: part | {"video": left.pop(0)} if any(part is s for s in slots) else part)
+    """Fills the slots. Without any, the column's videos replace as many of the parts' own, or else open the prompt."""
+    left, parts = list(videos), slots_in(turns, "video") or Sample(turns).media("video")
+    if len(parts) != len(videos):
+        return (
+            turns if slots_in(turns, "video") else opened_with(turns, [{"type": "video", "video": v} for v in videos])
+        )
+
+    def filled(part: dict[str, Any]) -> dict[str, Any]:
+        return {key: part[key] for key in part if key not in SOURCES} | {"type": "video", "video": left.pop(0)}
+
+    return each_part(turns, lambda part: filled(part) if any(part is own for own in parts) else part)
 
 
 def with_no_words_lost(turns: Turns, render: Render) -> Turns:

@@ -4,13 +4,23 @@ import contextlib
 from collections.abc import Sequence
 from typing import Any
 
-from vlfix._seams.trainers.row_forms import texts_of
-from vlfix._seams.trainers.rows import Row, images_of, is_a_conversation
-from vlfix._seams.trainers.samples import sample_of, source_of
+from vlfix._seams.trainers.clips import as_stored
+from vlfix._seams.trainers.columns import undecoded_rows
+from vlfix._seams.trainers.row_forms import texts_of, videos_in
+from vlfix._seams.trainers.rows import CONVERSATIONS, Row, images_of, is_a_conversation
+from vlfix._seams.trainers.samples import Sample, sample_of, source_of
 
 
 def _words(cell: Any) -> str:
     return " ".join(texts_of(cell)) if is_a_conversation(cell) else str(cell)
+
+
+def _media_of(row: Row) -> list[object]:
+    """Returns the row's images, and its videos' paths or bytes."""
+    talks = [Sample(row[name]) for name in CONVERSATIONS if is_a_conversation(row.get(name))]
+    inline = [source_of(part) for talk in talks for part in talk.media("video")]
+    videos = map(as_stored, videos_in(row, "videos") or videos_in(row, "video") or inline)
+    return [*images_of(row), *(file for file in videos if isinstance(file, str | bytes))]
 
 
 def _number_in(dataset: Any, row: Row) -> int | None:
@@ -29,7 +39,7 @@ def _number_in(dataset: Any, row: Row) -> int | None:
         if all(_words(cells[name]) == words for name, words in wanted.items())
     ]
     if len(alike) > 1:
-        alike = [number for number in alike if images_of(stored[number]) == images_of(row)]
+        alike = [number for number in alike if _media_of(undecoded_rows(stored, [number])[0]) == _media_of(row)]
     return alike[0] if len(alike) == 1 else None
 
 
@@ -37,6 +47,7 @@ def name_of(row: Row, column: str, datasets: Sequence[Any]) -> str:
     """`column` holds the row's prompt."""
     sample = sample_of(row.get(column), images_of(row))
     sources = [*sample.images, *(source_of(part) for part in sample.media("image") if isinstance(part, dict))]
+    sources += [as_stored(source_of(part)) for part in sample.media("video")]
     names = [each if isinstance(each, str) else getattr(each, "filename", "") for each in sources]
     numbers = []
     for dataset in datasets:

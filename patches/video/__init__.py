@@ -1,0 +1,1 @@
+"""Faults of video files."""
