@@ -154,6 +154,7 @@ def pages() -> dict[Path, str]:
         docs / "verify.md": filled(docs / "verify.md", alarms=_benchmarks("alarms"), census=census_page.stops()),
         docs / "speedups.md": filled(docs / "speedups.md", measured=_benchmarks("sharing")),
         ROOT / "vlfix/_advice/measured.json": shipped.text(records),
+        docs / "video.md": filled(docs / "video.md", measured=_benchmarks("video")),
         docs / "vllm.md": filled(docs / "vllm.md", measured=_benchmarks("vllm_rollouts")),
         ROOT / "README.md": filled(
             ROOT / "README.md", headline=headline.summary(records), families=census_page.front_table()

@@ -10,7 +10,7 @@ from typing import Any
 
 from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
-from vlfix._engine.records import EachClass, ErrorPattern, Fault
+from vlfix._engine.records import EachClass, ErrorPattern, Fault, Wrap
 from vlfix._seams import places
 from vlfix._seams.models import takes
 from vlfix._seams.trainers import row_forms, tickets
@@ -25,6 +25,7 @@ from vlfix._seams.trainers.state import state_of
 from vlfix._seams.upstream import Trainer
 from vlfix.patches.video import _frames, _options
 from vlfix.patches.video._row_clips import RowClips
+from vlfix.patches.video._stored_errors import name_the_row
 
 ID = "video-files"
 
@@ -168,6 +169,7 @@ FAULT = Fault(
             after=pace_by_the_frames_taken,
             place=places.Processor.VIDEO_PACE,
         ),
+        Wrap("datasets.features.video:Video.decode_example", around=name_the_row, needs=("value",)),
         AtTrainer("loss", after=free_after_the_last_loss, place=places.Loss.FREE_FRAMES),
     ],
 )

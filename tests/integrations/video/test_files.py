@@ -215,6 +215,15 @@ def test_a_bad_row_is_named(files, tmp_path, trainer, cell, options, words):
         training_error(trainer, QWEN, rows, [])
 
 
+@pytest.mark.parametrize("trainer", ["GRPO", "SFT"])
+@pytest.mark.parametrize("name", ["gone.mp4", "broken.mp4"])
+def test_a_bad_file_that_datasets_opens_is_named(files, tmp_path, trainer, name):
+    (tmp_path / "broken.mp4").write_bytes(Path(files[0]).read_bytes()[:200])
+    rows = datasets.Dataset.from_list(rows_of(trainer, [files[0], str(tmp_path / name)]))
+    with pytest.raises(Exception, match=f"vlfix: the video of row 1 .*{name}"):
+        training_error(trainer, QWEN, rows.cast_column("video", datasets.Video()), [])
+
+
 def test_without_a_decoder(files):
     failing = mock.patch.object(video_processing_utils, "load_video", side_effect=ImportError("backend"))
     with failing, pytest.raises(ValueError, match="pip install torchcodec"):
