@@ -105,9 +105,10 @@ def other_models() -> Iterator[Row]:
     for family, name, recipe in [*cases, ("qwen2_5_vl", "`trl` with LoRA dropout", recipes.WITH_DROPOUT)]:
         make = lambda family=family: recipes.two_layers(family)  # noqa: E731
         plain, ours = (_counted(side, recipe, make) for side in ("patched", "speed-ups"))
-        _checked(ours, plain)
+        if not recipe.lora_dropout:  # tests/patches/speedups/test_dropout.py compares the means over seeds
+            _checked(ours, plain)
         figures = f"{plain['flops'] / ours['flops']:.2f}; {ours['bytes'] / plain['bytes']:.2f}"
-        target = f"at least { {'qwen3_5': 2.4, 'gemma4': 2.3}.get(family, 1) }; at most 1.05"
+        target = f"at least { {'qwen3_5': 2.4, 'gemma4': 2.3, 'qwen2_5_vl': 3.2}.get(family, 1) }; at most 1.05"
         yield row(f"{name}, {family}: times fewer FLOPs, and peak memory, against the speed-ups off", figures, target)
 
 

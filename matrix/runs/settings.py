@@ -51,7 +51,7 @@ class Run:
     reward_edits: str = _one_of("no no no draws shrinks asks")
     tools: str = _one_of("no no text image")
     subclass: str = _one_of(
-        "no no no no no no no no passes copies_batch own_loss own_scoring own_step rebuilt holds_train blind"
+        "no no no no no no no no passes copies_batch own_loss own_scoring own_step rebuilt holds_train blind wraps_loss second_model retries"
     )
     speedups: str = _one_of("no yes")
     verify: str = _one_of("no no yes")
@@ -95,12 +95,15 @@ VALUES: dict[str, tuple[str, ...]] = {field.name: field.metadata["values"] for f
 _REWARDED = ("GRPO", "RLOO")
 _ONLINE = (*_REWARDED, "Distillation")
 _ONE_PROCESS = ("one", "device_map")
+_KEEPING_PROMPTS = {"trainer": ("GRPO",), "ranks": ("one",), "precision": ("fp32",), "balancing": ("0",)}
 _WITH_VIDEO = ("qwen2_5_vl", "qwen3_vl", "qwen3_5", "qwen3_vl_moe", "internvl", "llava_onevision")
 
 # A key is one value, or a setting and so all its values but the plainest.
 _NEEDS: dict[str, dict[str, tuple[str, ...]]] = {
     **{name: {"trainer": _REWARDED} for name in ("beta", "rewards", "reward_edits", "subclass=own_scoring")},
     "subclass=rebuilt": {"trainer": _REWARDED},
+    # These three are for the speed-ups, which keep a prompt from one micro-batch to the next.
+    **{f"subclass={name}": _KEEPING_PROMPTS for name in ("wraps_loss", "second_model", "retries")},
     "subclass=blind": {"trainer": ("SFT", "DPO", "KTO")},
     # Without their fixes, several ranks hang as on stock, and only the first step is checked.
     "release": {"ranks": ("one",), "steps": ("1",), "subclass": ("no",), "precision": ("fp32",)},

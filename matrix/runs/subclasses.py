@@ -1,14 +1,18 @@
 """The subclasses that people write round a trainer. Only `blind` changes what a step would be."""
 
+import contextlib
 import copy
 import functools
 import sys
 from typing import Any
+from unittest import mock
 
+import torch
 import transformers
 import trl
 
 from .. import forks
+from . import models
 from .settings import Run
 
 _STOCK_TRAIN = transformers.Trainer.train
@@ -50,6 +54,49 @@ def _holding_train(cls: Any) -> type:
     return type("Holder", (cls,), {"train": _STOCK_TRAIN})
 
 
+def _with_a_wrapped_loss(cls: Any) -> type:
+    """The wrapper has TRL's name, and takes each loss twice."""
+
+    @functools.wraps(cls._compute_loss)
+    def twice(*args: Any) -> object:
+        return (cls._compute_loss(*args) + cls._compute_loss(*args)) / 2
+
+    return type("Wrapped", (cls,), {"_compute_loss": twice})
+
+
+def _scoring_a_second_model(run: Run, cls: Any) -> type:
+    class Taught(cls):
+        def _get_per_token_logps_and_entropies(self, model: Any, *args: Any, **kwargs: Any) -> object:
+            teacher = vars(self).get("teacher") or vars(self).setdefault("teacher", models.load(run))
+            taught = super()._get_per_token_logps_and_entropies(teacher.requires_grad_(False), *args, **kwargs)[0]
+            own, *others = super()._get_per_token_logps_and_entropies(model, *args, **kwargs)
+            return own + 0 * taught, *others
+
+    return Taught
+
+
+def _retrying(cls: Any) -> type:
+    """The second micro-batch runs out of memory as its backward pass begins, and is tried again."""
+
+    class Retrying(cls):
+        tries = 0
+
+        def _prepare_inputs(self, inputs: object) -> object:
+            self.latest = self.latest if self.tries == 3 and self.model.training else super()._prepare_inputs(inputs)  # type: ignore[has-type]
+            return self.latest
+
+        def training_step(self, *args: Any, **kwargs: Any) -> object:
+            self.tries += 1
+            if self.tries == 2:
+                failing = mock.patch.object(self.accelerator, "backward", side_effect=torch.OutOfMemoryError)
+                with failing, contextlib.suppress(torch.OutOfMemoryError):
+                    super().training_step(*args, **kwargs)
+                self.tries += 1
+            return super().training_step(*args, **kwargs)
+
+    return Retrying
+
+
 def put_a_copy_in_trls_place(run: Run) -> None:
     """Does as Unsloth does when it is imported."""
     original = getattr(trl, f"{run.trainer}Trainer")
@@ -66,5 +113,8 @@ def subclass_for(run: Run, cls: type) -> type:
         "copies_batch": _copying_its_batch,
         "holds_train": _holding_train,
         "blind": _without_pixels,
+        "wraps_loss": _with_a_wrapped_loss,
+        "second_model": functools.partial(_scoring_a_second_model, run),
+        "retries": _retrying,
     }
     return makers[run.subclass](cls) if run.subclass in makers else cls

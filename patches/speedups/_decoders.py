@@ -14,7 +14,7 @@ from vlfix._engine.wrappers import stock_function
 from vlfix._seams.attention import uses_flash
 from vlfix._seams.models import class_of, is_model, submodules
 from vlfix._seams.upstream import Module, Tensor, Trainer
-from vlfix.patches.speedups._repeats import hazard
+from vlfix.patches.speedups._repeats import NEFTUNE, has_neftune, hazard
 
 # The census takes a step of every VLM that is built on one of these.
 _PROVED = """cohere2 exaone4 gemma gemma2 gemma3 gemma4 gemma4_unified glm4v glm4v_moe glm_ocr granite llama mistral
@@ -73,7 +73,7 @@ def decoder_hazard(model: Module, trainer: Trainer | None) -> str | None:
     parallelism = getattr(getattr(trainer, "accelerator", None), "parallelism_config", None)
     if any(getattr(parallelism, f"{kind}_size", 1) > 1 for kind in ("cp", "sp", "tp")):
         return "sequence, context and tensor parallelism are not proved"
-    return hazard(decoder, model)
+    return NEFTUNE if has_neftune(decoder) else hazard(decoder, model, trainer)
 
 
 def asks_for_every_token(decoder: Module, inputs: dict[str, Any]) -> bool:

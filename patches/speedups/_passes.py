@@ -69,7 +69,7 @@ class Passes:
     def __init__(self, scoring: Scoring, chunk: Call) -> None:
         self._scoring, self._chunk, self._decoder = scoring, chunk.by_name(), scoring.decoder
         self._first, self._left = scoring.done, len(chunk.get("input_ids"))
-        self._is_inside = False
+        self._is_inside, self._tokens_run = False, 0
         self._layout: Layout | None = None
         self._has_two_passes = False
         self._stepping = contextlib.ExitStack()
@@ -91,6 +91,7 @@ class Passes:
 
     def _lay_out(self, layout: Layout, has_two_passes: bool) -> None:
         self._layout, self._has_two_passes = layout, has_two_passes
+        self._tokens_run += len(layout)
         hook_the_mixers(_decoders.mixers_of(self._decoder), layout)
         self._stepping.enter_context(_decoders.round_each_layer(self._decoder, self._run_a_layer))
 
@@ -131,7 +132,8 @@ class Passes:
         rows = scoring.rows[first : first + count]
         if not scope.is_a_replay:
             scoring.done, self._left = first + count, self._left - count
-        is_known = rows and not any(row.is_irregular for row in rows) and not args
+        scope.count("tokens", tokens.shape[:2].numel())
+        is_known, self._tokens_run = rows and not any(row.is_irregular for row in rows) and not args, 0
         if not is_known or _decoders.asks_for_every_token(self._decoder, inputs):
             return None
         # With gradients, a prompt is carried from one backward pass to the next, and not between the chunks of one.
@@ -149,6 +151,7 @@ class Passes:
         if self._layout is not None:
             acted(ID)
             scope.shared.add(ID)
+            scope.count("tokens", spared=tokens.shape[:2].numel() - self._tokens_run)
         return args, inputs
 
     def _may_take_two_passes(self, inputs: Mapping[str, Any], rows: list[Row], live: list[int]) -> bool:
@@ -202,6 +205,9 @@ class Passes:
                 self._in_one_pass(shape, rows, live, shape[1] - self._scoring.edge)
                 return inputs
             carry.open.append(self._run_prompts(backbone, of_prompts, [rows[at] for at in sorted(new.values())]))
+        if scope := sharing.current():
+            images = sum(row.media for row in rows)
+            scope.count("images", images, images - sum(rows[at].media for at in new.values()))
         held = self._take(carry, {rows[at].key for at in live}, later)
         spans = [Span(row.key, row.start, row.end) for row in rows]
         self._lay_out(Layout(spans, edge, shape[1], [], live, held) if live else _of_one_token(shape, edge), True)

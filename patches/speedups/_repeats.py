@@ -6,7 +6,10 @@ from typing import Any
 
 from vlfix._seams.checkpointing import is_wrapped
 from vlfix._seams.models import dropout_rates, submodules
-from vlfix._seams.upstream import Module
+from vlfix._seams.upstream import Module, Trainer
+from vlfix.patches.speedups._losses import compares_its_rows
+
+NEFTUNE = "NEFTune scales its noise by the padded length"
 
 
 class Repeats:
@@ -60,10 +63,15 @@ def is_noisy(part: Module) -> bool:
     return any(module.training and id(module) not in unused and dropout_rates(module) for module in modules)
 
 
-def hazard(part: Module, model: Module) -> str | None:
+def has_neftune(model: Module) -> bool:
+    return any(module.training and vars(module).get("neftune_noise_alpha") for module in submodules(model))
+
+
+def hazard(part: Module, model: Module, trainer: Trainer | None) -> str | None:
     """Returns why this part of the model cannot be run once for several rows."""
-    if is_noisy(part):
-        return f"{type(part).__name__} has dropout, which differs from row to row; set it, or lora_dropout, to 0"
+    # Rows that share a dropout mask each keep the distribution of their noise, so a sum over rows keeps its mean.
+    if trainer is not None and compares_its_rows(trainer) and is_noisy(part):
+        return "the model has dropout, and this loss may need each row to draw its own masks"
     everything = submodules(model)
     configs = [config for module in everything for config in vars(module).get("peft_config", {}).values()]
     if any(config.peft_type != "LORA" or getattr(config, "alora_invocation_tokens", None) for config in configs):

@@ -41,7 +41,9 @@ class _Decoding:
         self._kept: Tensor | None = None
         self._cache_name: str | None = None
         self._has_begun = False
+        self._steps = self._spared = self._ended = 0
         self.hooks = contextlib.ExitStack()
+        self.hooks.callback(lambda: scope.count("tokens", self._steps * self._rows, self._spared))
         self.hooks.enter_context(model.register_forward_pre_hook(self._note_the_ends, with_kwargs=True))
 
     def _note_the_ends(self, _: Module, __: object, inputs: dict[str, Any]) -> None:
@@ -59,6 +61,7 @@ class _Decoding:
             self._on_the_host.copy_(self._has_ended, non_blocking=True)
             if (seen := self._as_last_copied.tobytes()) != self._as_last_seen:
                 self._drop(seen)
+            self._steps, self._spared = self._steps + 1, self._spared + self._ended
 
     def _drop(self, has_ended: bytes) -> None:
         places = [place for place, row in enumerate(self._live) if not has_ended[row]] or [0]  # other ranks may go on
@@ -73,6 +76,7 @@ class _Decoding:
             self.hooks.enter_context(head.register_forward_hook(self._spread, prepend=True))
         self._cache.reorder_cache(_checksums.on_device(places, device))  # type: ignore[union-attr]
         self._live = [self._live[place] for place in places]
+        self._ended = self._rows - len(self._live)
         place_of = dict(zip(self._live, range(len(places)), strict=True))
         self._kept = _checksums.on_device(self._live, device)
         self._source = _checksums.on_device([place_of.get(row, 0) for row in range(self._rows)], device)

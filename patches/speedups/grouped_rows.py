@@ -12,14 +12,14 @@ from vlfix._engine.disabled import disable
 from vlfix._engine.records import Fault, Wrap
 from vlfix._seams import places, sharing
 from vlfix._seams.context import context
-from vlfix._seams.models import has_dropout, submodules
+from vlfix._seams.models import submodules
 from vlfix._seams.trainers.binding import AtTrainer
 from vlfix._seams.trainers.parts import bare_model, names_in_effect
 from vlfix._seams.trainers.specs import GRPO, RLOO
 from vlfix._seams.upstream import Trainer
 from vlfix.patches.speedups import _decoders, _losses, _rows, zero_advantages
 from vlfix.patches.speedups._prompts import has_whole_weights
-from vlfix.patches.speedups._repeats import Repeats
+from vlfix.patches.speedups._repeats import NEFTUNE, Repeats, has_neftune
 from vlfix.patches.speedups._rows import Row
 
 ID = "grouped-rows"
@@ -47,12 +47,12 @@ def _depends_on_the_split(trainer: Trainer, size: int) -> str | None:
     steps, accumulated = trainer.args.steps_per_generation, trainer.args.gradient_accumulation_steps
     has_batch_norm = any(isinstance(part, torch.nn.modules.batchnorm._BatchNorm) for part in submodules(trainer.model))
     reasons = {
-        "dropout would draw other masks for a row": has_dropout(trainer.model),
+        NEFTUNE: has_neftune(trainer.model),
         "batch norm takes statistics of each micro-batch": has_batch_norm,
         "optimizer steps and rollouts do not line up": steps % accumulated and accumulated % steps,
     }
     # Micro-batches of one row stay what they are, in any order.
-    is_only_an_order = size == 1 and _losses.has_trls_step(trainer)
+    is_only_an_order = size == 1 and _losses.is_trls_own(trainer, "compute_loss", "_compute_loss")
     of_the_loss = None if is_only_an_order else _losses.couples_its_rows(trainer)
     return of_the_loss or next((reason for reason, holds in reasons.items() if holds), None)
 
@@ -79,7 +79,10 @@ def _cheaper_order(trainer: Trainer, rows: list[Row], size: int, of_one_step: in
     if _decoders.decoder_hazard(trainer.model, trainer):  # only the tower gains, and the decoder may pad more
         trims = "permute_sequence_dict" in names_in_effect(trainer, "_prepare_inputs")
         return None if trims else order
-    width, carries = bare_model(trainer).config.get_text_config().hidden_size, has_whole_weights(trainer)
+    width, carries = (
+        bare_model(trainer).config.get_text_config().hidden_size,
+        has_whole_weights(trainer) and _losses.has_trls_step(trainer),
+    )
     costs = [_cost(each, size, edge, width, carries) for each in ([rows[at] for at in order], rows)]
     return order if costs[0] < costs[1] else None
 

@@ -82,6 +82,8 @@ class _Prefill:
             )
             acted(__name__)
             self._scope.shared.add(ID)
+            self._scope.count("tokens", spared=(len(states) - len(repeats.distinct)) * states.shape[1])
+        self._scope.count("tokens", 0 if self._has_looked else states.shape[:2].numel())
         self._has_looked = True
         if self._chosen is None:
             return call.run()

@@ -19,13 +19,12 @@ from vlfix._seams.models import submodules
 from vlfix._seams.trainers.binding import AtTrainer
 from vlfix._seams.trainers.continuation import has_two_way_prefix
 from vlfix._seams.trainers.specs import spec_of
-from vlfix._seams.trainers.state import once_per_trainer, state_of
+from vlfix._seams.trainers.state import once_per_trainer
 from vlfix._seams.training import checkpointed_layers
 from vlfix._seams.upstream import Module, Tensor, Trainer
 from vlfix.patches.speedups import _decoders, _losses, _rows
 from vlfix.patches.speedups._passes import ID, Carry, Passes, Scoring, backbone_of
 from vlfix.patches.speedups._prompts import has_whole_weights
-from vlfix.patches.speedups._repeats import is_noisy
 from vlfix.patches.speedups._rows import Row
 
 
@@ -106,7 +105,7 @@ def _may_take_two_passes(trainer: Trainer, model: Module) -> bool:
     import torch
 
     parts = submodules(model)
-    if not has_whole_weights(trainer) or is_noisy(model) or has_two_way_prefix(trainer.processing_class):
+    if not has_whole_weights(trainer) or has_two_way_prefix(trainer.processing_class):
         return False
     if any(isinstance(part, torch.nn.modules.batchnorm._BatchNorm) for part in parts):
         return False
@@ -124,11 +123,6 @@ def _must_reach_the_tower(trainer: Trainer, model: Module, decoder: Module) -> b
     weights = [w for w in backbone_of(model, decoder).parameters() if w.requires_grad and id(w) not in of_the_decoder]
     is_reduced = trainer.accelerator.num_processes > 1 and trainer.accelerator.sync_gradients
     return bool(weights) and (is_reduced or all(weight.grad is None for weight in weights))
-
-
-def _with_the_gain(reason: str, rows: list[Row], edge: int, width: int) -> str:
-    tokens = sum({row.key: edge - row.start for row in rows}.values()) + sum(row.end - edge for row in rows)
-    return f"{reason}. The loss would then run {len(rows) * width / tokens:.1f} times fewer tokens"
 
 
 def _obstacle(trainer: Trainer, model: Module) -> str | None:
@@ -162,15 +156,11 @@ def plan_the_call(call: Call) -> None:
     if not isinstance(kept, int) or not 0 < kept < width or call.get("attention_mask") is None:
         return
     if reason := _obstacle(trainer, model):
-        if "dropout" not in reason:
-            disable(ID, reason)
-        elif plans.micro_batches and state_of(trainer).is_first(plan_the_call):
-            every_row = [row for planned in plans.micro_batches.values() for row in planned.rows]
-            disable(ID, _with_the_gain(reason, every_row, width - kept, max(row.end for row in every_row)))
-        return
+        return disable(ID, reason)
     decoder, (rows, next_rows) = _decoders.decoder_of(model), _rows_of(call, plans, width - kept)
     assert decoder is not None
-    is_planned = next_rows is not None and torch.is_grad_enabled()
+    # The prompts that are kept are the policy's. A subclass may score a teacher with gradients too.
+    is_planned = next_rows is not None and torch.is_grad_enabled() and decoder is _decoders.decoder_of(trainer.model)
     plans.scoring = Scoring(
         decoder,
         rows,

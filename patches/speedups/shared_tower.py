@@ -79,17 +79,19 @@ def encode_distinct_images(call: Call) -> object:
     ):
         disable(ID, "the tower gets inputs that are not proved")
         return call.run()
+    scope.count("images", len(pixels if grids is None else grids))
     if len(pixels if grids is None else grids) < 2:
         return call.run()
     keys, sizes, shares = _described(pixels, tensors)
     if sum(sizes) != len(pixels) or not (repeats := Repeats(keys)):
         return call.run()
     images = pixels.split(sizes)
-    if reason := hazard(call.instance, scope.model):
+    if reason := hazard(call.instance, scope.model, scope.trainer):
         disable(ID, reason)
         return call.run()
     acted(__name__)
     scope.shared.add(ID)
+    scope.count("images", spared=len(keys) - len(repeats.distinct))
     call.set(name, torch.cat([images[place] for place in repeats.distinct]))
     for name, value in tensors.items():
         call.set(name, value.index_select(0, _checksums.on_device(repeats.distinct, value.device)))

@@ -55,9 +55,10 @@ def answers_for(trainer: str) -> dict[str, object]:
     other = [{"role": "assistant", "content": [{"type": "text", "text": "No"}]}]
     cells: dict[str, dict[str, object]] = {
         "SFT": {"completion": _ANSWER},
+        "DPO": {"chosen": _ANSWER, "rejected": other},
         "KTO": {"completion": _ANSWER, "label": True},
     }
-    return (cells | {"DPO": {"chosen": _ANSWER, "rejected": other}}).get(trainer, {})
+    return cells.get(trainer, {})
 
 
 def trainer_on(name: str, family: str, dataset: Any, folder: str, processor: Processor = None, **settings: Any) -> Any:
@@ -65,7 +66,8 @@ def trainer_on(name: str, family: str, dataset: Any, folder: str, processor: Pro
     trl, (model, own) = importlib.import_module("trl"), tiny(family)
     is_online = name in ("GRPO", "RLOO")
     config, rewards = getattr(trl, f"{name}Config"), settings.pop("reward_funcs", None)
-    defaults = {"use_cpu": True, "bf16": False, "max_steps": 1, "learning_rate": 0.0, "beta": 0.0 if is_online else 0.1}
+    defaults: dict[str, object] = {"use_cpu": True, "bf16": False, "max_steps": 1, "learning_rate": 0.0}
+    defaults |= {"beta": 0.0 if is_online else 0.1}
     defaults |= {"per_device_train_batch_size": 4 if is_online else 2, "gradient_accumulation_steps": 1}
     defaults |= {"num_generations": 2, "max_completion_length": 2 if is_online else None, "shuffle_dataset": False}
     defaults |= {"max_length": None, "max_prompt_length": None}
@@ -109,7 +111,7 @@ def encoded_alone(processor: Processor, video: Any, **options: Any) -> Batch:
 
 
 def pixels_of(batch: Batch) -> Any:
-    return batch.get("pixel_values_videos", batch.get("pixel_values")).flatten()
+    return batch["pixel_values_videos" if "pixel_values_videos" in batch else "pixel_values"].flatten()
 
 
 def error_in(call: Batch, rights: Sequence[Batch]) -> float:

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from typing import Any
+from typing import Any, Literal
 
 from vlfix._engine.call import Call
 from vlfix._engine.records import Wrap
@@ -13,6 +13,7 @@ from vlfix._seams.generate import GENERATE
 from vlfix._seams.trainers.binding import AtTrainer
 from vlfix._seams.trainers.rollout import FOLLOW_ROLLOUTS, rollout_by
 from vlfix._seams.trainers.specs import GRPO, RLOO
+from vlfix._seams.trainers.state import state_of
 from vlfix._seams.upstream import Module, Trainer
 
 RELEASES = {"transformers": ">=4.53", "trl": ">=0.20"}
@@ -35,6 +36,13 @@ class Scope:
     """`verify` is running a call again. That must neither use nor leave anything of the other micro-batches."""
     shared: set[str] = dataclasses.field(default_factory=set)
     """The speed-ups that have found something to share."""
+
+    def count(self, kind: Literal["tokens", "images"], due: int = 0, spared: int = 0) -> None:
+        """Adds to what the plain run would have computed, and to the part of that which was left out."""
+        if self.trainer is not None and not self.is_a_replay:
+            state = state_of(self.trainer)
+            state.work_due[kind] += due
+            state.work_spared[kind] += spared
 
 
 def current() -> Scope | None:

@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import re
 
 import pytest
 
@@ -95,6 +96,16 @@ def with_its_own_loss(trainer):
     trainer.compute_loss = lambda *args, **kwargs: stock(*args, **kwargs).exp()
 
 
+def with_a_wrapped_loss(trainer):
+    stock = trainer.compute_loss
+
+    @functools.wraps(stock)
+    def with_a_term(model, inputs, **kwargs):
+        return stock(model, inputs, **kwargs) + stock(model, inputs | {"advantages": inputs["advantages"] * 0 + 1})
+
+    trainer.compute_loss = with_a_term
+
+
 def with_its_own_attention(trainer):
     attention = trainer.model.model.language_model.layers[0].self_attn
     stock = attention.forward
@@ -111,7 +122,9 @@ def with_a_shut_projector(trainer):
 @pytest.mark.parametrize(
     ("options", "speedup", "why"),
     [
-        ({"prepare": with_dropout}, "shared-prompt", "dropout"),
+        ({"prepare": with_dropout, "top_entropy_quantile": 0.5, "loss_type": "grpo"}, "shared-prompt", "dropout"),
+        ({"neftune_noise_alpha": 5.0}, "shared-prompt", "NEFTune"),
+        ({"prepare": with_a_wrapped_loss, "loss_type": "grpo", "reward": with_a_tie}, "zero-advantages", "of its own"),
         ({"prepare": with_its_own_attention}, "shared-prefill", "another library"),
         ({"prepare": with_its_own_loss, "loss_type": "grpo"}, "grouped-rows", "a loss of its own"),
         ({"top_entropy_quantile": 0.5, "loss_type": "grpo"}, "grouped-rows", "top_entropy_quantile"),
@@ -146,9 +159,14 @@ def test_a_family_that_is_not_proved_is_left_alone():
     assert all("not proved" in vlfix.status()[name].reason for name in SPEEDUPS if name != "grouped-rows")
 
 
-def test_dropout_says_what_a_rate_of_zero_would_gain():
-    work_saved("llava", prepare=with_dropout)
-    assert "times fewer tokens" in vlfix.status()["shared-prompt"].reason
+def test_one_cause_gets_one_line_and_the_end_gives_the_share_that_was_spared(caplog):
+    with caplog.at_level("INFO", "vlfix"):
+        work_saved("llava", prepare=with_its_own_attention)
+        assert sum("another library" in record.message for record in caplog.records) == 1
+        caplog.clear()
+        times_fewer = work_saved("llava")
+    ((tokens, images),) = re.findall(r"left (\d+)% of the tokens and (\d+)% of the images", caplog.text)
+    assert abs(int(tokens) / 100 - (1 - 1 / times_fewer)) < 0.05 and 50 <= int(images) <= 75
 
 
 @pytest.mark.parametrize("loss_type", ["grpo", "dr_grpo"])

@@ -59,7 +59,7 @@ class Clip(str):
         """Returns the file's chosen frames, and their metadata. Processors edit that, so it is a copy."""
 
         def chosen(metadata: Any) -> list[int] | None:
-            return sampler and [int(number) for number in sampler(metadata=copy.deepcopy(metadata))]  # type: ignore[return-value]
+            return sampler and [int(number) for number in sampler(metadata=copy.deepcopy(metadata))]
 
         if self._decoded is None or self._decoded[0] != chosen(self._decoded[2]):
             frames, metadata = video_processor.fetch_videos(str(self), sample_indices_fn=sampler)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
@@ -44,6 +45,9 @@ class RunState:
     """The columns of media that a reward has been seen to look into."""
     first_row: Any = None
     """That of a stream, which only the constructor may look at."""
+    work_due: Counter[str] = field(default_factory=Counter)
+    """The tokens and the images that this run would have computed without the speed-ups."""
+    work_spared: Counter[str] = field(default_factory=Counter)
 
     # Each of these serves one fault, and says which.
     images_before_rewards: dict[int, tuple[Any, Any]] = field(default_factory=dict)  # edited-images
