@@ -51,7 +51,8 @@ class Run:
     reward_edits: str = _one_of("no no no draws shrinks asks")
     tools: str = _one_of("no no text image")
     subclass: str = _one_of(
-        "no no no no no no no no passes copies_batch own_loss own_scoring own_step rebuilt holds_train blind wraps_loss second_model retries"
+        "no no no no no no no no passes copies_batch own_loss own_scoring own_step rebuilt holds_train blind"
+        " wraps_loss second_model retries"
     )
     speedups: str = _one_of("no yes")
     verify: str = _one_of("no no yes")

@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Iterator
+from typing import Any
 
 from vlfix._lab import families
 from vlfix._lab.case import Case, case, gap
@@ -20,8 +21,12 @@ def _a_sound_beside_left_padding(_: str) -> float:
         processor.save_pretrained(folder)
         loaded = [processor.from_pretrained(folder, **options) for options in ({"padding_side": "left"}, {})]
     given: dict[str, object] = {"text": [processor.audio_token] * 2, "audio": [noise_sound(0), noise_sound(1, 8000)]}
-    given |= {"audio_kwargs": {"truncation": False, "padding": True}, "text_kwargs": {"padding": True}}
-    return gap(*(each(**given, return_tensors="pt")["input_features"] for each in loaded))
+    options = {"padding": True, "return_tensors": "pt"}
+
+    def features(each: Any) -> Any:
+        return each(**given, audio_kwargs=options | {"truncation": False}, text_kwargs=dict(options))["input_features"]
+
+    return gap(*map(features, loaded))
 
 
 def cases() -> Iterator[Case]:

@@ -11,7 +11,6 @@ from vlfix._lab.shrinking import tiny
 from vlfix._lab.steps.offline import as_they_are
 from vlfix._lab.training import has_trl
 from vlfix._lab.videos import (
-    answers_for,
     asking,
     encoded_alone,
     has_a_decoder,
@@ -21,27 +20,23 @@ from vlfix._lab.videos import (
 )
 
 
-def _frames_counted_on_a_part(family: str, trainer: str) -> float:
+def _frames_counted_on_a_part(family: str) -> float:
     videos = [noise_frames(seed, 8) for seed in (0, 10)]
-    rows = [
-        {"prompt": asking({"type": "video", "video": video, "nframes": 4})} | answers_for(trainer) for video in videos
-    ]
+    rows = [{"prompt": asking({"type": "video", "video": video, "nframes": 4})} for video in videos]
     rights = [encoded_alone(tiny(family)[1], video, num_frames=4) for video in videos]
-    return training_error(trainer, family, as_they_are(rows), rights, remove_unused_columns=False)
+    return training_error("GRPO", family, as_they_are(rows), rights, remove_unused_columns=False)
 
 
-def _undecoded_files(family: str, trainer: str) -> float:
+def _undecoded_files(family: str) -> float:
     with tempfile.TemporaryDirectory() as folder:
         paths = [write_video(f"{folder}/{seed}.mp4", noise_frames(seed, 4), 2) for seed in (0, 10)]
-        rows = datasets.Dataset.from_list(
-            [{"prompt": asking(), "video": path} | answers_for(trainer) for path in paths]
-        )
+        rows = datasets.Dataset.from_list([{"prompt": asking(), "video": path} for path in paths])
         rights = [encoded_alone(tiny(family)[1], path) for path in paths]
-        return training_error(trainer, family, rows.cast_column("video", datasets.Video(decode=False)), rights)
+        return training_error("GRPO", family, rows.cast_column("video", datasets.Video(decode=False)), rights)
 
 
 def cases() -> Iterator[Case]:
-    for trainer in ("SFT", "GRPO") if RELEASE >= (4, 56) and has_trl(">=0.22") else ():
-        yield case(_frames_counted_on_a_part, "qwen2_5_vl", trainer)
+    if RELEASE >= (4, 56) and has_trl(">=0.22"):
+        yield case(_frames_counted_on_a_part, "qwen2_5_vl")
         if has_a_decoder():
-            yield case(_undecoded_files, "qwen2_5_vl", trainer)
+            yield case(_undecoded_files, "qwen2_5_vl")

@@ -52,7 +52,7 @@ def draws(speedups, first_seed, planted=lambda _: None):
 
 
 def standard_errors_apart(ours, plain):
-    """The distance between the two means, over the one that their standard errors predict. It is near 1 without bias."""
+    """The distance between the means, over the one that their standard errors predict. Without bias it is near 1."""
     return float((ours.mean(0) - plain.mean(0)).norm() / ((ours.var(0) + plain.var(0)).sum() / SEEDS).sqrt())
 
 
