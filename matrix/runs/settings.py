@@ -96,7 +96,8 @@ VALUES: dict[str, tuple[str, ...]] = {field.name: field.metadata["values"] for f
 _REWARDED = ("GRPO", "RLOO")
 _ONLINE = (*_REWARDED, "Distillation")
 _ONE_PROCESS = ("one", "device_map")
-_KEEPING_PROMPTS = {"trainer": ("GRPO",), "ranks": ("one",), "precision": ("fp32",), "balancing": ("0",)}
+_KEEPING_PROMPTS: dict[str, tuple[str, ...]] = {"trainer": ("GRPO",), "ranks": ("one",)}
+_KEEPING_PROMPTS |= {"precision": ("fp32",), "balancing": ("0",)}
 _WITH_VIDEO = ("qwen2_5_vl", "qwen3_vl", "qwen3_5", "qwen3_vl_moe", "internvl", "llava_onevision")
 
 # A key is one value, or a setting and so all its values but the plainest.

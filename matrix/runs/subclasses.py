@@ -65,10 +65,11 @@ def _with_a_wrapped_loss(cls: Any) -> type:
 
 
 def _scoring_a_second_model(run: Run, cls: Any) -> type:
+    load_the_teacher = functools.cache(lambda: models.load(run).requires_grad_(False))
+
     class Taught(cls):
         def _get_per_token_logps_and_entropies(self, model: Any, *args: Any, **kwargs: Any) -> object:
-            teacher = vars(self).get("teacher") or vars(self).setdefault("teacher", models.load(run))
-            taught = super()._get_per_token_logps_and_entropies(teacher.requires_grad_(False), *args, **kwargs)[0]
+            taught = super()._get_per_token_logps_and_entropies(load_the_teacher(), *args, **kwargs)[0]
             own, *others = super()._get_per_token_logps_and_entropies(model, *args, **kwargs)
             return own + 0 * taught, *others
 
