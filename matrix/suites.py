@@ -20,7 +20,7 @@ _WITH_TENSORS = replace(WITH_TENSORS, latest_torch=True)
 _PATHS = {
     "core": ["tests/engine", "tests/cli", "tests/matrix", "tests/distribution"],
     "stack": ["tests/patches", "--ignore=tests/patches/test_contract.py"],
-    "verify": ["tests/seams", "tests/verify", "tests/lab"],
+    "verify": ["tests/seams", "tests/verify", "tests/lab", "tests/preview"],
     "media": [f"tests/patches/images/test_{name}.py" for name in ("sources", "tickets", "tools")],
     "contract": ["tests/patches/test_contract.py"],
     "no_harm": ["tests/no_harm"],

@@ -4,19 +4,35 @@ This file runs at interpreter start when VLFIX is set, so it imports nothing unt
 """
 
 __version__ = "0.5.0"
-__all__ = ["PatchError", "VerificationError", "VlfixWarning", "apply", "status", "undo", "verify"]
+__all__ = [
+    "PatchError",
+    "VerificationError",
+    "VlfixWarning",
+    "apply",
+    "load_image",
+    "preview",
+    "scan",
+    "status",
+    "undo",
+    "verify",
+]
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ._api import apply, undo
     from ._coverage import status
     from ._engine.messages import PatchError, VlfixWarning
+    from ._preview import preview, scan
+    from ._seams.trainers.loader import load_image
     from ._verify import VerificationError, verify
 
 _HOME_OF = {
     "apply": "_api",
     "undo": "_api",
     "status": "_coverage",
+    "preview": "_preview",
+    "scan": "_preview",
+    "load_image": "_seams.trainers.loader",
     "verify": "_verify",
     "VerificationError": "_verify",
     "PatchError": "_engine.messages",

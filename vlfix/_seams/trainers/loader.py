@@ -21,7 +21,7 @@ def _fetched(address: str) -> bytes:
         return bytes(page.read())
 
 
-def _file_of(source: str | bytes) -> Any:
+def file_of(source: str | bytes) -> Any:
     """Takes what transformers' `load_image` takes. That function cannot serve, since it drops the alpha channel."""
     if isinstance(source, bytes):
         return io.BytesIO(source)
@@ -79,7 +79,7 @@ class Loader:
         from PIL import Image, ImageOps
 
         try:
-            with Image.open(file := _file_of(source)) as image:
+            with Image.open(file := file_of(source)) as image:
                 # The libraries then decode the bytes that have been fetched, and ask the server no second time.
                 is_fetched = isinstance(source, str) and source.startswith(_ADDRESSES)
                 as_it_is = f"data:image/*;base64,{base64.b64encode(file.getvalue()).decode()}" if is_fetched else None
@@ -137,6 +137,22 @@ class Loader:
         return _unless_unchanged(
             turns, [t if content is t.get("content") else t | {"content": content} for t, content in pairs]
         )
+
+
+def load_image(source: Any) -> Any:
+    """Returns the RGB image that training makes of a path, an address, base64, bytes, a stored cell or a PIL image.
+
+    A transparent one is laid on white, and a file is turned upright. Serve the model with the same images.
+    """
+    from PIL import Image
+
+    loader = Loader(None, takes_paths=False)
+    image = loader.image(source, "`source`")
+    if loader.complaints:
+        raise ValueError(f"vlfix: {loader.complaints[0]}")
+    if not isinstance(image, Image.Image):
+        raise ValueError(f"vlfix: {source!r:.200} is neither an image, nor a file, an address or the bytes of one.")
+    return image.convert("RGB")
 
 
 def _unless_unchanged(before: Any, after: list[Any]) -> object:

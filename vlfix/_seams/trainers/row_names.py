@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Sequence
 from typing import Any
 
+from vlfix._seams.context import context
 from vlfix._seams.trainers.clips import as_stored
 from vlfix._seams.trainers.columns import undecoded_rows
 from vlfix._seams.trainers.row_forms import texts_of, videos_in
@@ -49,8 +50,8 @@ def name_of(row: Row, column: str, datasets: Sequence[Any]) -> str:
     sources = [*sample.images, *(source_of(part) for part in sample.media("image") if isinstance(part, dict))]
     sources += [as_stored(source_of(part)) for part in sample.media("video")]
     names = [each if isinstance(each, str) else getattr(each, "filename", "") for each in sources]
-    numbers = []
-    for dataset in datasets:
+    numbers = [context.row_number]
+    for dataset in datasets if context.row_number is None else ():
         with contextlib.suppress(Exception):  # the error at hand matters more
             numbers += [_number_in(dataset, row)]
     which = next((f"row {number}" for number in numbers if number is not None), "the row")
