@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from ._coverage import status
     from ._engine.messages import PatchError, VlfixWarning
     from ._preview import preview, scan
-    from ._seams.trainers.loader import load_image
+    from ._serving import load_image
     from ._verify import VerificationError, verify
 
 _HOME_OF = {
@@ -32,7 +32,7 @@ _HOME_OF = {
     "status": "_coverage",
     "preview": "_preview",
     "scan": "_preview",
-    "load_image": "_seams.trainers.loader",
+    "load_image": "_serving",
     "verify": "_verify",
     "VerificationError": "_verify",
     "PatchError": "_engine.messages",

@@ -4,7 +4,22 @@ from collections.abc import Iterable
 
 from vlfix import _checkpoints, _late, _moved, _outside, _settings, _summary
 from vlfix._engine import selection
+from vlfix._engine.records import Fault
 from vlfix._engine.report import Report
+
+
+def _verification(verify: bool | str) -> Fault | None:
+    if not verify:
+        return None
+    from vlfix._verify import for_every_trainer
+
+    return for_every_trainer("warn" if verify == "warn" else "raise")
+
+
+def verify_stock() -> None:
+    """Arms every trainer and patches nothing, as VLFIX_VERIFY asks without VLFIX."""
+    _settings.complain_of_unknown_variables()
+    selection.apply(only=(), verification=_verification(_settings.verification()))
 
 
 def apply(
@@ -31,13 +46,8 @@ def apply(
     _settings.complain_of_unknown_variables()
     speedups = speedups or bool(_settings.flag("VLFIX_SPEEDUPS"))
     strict, verify = strict or bool(_settings.flag("VLFIX_STRICT")), verify or _settings.verification()
-    verification = None
-    if verify:
-        from vlfix._verify import for_every_trainer
-
-        verification = for_every_trainer("warn" if verify == "warn" else "raise")
     hooks = [_checkpoints.RECORD, _late.RECORD, _moved.RECORD, _outside.RECORD, _summary.RECORD]
-    report = selection.apply(only, skip, strict, verification, speedups, hooks)
+    report = selection.apply(only, skip, strict, _verification(verify), speedups, hooks)
     _late.catch_up_with_existing_models()
     return report
 

@@ -29,9 +29,9 @@ from .settings import Run
 from .training import Trained, momentum, rate, train
 
 HARMED, STOPPED, HANG = "other bits than stock", "stopped without cause", "hang"
-AS_ON_STOCK = "crashes as on stock"
+AS_ON_STOCK, BOASTS = "crashes as on stock", "takes undue credit"
 PASSES = (RIGHT, REFUSED, AS_ON_STOCK)
-FAILURES = (HARMED, STOPPED, CRASH, WRONG, HANG)
+FAILURES = (BOASTS, HARMED, STOPPED, CRASH, WRONG, HANG)
 """From the mildest to the worst."""
 
 
@@ -167,7 +167,7 @@ def _beside_stock(run: Run) -> Verdict:
     if isinstance(patched, Verdict):
         return Verdict(STOPPED, f"stock is right, and yet: {verdict.detail}", RIGHT)
     if _have_the_same_bits(stock[0], patched[0]):
-        return verdict
+        return Verdict(BOASTS, ", ".join(patched[0].credited), RIGHT) if patched[0].credited else verdict
     if run.precision != "fp32" and _hides_a_fault_in_its_rounding(run, stock[0]):
         return dataclasses.replace(verdict, stock=WRONG)
     if "checkpointing-settings" in patched[0].acted and _differs_only_by_the_kind_of_checkpointing(run, stock[0]):

@@ -15,6 +15,7 @@ import transformers
 import trl
 
 import vlfix
+from vlfix import _summary
 from vlfix._lab.stand_ins import cards, flash, sharding
 from vlfix._seams.upstream import Trainer
 
@@ -30,6 +31,8 @@ class Trained:
     weights: dict[str, numpy.ndarray]
     drawn: steering.Drawn
     acted: list[str]
+    credited: list[str]
+    """The silent faults that the closing lines name."""
     """The fixes that changed something."""
     has_rounded_frequencies: bool
 
@@ -164,8 +167,10 @@ def train(run: Run, is_patched: bool, folder: str) -> Trained:
         trainer.accelerator.wait_for_everyone()
     with contextlib.ExitStack() as stack:
         trainer = _trainer(run, folder, stack, drawn)
-        trainer.train(resume_from_checkpoint=f"{folder}/checkpoint-1" if run.steps == "resumed" else None)
+        with mock.patch.object(_summary, "announce") as closing:
+            trainer.train(resume_from_checkpoint=f"{folder}/checkpoint-1" if run.steps == "resumed" else None)
+        credited = re.findall(r"(?m)^  (\S+) \(", "\n".join(said.args[0] for said in closing.call_args_list))
         acted = [each.id for each in vlfix.status().faults if each.acted] if is_patched else []
         frequencies = [buffer for name, buffer in trainer.model.named_buffers() if name.endswith("inv_freq")]
         are_rounded = any(buffer.element_size() < 4 for buffer in frequencies)
-        return Trained(_trained_weights(trainer), drawn, acted, are_rounded)
+        return Trained(_trained_weights(trainer), drawn, acted, credited, are_rounded)

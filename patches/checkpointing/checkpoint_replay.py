@@ -60,6 +60,7 @@ FAULT = Fault(
     id="checkpoint-replay",
     kind="wrong",
     trigger="Training under FSDP's activation checkpointing, or torch's checkpoint_wrapper.",
+    setting="FSDP's activation checkpointing",
     effect="Under FSDP's activation checkpointing, the backward pass crashes or gives wrong gradients.",
     remedy="A replay reads the KV cache as the layer first found it, and never writes to it.",
     affects={"transformers": ">=4.45"},

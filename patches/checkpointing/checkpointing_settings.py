@@ -41,6 +41,7 @@ FAULT = Fault(
     id="checkpointing-settings",
     kind="wrong",
     trigger="Passing gradient_checkpointing_kwargs, or setting checkpointing up by hand.",
+    setting="gradient_checkpointing_kwargs",
     effect="After the first rollout, checkpointing runs with default settings, and after an exception not at all.",
     remedy="Each layer's checkpointing settings are put back as they were.",
     affects={"trl": ">=0.22"},

@@ -115,6 +115,7 @@ FAULT = Fault(
     id="bad-rows",
     kind="guard",
     trigger="Training on a dataset with a truncated file, an image that the processor refuses, or a misshapen row.",
+    setting="broken files",
     effect="The run ends midway, with an error that names neither the row nor its file.",
     remedy="The error names the row, its file and the cause.",
     affects={"trl": ">=0.20"},

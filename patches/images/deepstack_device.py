@@ -45,6 +45,7 @@ FAULT = Fault(
     id="deepstack-device",
     kind="crash",
     trigger="Giving Qwen3-VL images and videos in one batch, with its tower and its embeddings on two GPUs.",
+    setting="device_map",
     effect="The forward pass crashes on tensors of two devices.",
     remedy="The tower's features for the text layers go to the device of the embeddings.",
     affects={"transformers": ">=4.57"},

@@ -33,6 +33,7 @@ FAULT = Fault(
     id="dropped-video",
     kind="wrong",
     trigger="Putting a video in a prompt.",
+    setting="video",
     effect="The loss never sees a prompt's video, and before TRL 0.25 neither does the rollout.",
     remedy="The model's inputs come from its own processor, videos included.",
     affects={"trl": ">=0.20"},

@@ -33,6 +33,7 @@ FAULT = Fault(
     id="ignored-images",
     kind="guard",
     trigger="Training on an image column that this TRL does not know.",
+    setting="an images column",
     effect="The trainer ignores an image column that it does not know, and trains on the text alone.",
     remedy="The run stops before its first step, and names the column and the release that takes it.",
     affects={"trl": ">=0.14,<0.24"},

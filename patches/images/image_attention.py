@@ -42,6 +42,7 @@ FAULT = Fault(
     id="image-attention",
     kind="wrong",
     trigger="Giving Gemma3 several images in one sample.",
+    setting="several images a row",
     effect="With several images in a sample, Gemma3's earlier images see the later ones.",
     remedy="Two-way attention stays inside each image.",
     affects={"transformers": ">=4.50,<4.52 or >=4.53,<4.54"},

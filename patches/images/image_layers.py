@@ -8,6 +8,7 @@ from typing import Any
 from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.records import Fault, Wrap
+from vlfix._seams import places
 from vlfix._seams.upstream import Config
 
 _MASKS = "transformers.masking_utils"
@@ -54,6 +55,7 @@ FAULT = Fault(
         Wrap(
             f"{_MASKS}:create_causal_mask",
             prepare=keep_it_causal,
+            place=places.Mask.IMAGE_LAYERS,
             needs=("config", "block_sequence_ids"),
             only_on={"transformers": ">=5.9"},
         ),

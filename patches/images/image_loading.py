@@ -18,7 +18,7 @@ from vlfix._seams import places
 from vlfix._seams.subject import Subject
 from vlfix._seams.trainers.binding import AtTrainer
 from vlfix._seams.trainers.columns import is_stored
-from vlfix._seams.trainers.loader import Loader
+from vlfix._seams.trainers.loader import MENDED, Loader
 from vlfix._seams.trainers.offline import Collation, conversations_in, edit_examples
 from vlfix._seams.trainers.parts import has_environments, scores_the_prompts_images
 from vlfix._seams.trainers.ranks import stop_together
@@ -57,6 +57,7 @@ def load_an_examples_images(collation: Collation, row: Row) -> Row:
     if not (loader := _loader_of(collation.processor)):
         return {}
     changes = _loaded(loader, row, ("image", "images"), conversations_in(row))
+    acted(MENDED, loader.has_mended)
     if loader.complaints:
         raise ValueError(f"vlfix: {loader.complaints[0]} To go on regardless, skip {ID}.")
     return changes
@@ -69,6 +70,7 @@ def load_the_rows_images(trainer: Trainer, rows: Sequence[Row]) -> list[Row]:
     if has_environments(trainer) and not trainer.rollout_func and scores_the_prompts_images(trainer):
         return []
     changes = [_loaded(loader, row, ["images" if "images" in row else "image"], ["prompt"]) for row in rows]
+    acted(MENDED, loader.has_mended)
     stop_together(trainer, ID, loader.complaints)
     return changes
 
@@ -78,6 +80,7 @@ def load_the_observations(call: Call) -> None:
         written = call.get("prompts")
         call.set("prompts", list(map(loader.prompt, written)))
         acted(ID, any(map(operator.is_not, written, call.get("prompts"))))
+        acted(MENDED, loader.has_mended)
         stop_together(call.instance, ID, loader.complaints)
 
 
@@ -85,6 +88,7 @@ def _loading(tool: Callable[..., Any], loader: Loader) -> Callable[..., Any]:
     def loaded(result: object) -> Any:
         parts = loader.parts(result, "a tool's result")
         acted(ID, parts is not result)
+        acted(MENDED, loader.has_mended)
         return parts
 
     def at_once(*args: object, **kwargs: object) -> Any:
@@ -128,7 +132,8 @@ FAULT = Fault(
     id=ID,
     kind="wrong",
     trigger="Training on images that have a transparent background, 16 bits, or a rotation in their EXIF data.",
-    effect="The model sees a black square, a white one, or a photo on its side.",
+    setting="transparent or rotated images",
+    effect="A transparent image reaches the model as a black square, a 16-bit one as white, a photo on its side.",
     remedy="Images are laid on white and turned upright, and 16-bit greyscale stops the run.",
     affects={"trl": ">=0.20"},
     harms=Subject.sees_images,

@@ -28,6 +28,7 @@ FAULT = Fault(
     id="image-token-count",
     kind="crash",
     trigger="Giving LLaVA a batch whose first row has no image, or several.",
+    setting="rows without an image",
     effect="LLaVA rejects a batch whose first row does not have exactly one image.",
     remedy="Image tokens are counted over the whole batch.",
     affects={"transformers": ">=4.46,<4.46.2"},

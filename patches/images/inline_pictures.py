@@ -69,6 +69,7 @@ FAULT = Fault(
     id=ID,
     kind="wrong",
     trigger="Putting images inside a prompt's messages, with a rollout_func, online DPO or an older TRL.",
+    setting="images inside messages",
     effect="The loss never sees the images inside a prompt, and before TRL 0.25 neither does the rollout.",
     remedy="The model gets the images of the whole prompt.",
     affects={"trl": ">=0.20"},

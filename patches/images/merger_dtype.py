@@ -20,6 +20,7 @@ FAULT = Fault(
     id="merger-dtype",
     kind="crash",
     trigger="Training fp32 weights with bf16=True.",
+    setting="bf16",
     effect="In mixed precision with fp32 weights, SmolVLM and other models of the Idefics line crash on any image.",
     remedy="Image features take the dtype of the embeddings.",
     affects={"transformers": ">=4.45"},

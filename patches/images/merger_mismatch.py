@@ -137,6 +137,7 @@ FAULT = Fault(
     id="merger-mismatch",
     kind="guard",
     trigger="Truncating a prompt inside its image tokens.",
+    setting="truncated prompts",
     effect="In the Idefics line, a row that lost image tokens hands its image to the next row, or fails obscurely.",
     remedy="Images and placeholders are counted row by row, and a mismatch is refused with its likely cause.",
     affects={"transformers": ">=4.45"},

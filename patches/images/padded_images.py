@@ -30,6 +30,7 @@ FAULT = Fault(
     id="padded-images",
     kind="wrong",
     trigger="Giving Mllama rows with different numbers of images.",
+    setting="several images a row",
     effect="In Mllama, the text before a row's first image reads the blank images that pad the row.",
     remedy="Those images are masked.",
     affects={"transformers": ">=4.45"},

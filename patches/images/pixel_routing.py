@@ -42,6 +42,7 @@ FAULT = Fault(
     id="pixel-routing",
     kind="wrong",
     trigger="Training on rows with different numbers of images.",
+    setting="several images a row",
     effect="When rows have different numbers of images, the loss gives rows each other's images, or crashes.",
     remedy="Pixels go to rows by the layout that their tensors have.",
     affects={"trl": ">=0.24,<1.21"},

@@ -8,6 +8,8 @@ import sys
 from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.records import Fault
+from vlfix._engine.releases import matches
+from vlfix._engine.stack import detect
 from vlfix._seams import places
 from vlfix._seams.subject import Subject
 from vlfix._seams.trainers.rollout import Rollout, at_processor
@@ -36,7 +38,10 @@ def _pads_unasked(subject: Subject) -> bool:
     prompts = [sample.prompt for sample in subject.unequal_rows()]
     if isinstance(prompts[0], str):
         return False
-    short, long = subject.processor.apply_chat_template(prompts, tokenize=True, return_dict=True)["input_ids"]
+    options: dict[str, object] = {"tokenize": True, "return_dict": True}
+    if matches({"trl": ">=1.21"}, detect()):  # it asks for lists, and Pixtral's processor would make tensors
+        options["processor_kwargs"] = {"return_tensors": None}
+    short, long = subject.processor.apply_chat_template(prompts, **options)["input_ids"]
     return len(short) == len(long)
 
 

@@ -107,6 +107,7 @@ FAULT = Fault(
     id="stored-rows",
     kind="crash",
     trigger="Keeping media inside the prompts of a Dataset, in a videos column, or in another everyday form.",
+    setting="images inside messages",
     effect="The first rollout crashes without advice, or the chat template drops a turn's words.",
     remedy="Each row is put into the form that TRL takes.",
     affects={"trl": ">=0.20"},

@@ -120,6 +120,7 @@ FAULT = Fault(
     id="text-only-rows",
     kind="crash",
     trigger="Training on a dataset in which some rows have no image.",
+    setting="rows without an image",
     effect="A text-only row among image rows, or a micro-batch with no image, crashes the step.",
     remedy="Such rows are processed apart from the others, and such micro-batches get no pixels.",
     affects={"trl": ">=0.24"},

@@ -46,6 +46,7 @@ FAULT = Fault(
     id="token-type-padding",
     kind="wrong",
     trigger="Training with a processor that pads on the right.",
+    setting="right padding",
     effect="With a processor that pads on the right, the loss misplaces the image, while the logged KL reads 0.",
     remedy="The trainer's processor calls all pad on the left.",
     affects={"trl": ">=0.24"},

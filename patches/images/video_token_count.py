@@ -37,6 +37,7 @@ FAULT = Fault(
     id="video-token-count",
     kind="crash",
     trigger="Giving Qwen2-VL or GLM-4V a video.",
+    setting="video",
     effect="Qwen2-VL or GLM-4V rejects every video.",
     remedy="Video features go to the tokens of the video's frames.",
     affects={"transformers": ">=4.54,<4.56"},

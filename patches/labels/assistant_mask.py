@@ -124,19 +124,23 @@ def mark_the_turns(call: Call) -> object:
     return output
 
 
+_ASKING_THE_WRONG_OBJECT = "processing_utils.py:apply_chat_template feature_extraction_utils.py:__getattr__"
 FAULT = Fault(
     id="assistant-mask",
     kind="wrong",
     trigger="Making labels from a processor's assistant mask, for conversations with media.",
-    effect="The mask is empty or lies beside the answers, so other tokens are trained, or none.",
+    setting="a processor's assistant mask",
+    effect="The assistant mask is empty or lies beside the answers, so other tokens are trained, or none.",
     remedy="The mask marks exactly the assistant's tokens.",
     affects={"transformers": ">=4.53"},
     harms=Subject.sees_images,
     stock_runs=(),
+    evidence=lambda trainer, _: getattr(trainer.args, "assistant_only_loss", False),
     errors=[
         ErrorPattern(
             "list index out of range", inside=["processing_utils.py:apply_chat_template"], needs_a_traceback=True
-        )
+        ),
+        ErrorPattern("AttributeError", inside=[_ASKING_THE_WRONG_OBJECT], needs_a_traceback=True),
     ],
     upstream=["https://github.com/huggingface/transformers/issues/46559"],
     fixes=[

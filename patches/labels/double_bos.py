@@ -64,6 +64,7 @@ FAULT = Fault(
     id="double-bos",
     kind="wrong",
     trigger="Training on text that has been through the chat template, with a tokenizer that adds a BOS.",
+    setting="templated text",
     effect="Each sample starts with two BOS tokens.",
     remedy="A text that starts with the BOS gets no other.",
     affects={"trl": ">=0.22,<1.21"},

@@ -75,11 +75,13 @@ FAULT = Fault(
     id="model-loss",
     kind="wrong",
     trigger="Training on a model's own loss after adding tokens, or on that of Florence-2, GIT, TrOCR or Donut.",
+    setting="added tokens",
     effect="The loss crashes on the old size of the vocabulary, or trains each position to skip a token.",
     remedy="The loss is the cross-entropy of the logits.",
     affects={"transformers": ">=4.46"},
     harms=lambda subject: subject.has_class(lambda cls: _shifts_its_decoders_ids(cls) or _shifts_its_logits(cls)),
     stock_runs=(),
+    requires=["legacy-merging", "packed-samples"],
     errors=[
         ErrorPattern("shape '[-1, 151936]' is invalid for input of size 1", inside=["loss_utils.py:ForCausalLMLoss"])
     ],

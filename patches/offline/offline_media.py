@@ -13,12 +13,12 @@ from vlfix._engine.call import Call
 from vlfix._engine.records import ErrorPattern, Fault
 from vlfix._engine.wrappers import home_of
 from vlfix._seams import places
+from vlfix._seams.errors import CUT_IN_THE_PROCESSOR, FEWER_TOKENS, IN_A_TRAINER, IN_AN_OFFLINE_TRAINER
 from vlfix._seams.models import beneath_peft
 from vlfix._seams.subject import Subject
 from vlfix._seams.trainers import offline
 from vlfix._seams.trainers.binding import AtTrainer
 from vlfix._seams.trainers.columns import is_stored, telling_rows
-from vlfix._seams.trainers.offline import IN_AN_OFFLINE_TRAINER
 from vlfix._seams.trainers.parts import bare_model, sees_images
 from vlfix._seams.trainers.redeeming import REDEEM
 from vlfix._seams.trainers.rows import CONVERSATIONS, Row, has_image_column
@@ -30,6 +30,7 @@ from vlfix.patches.offline._collating import ID, REFERENCE_COLUMNS, collate_with
 from vlfix.patches.offline._examples import videos_of
 
 _WITH_MEDIA = (*CONVERSATIONS, "image", "images", *_datasets.VIDEO_COLUMNS)
+_OF_MISSING_IMAGES = ("KeyError: 'images'", "Number of images provided (0) does not match number of image placeholders")
 _PREPARING = {"_prepare_dataset", "process_row", "tokenize_row"}
 
 
@@ -142,17 +143,24 @@ def keep_the_media_columns(call: Call, _: None) -> None:
 FAULT = Fault(
     id=ID,
     kind="wrong",
-    trigger="Running SFT, DPO or KTO on images inside messages, on videos, or on DPO's images before TRL 0.29.",
+    trigger="SFT, DPO or KTO with media inside messages, videos, a max_length that cuts into media, or early DPO.",
+    setting="SFT, DPO or KTO on media inside messages",
     effect="The model trains on placeholders without their pixels, or the batch crashes.",
-    remedy="Each row's media reach the loss. A cut into media stops the run.",
+    remedy="Each row's media reach the loss. A cut into media stops the run: set max_length=None.",
     affects={"trl": ">=0.20"},
     harms=Subject.sees_images,
     stock_runs=(),
     trainers=OFFLINE,
     requires=["stored-rows", "image-loading"],
     errors=[
-        ErrorPattern(text, inside=IN_AN_OFFLINE_TRAINER, needs_a_traceback=True)
-        for text in ("KeyError: 'images'", "Number of images provided (0) does not match number of image placeholders")
+        *(ErrorPattern(text, inside=IN_AN_OFFLINE_TRAINER, needs_a_traceback=True) for text in _OF_MISSING_IMAGES),
+        ErrorPattern(CUT_IN_THE_PROCESSOR, near=IN_AN_OFFLINE_TRAINER, outside=IN_A_TRAINER),
+        ErrorPattern(
+            FEWER_TOKENS,
+            near=IN_AN_OFFLINE_TRAINER,
+            outside=IN_A_TRAINER,
+            sizes=lambda tokens, features: tokens < features,
+        ),
     ],
     upstream=["https://github.com/huggingface/trl/issues/5132"],
     fixes=[

@@ -35,6 +35,7 @@ FAULT = Fault(
     id="placeholder-labels",
     kind="wrong",
     trigger="Running SFT on whole conversations with media, through TRL's own collator.",
+    setting="SFT on whole conversations",
     effect="The model is trained to write the placeholders of its images, videos and sounds.",
     remedy="No placeholder is a label.",
     affects={"trl": ">=0.22"},

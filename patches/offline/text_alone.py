@@ -68,7 +68,8 @@ FAULT = Fault(
     id="text-alone",
     kind="crash",
     trigger="Running SFT or DPO on text alone, with Pixtral's or Mistral 3's processor, or any before TRL 1.0.",
-    effect="The trainer crashes as it tokenizes the rows.",
+    setting="text alone in SFT or DPO",
+    effect="SFT or DPO crashes as it tokenizes rows of text alone.",
     remedy="The trainer gets each row's ids as a tokenizer gives them.",
     affects={"transformers": ">=4.45,<5.27", "trl": ">=0.24"},
     harms=lambda subject: (

@@ -40,6 +40,7 @@ FAULT = Fault(
     id="mask-length",
     kind="guard",
     trigger="Passing an attention_mask that is longer or shorter than input_ids.",
+    setting="a mask of your own",
     effect="A mask and ids of different lengths give wrong positions or a bare index error.",
     remedy="The call is refused, with both lengths.",
     affects={"transformers": ">=4.45"},

@@ -37,6 +37,7 @@ FAULT = Fault(
     id="packed-cache",
     kind="wrong",
     trigger="Packing several samples into one row of LLaVA, Gemma or another VLM without M-RoPE, with use_cache unset.",
+    setting="packing",
     effect="Each packed sample attends to those before it.",
     remedy="The call makes no KV cache, and transformers then keeps the samples apart.",
     affects={"transformers": ">=4.54"},

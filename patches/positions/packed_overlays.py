@@ -33,6 +33,7 @@ FAULT = Fault(
     id="packed-overlays",
     kind="wrong",
     trigger="Packing several samples with images into one row of Gemma3.",
+    setting="packing",
     effect="In sliding layers, the later samples attend both ways in the wrong places.",
     remedy="Two-way attention follows each sample's own images.",
     affects={"transformers": ">=5.23"},

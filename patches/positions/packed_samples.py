@@ -252,6 +252,7 @@ FAULT = Fault(
     id="packed-samples",
     kind="wrong",
     trigger="Packing several samples into one row.",
+    setting="packing",
     effect="Samples packed into one row of an M-RoPE model read each other, are cut inside an image, or crash.",
     remedy="Attention stops at each sample's start, and a pack that cannot be honoured is refused.",
     affects={"transformers": ">=4.45"},

@@ -198,6 +198,7 @@ FAULT = Fault(
     id="rotary-precision",
     kind="wrong",
     trigger="Casting a model to half precision, or training it under DeepSpeed or FSDP in bf16.",
+    setting="casting to half precision",
     effect="A cast to half precision rounds the rotary frequencies, so far positions get wrong angles.",
     remedy="Rotary frequencies stay exact in fp32, and still follow the model between devices.",
     affects={"transformers": ">=4.45"},

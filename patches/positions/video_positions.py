@@ -29,6 +29,7 @@ FAULT = Fault(
     id="video-positions",
     kind="wrong",
     trigger="Giving a Qwen-VL or GLM-4V model a video.",
+    setting="video",
     effect="Video frames get wrong M-RoPE positions; at two frames a second or more they all share one time.",
     remedy="Inputs with a video get their positions from the M-RoPE rule.",
     affects={"transformers": ">=4.52,<5.27"},

@@ -12,7 +12,7 @@ from vlfix._engine.records import Fault, Wrap
 from vlfix._engine.wrappers import attributes_set
 from vlfix._seams import places
 from vlfix._seams.subject import Subject
-from vlfix._seams.upstream import Processor
+from vlfix._seams.upstream import Processor, Trainer
 
 _PROCESSOR = "transformers.processing_utils:ProcessorMixin"
 _SIDE = "padding_side"
@@ -52,19 +52,29 @@ def save_the_side(call: Call) -> None:
         saved[_SIDE] = tokenizer.padding_side
 
 
+def _has_a_side_astray(trainer: Trainer, _: object) -> bool:
+    processor = Subject.of(trainer).processor
+    if not hasattr(processor, "tokenizer"):
+        return False
+    pads_sound_on_the_left = getattr(getattr(processor, "feature_extractor", None), _SIDE, None) == "left"
+    return pads_sound_on_the_left or vars(processor).get(_SIDE) not in (None, processor.tokenizer.padding_side)
+
+
 FAULT = Fault(
     id="padding-side",
     kind="wrong",
     trigger="Giving a processor a padding_side.",
+    setting="padding_side",
     effect="Sounds are padded before their start, or the text is padded on the other side than the one chosen.",
     remedy="The side counts for the text alone, and is saved.",
     affects={"transformers": ">=4.45"},
     harms=Subject.sees_images,
     stock_runs=(),
+    evidence=_has_a_side_astray,
     upstream=["https://github.com/unslothai/unsloth/issues/6157"],
     fixes=[
         Wrap(f"{_PROCESSOR}.from_pretrained", after=keep_the_sounds_own_side, needs=("pretrained_model_name_or_path",)),
         Wrap(f"{_PROCESSOR}.__setattr__", after=hand_down, place=places.Processor.PADDING_SIDE),
-        Wrap(f"{_PROCESSOR}.save_pretrained", prepare=save_the_side),
+        Wrap(f"{_PROCESSOR}.save_pretrained", prepare=save_the_side, place=places.Processor.PADDING_SIDE),
     ],
 )

@@ -15,6 +15,7 @@ from vlfix._engine.wrappers import attributes_set
 from vlfix._seams import places
 from vlfix._seams.subject import Subject
 from vlfix._seams.trainers.image_options import knows_pixel_bounds
+from vlfix._seams.upstream import Trainer
 
 _PART = "transformers.image_processing_base:ImageProcessingMixin"
 _VIDEO_PART = "transformers.video_processing_utils:BaseVideoProcessor"
@@ -155,15 +156,25 @@ def refuse_an_unmet_budget(call: Call, output: Any) -> object:
     return output
 
 
+def _has_a_budget_astray(trainer: Trainer, _: object) -> bool:
+    processor = Subject.of(trainer).processor
+    part = getattr(processor, "image_processor", None)
+    given = _bounds_in(vars(part)) | _bounds_in(vars(processor)) if part is not None else {}
+    return not given.items() <= _areas(getattr(part, "size", None)).items()
+
+
 FAULT = Fault(
     id="pixel-budget",
     kind="wrong",
     trigger="Giving a processor max_pixels, min_pixels or a size.",
-    effect="The processor ignores it, or loses it when it is saved, and the model trains on other sizes.",
+    setting="max_pixels",
+    effect="The processor ignores a pixel budget, or loses it when saved, and the model trains on other sizes.",
     remedy="The latest setting counts and is saved. A budget that a processor cannot take, and exceeds, is refused.",
     affects={"transformers": ">=4.49"},
     harms=Subject.sees_images,
     stock_runs=(),
+    evidence=_has_a_budget_astray,
+    errors=["preprocess() got an unexpected keyword argument 'max_pixels'"],
     upstream=["https://github.com/huggingface/transformers/issues/41955"],
     fixes=[
         *(
@@ -171,7 +182,7 @@ FAULT = Fault(
             for owner, releases in ((_PART, {}), (_VIDEO_PART, {"transformers": ">=4.52"}))
         ),
         EachClass("to_dict", target=_PART, around=save_the_budget),
-        EachClass("__call__", target=_PART, prepare=call_with_its_budget),
+        EachClass("__call__", target=_PART, prepare=call_with_its_budget, place=places.Processor.PIXEL_BUDGET),
         Wrap(f"{_PROCESSOR}.__setattr__", after=hand_down, place=places.Processor.PIXEL_BUDGET),
         EachClass(
             "__call__",

@@ -37,6 +37,7 @@ FAULT = Fault(
     id="flash-precision",
     kind="crash",
     trigger="Training fp32 weights with bf16=True, which are TRL's defaults, and flash attention.",
+    setting="flash attention",
     effect="The first rollout crashes in the vision tower, or with LoRA in any layer, since the kernel gets fp32.",
     remedy="The kernel gets the trainer's half precision.",
     affects={"trl": ">=0.20"},

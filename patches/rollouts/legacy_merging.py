@@ -27,6 +27,7 @@ FAULT = Fault(
     id="legacy-merging",
     kind="wrong",
     trigger="Generating from a padded batch with LLaVA, or giving it text alone.",
+    setting="padded prompts",
     effect="LLaVA's rollout attends to padding, and a batch with no image crashes.",
     remedy="Inputs with no image stay out of the path for old-style prompts.",
     affects={"transformers": ">=4.46,<4.48"},

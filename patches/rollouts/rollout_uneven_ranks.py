@@ -50,6 +50,7 @@ FAULT = Fault(
     id="rollout-uneven-ranks",
     kind="crash",
     trigger="Generating under ZeRO-3 or FSDP, when one rank finishes first.",
+    setting="ZeRO-3 or FSDP",
     effect="Under ZeRO-3 or FSDP, a rank whose rollout ends first crashes.",
     remedy="A finished rank's ids keep pace with its mask.",
     affects={"transformers": ">=4.45"},

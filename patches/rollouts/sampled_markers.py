@@ -49,12 +49,13 @@ FAULT = Fault(
     id="sampled-markers",
     kind="crash",
     trigger="Training until the policy happens to sample an image or video marker.",
+    setting="a sampled placeholder",
     effect="A sampled image placeholder or vision-start token crashes the run, perhaps days in.",
     remedy="Those tokens are suppressed in rollouts, beside the user's own list.",
     affects={"trl": ">=0.20"},
     harms=Subject.sees_images,
     errors=[
-        errors.IMAGE_TOKENS,
+        ErrorPattern(errors.IMAGE_TOKENS, unless=lambda tokens, features: tokens < features),
         ErrorPattern(
             errors.IMAGE_COUNTS, near=errors.IN_SCORING, sizes=lambda tokens, features: 0 < tokens - features < 16
         ),

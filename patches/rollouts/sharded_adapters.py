@@ -22,6 +22,7 @@ FAULT = Fault(
     id="sharded-adapters",
     kind="crash",
     trigger="Training with LoRA under FSDP2.",
+    setting="FSDP2",
     effect="The first rollout crashes on embeddings that are still sharded.",
     remedy="FSDP2 gathers those weights for generate, as it does for forward.",
     affects={"transformers": "<5", "trl": ">=0.20"},

@@ -26,6 +26,7 @@ FAULT = Fault(
     id="sliding-cache",
     kind="wrong",
     trigger="Generating with Gemma3.",
+    setting="rows longer than the sliding window",
     effect="Gemma3's cached rollout forgets a token when its sliding cache fills up.",
     remedy="The cache rolls only once it is full.",
     affects={"transformers": ">=4.50,<4.52"},

@@ -56,6 +56,7 @@ FAULT = Fault(
     id="tower-precision",
     kind="crash",
     trigger="Setting bf16=True, with fp32 weights under FSDP1, or with bf16 weights in Kimi, Aria or DeepSeek-OCR.",
+    setting="bf16",
     effect="The rollout crashes in the vision tower, or with LoRA in any block, on tensors of two dtypes.",
     remedy="That part of the rollout runs under the trainer's autocast.",
     affects={"trl": ">=0.20"},

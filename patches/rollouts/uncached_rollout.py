@@ -38,6 +38,7 @@ FAULT = Fault(
     id="uncached-rollout",
     kind="wrong",
     trigger="Generating with use_cache=False.",
+    setting="use_cache=False",
     effect="With use_cache=False, Idefics2, Idefics3 and SmolVLM lose the image after the first token, or crash.",
     remedy="Every uncached step gets the images.",
     affects={"transformers": ">=4.45,<4.46 or >=5.0,<5.4"},

@@ -65,6 +65,7 @@ FAULT = Fault(
     id="absent-layers",
     kind="crash",
     trigger="Training LLaVA, Gemma or SmolVLM under FSDP, with adapters or with an older accelerate.",
+    setting="FSDP",
     effect="The trainer crashes before its first step, looking for a class of layer that the model does not have.",
     remedy="FSDP wraps the listed layers that the model has.",
     affects={"trl": ">=0.20"},

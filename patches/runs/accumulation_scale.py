@@ -31,6 +31,7 @@ FAULT = Fault(
     id="accumulation-scale",
     kind="wrong",
     trigger="Training with gradient_accumulation_steps above 1.",
+    setting="gradient accumulation",
     effect="With N accumulation steps the gradient is N times too small, so clipping and SGD steps are off.",
     remedy="The loss is divided by N once.",
     affects={"transformers": ">=5.2,<5.5.4", "trl": ">=0.20"},

@@ -288,6 +288,7 @@ FAULT = Fault(
     id=ID,
     kind="wrong",
     trigger="Fine-tuning Qwen-VL, Gemma or another VLM on labels, with gradient accumulation or on several GPUs.",
+    setting="SFT with gradient accumulation",
     effect="Each micro-batch counts the same, however few tokens it has, so the gradient depends on the split.",
     remedy="Each micro-batch's loss is weighed by its share of the step.",
     affects={"transformers": ">=4.48"},

@@ -52,7 +52,7 @@ FAULT = Fault(
     id="batch-statistics",
     kind="wrong",
     trigger="Training a model whose tower has batch normalisation, such as FastVLM.",
-    effect="An image's features depend on the other images in its batch, so no two passes agree.",
+    effect="Batch norm makes an image's features depend on the other images in its batch, so no two passes agree.",
     remedy="Those layers use their saved statistics. Their weights still train.",
     affects={"trl": ">=0.20"},
     harms=lambda subject: any(vars(layer).get("track_running_stats") for layer in submodules(subject.model)),

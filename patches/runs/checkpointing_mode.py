@@ -126,6 +126,7 @@ FAULT = Fault(
     id="checkpointing-mode",
     kind="crash",
     trigger="Checkpointing on several GPUs: with adapters, with images beside videos, or with FSDP1 in some families.",
+    setting="DDP",
     effect="On several GPUs, the first backward pass crashes.",
     remedy="Checkpointing runs in the mode that DDP, ZeRO-3 or FSDP can take.",
     affects={"trl": ">=0.20"},

@@ -104,7 +104,7 @@ FAULT = Fault(
     id="expert-layout",
     kind="wrong",
     trigger="Loading Qwen3-VL-MoE on 5.0 or 5.1, from what those saved, under ZeRO-3 or with square experts.",
-    effect="The checkpoint is refused for its shapes, or its experts load transposed or at random.",
+    effect="A Qwen3-VL-MoE checkpoint is refused for its shapes, or its experts load transposed or at random.",
     remedy="Both weights' shapes say which order the checkpoint has, and its axes are swapped if that is the old one.",
     affects={"transformers": ">=5.0"},
     harms=built_on("qwen3_vl_moe"),

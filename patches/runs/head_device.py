@@ -73,6 +73,7 @@ FAULT = Fault(
     id="head-device",
     kind="crash",
     trigger='Training in one process on several GPUs, where TRL loads the model with device_map="auto".',
+    setting="device_map",
     effect="The loss crashes on tensors of two devices, if the model's head is not on the first GPU.",
     remedy="The log-probs go back to the device of the inputs.",
     affects={"trl": ">=1.15"},

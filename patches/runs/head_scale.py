@@ -100,6 +100,7 @@ FAULT = Fault(
     id=ID,
     kind="wrong",
     trigger="Distilling, or using Liger's loss, with a model that scales or caps its logits, such as Gemma 4.",
+    setting="distillation or Liger",
     effect="The loss works out other logits than the model does, so its gradient is wrong.",
     remedy="The loss gets each model's own scale and cap. Where Liger's cannot take them, the run stops.",
     affects={"trl": ">=0.20"},

@@ -175,6 +175,7 @@ FAULT = Fault(
     id="imageless-rank",
     kind="crash",
     trigger="Training under DeepSpeed or FSDP, with some rows that have no image.",
+    setting="sharding beside rows without an image",
     effect="On several ranks, a rank whose batch has no image leaves the others waiting, and the job hangs.",
     remedy="That rank runs the tower on a blank image, whose gradient is zero.",
     affects={"trl": ">=0.24"},

@@ -74,6 +74,7 @@ FAULT = Fault(
     id="loss-denominator",
     kind="wrong",
     trigger="Using the default loss with steps_per_generation, mask_truncated_completions or Liger.",
+    setting="steps_per_generation or masked completions",
     effect="The loss is divided by the wrong number of tokens, so the gradient has the wrong size.",
     remedy="It is divided by the tokens that one optimizer step trains on.",
     affects={"trl": ">=0.22,<1.11"},

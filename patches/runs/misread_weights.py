@@ -51,6 +51,7 @@ FAULT = Fault(
     id="misread-weights",
     kind="wrong",
     trigger="Saving a VLM with transformers 5.4 or 5.5, or Qwen3-VL-MoE with 5.0 or 5.1.",
+    setting="saving",
     effect="Other releases load some of the saved weights at random.",
     remedy="The weights are saved under the model's own names, and its experts whole.",
     affects={"transformers": ">=5.0,<5.2 or >=5.4,<5.6"},

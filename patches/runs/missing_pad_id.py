@@ -27,7 +27,7 @@ FAULT = Fault(
     id="missing-pad-id",
     kind="crash",
     trigger="Loading Qwen3-VL-MoE, or another model whose text config names no pad token.",
-    effect="The model cannot be built.",
+    effect="A model whose text config names no pad token cannot be built.",
     remedy="Its `pad_token_id` is None, as on the releases before and after.",
     affects={"transformers": ">=5.0,<5.1"},
     harms=Subject.sees_images,

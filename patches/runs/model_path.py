@@ -17,6 +17,7 @@ FAULT = Fault(
     id="model-path",
     kind="crash",
     trigger="Training Qwen2-VL or Qwen2.5-VL with a reference model, or letting the trainer load the processor.",
+    setting="a reference model",
     effect="The model forgets where it came from, so the trainer cannot load anything from there.",
     remedy="The config gives back the path that the model was loaded from.",
     affects={"transformers": "==4.57.5"},

@@ -59,7 +59,7 @@ FAULT = Fault(
     trigger="Resuming after the first epoch.",
     effect="A resumed run shuffles its rows as the first epoch did, so it repeats some and misses others.",
     remedy="The sampler draws the earlier epochs' orders first.",
-    affects={"trl": ">=0.20"},
+    affects={"trl": ">=0.20,<1.21"},
     requires=["resume-weights"],
     trainers=BATCHED,
     feature=RESUMING,

@@ -141,7 +141,7 @@ FAULT = Fault(
     id="resume-weights",
     kind="wrong",
     trigger="Resuming from a checkpoint, or loading the best model at the end.",
-    effect="The trained weights are not loaded, and the run goes on from those that it started with.",
+    effect="A resume does not load the trained weights, and the run goes on from those that it started with.",
     remedy="They are loaded under the model's own names, or the run stops and names them.",
     affects={"trl": ">=0.20"},
     requires=["stale-positions"],

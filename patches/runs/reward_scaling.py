@@ -30,6 +30,7 @@ FAULT = Fault(
     id="reward-scaling",
     kind="wrong",
     trigger="Training with GRPOTrainer, whatever scale_rewards is.",
+    setting="scale_rewards",
     effect="Advantages are divided by another standard deviation than the one chosen, or by none.",
     remedy="They are scaled as scale_rewards says.",
     affects={"trl": ">=0.22.0,<0.22.2"},

@@ -23,6 +23,7 @@ FAULT = Fault(
     id="router-precision",
     kind="crash",
     trigger="Training Qwen3-VL-MoE with bf16=True and fp32 weights.",
+    setting="bf16",
     effect="The first forward pass crashes in the router, on tensors of two dtypes.",
     remedy="The experts get their input in the dtype in which they compute.",
     affects={"transformers": ">=4.57,<5"},

@@ -23,6 +23,7 @@ FAULT = Fault(
     id="sharded-reference",
     kind="crash",
     trigger="A full fine-tune under FSDP2, with a beta above 0.",
+    setting="FSDP2",
     effect="The trainer crashes while it prepares the reference model.",
     remedy="The reference model is sharded as the policy is.",
     affects={"trl": ">=0.20,<0.29"},

@@ -7,9 +7,10 @@ from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.records import ErrorPattern, Fault, Wrap
 from vlfix._seams import errors
+from vlfix._seams.errors import IN_AN_OFFLINE_TRAINER
 from vlfix._seams.subject import Subject
 from vlfix._seams.towers import kinds_taken
-from vlfix._seams.trainers.offline import IN_AN_OFFLINE_TRAINER, collation_of
+from vlfix._seams.trainers.offline import collation_of
 from vlfix._seams.trainers.parts import bare_model
 
 
@@ -34,6 +35,7 @@ FAULT = Fault(
     id="streamed-media",
     kind="crash",
     trigger="Training on an IterableDataset whose rows have several images, tiles or patches.",
+    setting="streaming",
     effect="The batch loses most of its pixels, and the model refuses it.",
     remedy="Unless dispatch_batches is set, each rank collates its own batches.",
     affects={"transformers": ">=4.45"},

@@ -14,7 +14,7 @@ from vlfix._engine.stack import is_loaded_within
 from vlfix._seams.models import is_model, submodules
 from vlfix._seams.subject import Subject
 from vlfix._seams.trainers.redeeming import names_media
-from vlfix._seams.upstream import Module
+from vlfix._seams.upstream import Module, Trainer
 
 _KEY = "tie_word_embeddings"
 
@@ -81,15 +81,22 @@ def save_what_is_so(call: Call) -> None:
         _say_whether_tied(model, False)
 
 
+def _trains_one_end_apart(trainer: Trainer, _: object) -> bool:
+    ends = _ends_of(Subject.of(trainer).model) or ()
+    return any(end._modules for end in ends) or (bool(ends) and ends[0].weight is not ends[1].weight)
+
+
 FAULT = Fault(
     id="tied-merge",
     kind="wrong",
     trigger="Merging or saving a VLM with a tied head, after training its head or its embeddings apart.",
-    effect="The saved model gives other logits than the trained one.",
+    setting="merging a trained head",
+    effect="A merged or saved model with a tied head gives other logits than the trained one.",
     remedy="The head gets a weight of its own before a merge, and the saved config says whether it is tied.",
     affects={"transformers": ">=4.45"},
     harms=lambda subject: Subject.sees_images(subject) and getattr(subject.model.config.get_text_config(), _KEY, True),
     stock_runs=(),
+    evidence=_trains_one_end_apart,
     fixes=[
         EachClass("merge_and_unload", target="peft.tuners.tuners_utils:BaseTuner", prepare=part_them_first),
         Wrap("transformers.modeling_utils:PreTrainedModel.save_pretrained", prepare=save_what_is_so),

@@ -64,6 +64,7 @@ FAULT = Fault(
     id="uneven-tool-calls",
     kind="crash",
     trigger="Training with tools under ZeRO-3 or FSDP, without vLLM.",
+    setting="tools under ZeRO-3 or FSDP",
     effect="The job hangs in the first rollout in which one rank's rows call a tool more often than another's.",
     remedy="A rank that has no turn left joins the others' with a row that ends at once.",
     affects={"trl": ">=1.1"},

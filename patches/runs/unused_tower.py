@@ -76,6 +76,7 @@ FAULT = Fault(
     id="unused-tower",
     kind="wrong",
     trigger="Training under DDP with weights that a step does not use, as in LLaVA's tower or with text-only rows.",
+    setting="DDP with unused weights",
     effect="Each rank takes the first step on its own gradient, and the second step crashes or hangs.",
     remedy="The weights that DDP still waits for get a gradient of zero.",
     affects={"trl": ">=0.20"},

@@ -75,6 +75,7 @@ FAULT = Fault(
     id="zero-direct-reads",
     kind="crash",
     trigger="Sampling under ZeRO-3 with ds3_gather_for_generation=False, from Qwen3.5, OneVision or text alone.",
+    setting="ZeRO-3",
     effect="The rollout or the backward pass crashes on a weight that is still sharded.",
     remedy="Weights that the model reads directly are gathered when they are needed.",
     affects={"transformers": ">=5.2", "trl": ">=0.20", "deepspeed": ">=0.9"},

@@ -32,6 +32,7 @@ FAULT = Fault(
     id="zero-embeddings",
     kind="crash",
     trigger="Loading Gemma 3 under ZeRO-3, as the trainer does for a model's name or for its reference model.",
+    setting="ZeRO-3",
     effect="Loading crashes, on an index into the embeddings' empty weight.",
     remedy="Embeddings whose weight is in the checkpoint are not initialised.",
     affects={"transformers": ">=4.57,<5", "deepspeed": ">=0.9"},

@@ -33,6 +33,7 @@ FAULT = Fault(
     id="zero-experts",
     kind="crash",
     trigger="Training Qwen3-VL-MoE under ZeRO-3 on transformers 4.",
+    setting="ZeRO-3",
     effect="The step crashes as soon as one rank's tokens use more experts than another's.",
     remedy="ZeRO-3 no longer counts the calls of the experts' activation.",
     affects={"transformers": ">=4.57,<5", "deepspeed": ">=0.9"},

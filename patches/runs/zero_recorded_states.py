@@ -36,6 +36,7 @@ FAULT = Fault(
     id="zero-recorded-states",
     kind="wrong",
     trigger="Training the tower of LLaVA-OneVision under ZeRO-3, with reentrant checkpointing.",
+    setting="ZeRO-3",
     effect="A tower whose features are its hidden states gets no gradient.",
     remedy="The hidden states stay in the graph.",
     affects={"transformers": ">=4.54", "deepspeed": ">=0.9"},

@@ -22,6 +22,7 @@ FAULT = Fault(
     id="zero-stale-trace",
     kind="crash",
     trigger="Sampling under ZeRO-3 after passes that differ, as with an evaluation or rows without images.",
+    setting="ZeRO-3",
     effect="The first pass after a rollout crashes inside DeepSpeed.",
     remedy="DeepSpeed's unfinished record of the modules' order is dropped when the rollout ends.",
     affects={"trl": ">=0.20,<1.5", "deepspeed": ">=0.16"},

@@ -16,6 +16,7 @@ from vlfix._seams.models import takes
 from vlfix._seams.trainers import row_forms, tickets
 from vlfix._seams.trainers.binding import AtTrainer
 from vlfix._seams.trainers.clips import Clip
+from vlfix._seams.trainers.columns import media_in_cell
 from vlfix._seams.trainers.offline import Collation, conversations_in, edit_examples, opening_column
 from vlfix._seams.trainers.ranks import stop_together
 from vlfix._seams.trainers.row_edits import edit_rows
@@ -137,15 +138,26 @@ def free_after_the_last_loss(call: Call, loss: Any) -> object:
     return loss
 
 
+def _has_a_video(_: Trainer, micro_batches: Sequence[Any]) -> bool:
+    """An online trainer's step gets rows, and the others' get tensors."""
+    rows = [row for inputs, _ in micro_batches if isinstance(inputs, list) for row in inputs]
+    names = [name for inputs, _ in micro_batches if isinstance(inputs, Mapping) for name in inputs]
+    cells = [(name, row.get(name)) for row in rows for name in ("prompt", "video", "videos")]
+    media = [found for cell in cells for found in media_in_cell(*cell)]
+    return any("video" in name for name in names) or any(kind == "video" for kind, _ in media)
+
+
 FAULT = Fault(
     id=ID,
     kind="wrong",
     trigger="Training on video files, from a column or inside the messages.",
-    effect="A row's or a part's fps and size are ignored, and a file that is no plain path crashes the run.",
+    setting="video",
+    effect="A video's own fps and size are ignored, and a file that is no plain path crashes the run.",
     remedy="Each file is decoded once for a rollout, by its most specific options. A bad one stops the run.",
     affects={"trl": ">=0.20"},
     harms=lambda subject: hasattr(subject.processor, "video_processor"),
     stock_runs=(),
+    evidence=_has_a_video,
     requires=["stored-rows", "dropped-video", "offline-media"],
     errors=[
         "Incorrect format used for video. Should be an url linking to an video or a local path",
@@ -169,7 +181,12 @@ FAULT = Fault(
             after=pace_by_the_frames_taken,
             place=places.Processor.VIDEO_PACE,
         ),
-        Wrap("datasets.features.video:Video.decode_example", around=name_the_row, needs=("value",)),
+        Wrap(
+            "datasets.features.video:Video.decode_example",
+            around=name_the_row,
+            needs=("value",),
+            place=places.Cell.VIDEO,
+        ),
         AtTrainer("loss", after=free_after_the_last_loss, place=places.Loss.FREE_FRAMES),
     ],
 )

@@ -28,7 +28,7 @@ FAULT = Fault(
     id="vllm-weight-names",
     kind="crash",
     trigger="Sampling with vLLM from Gemma3, or another model with a SigLIP or CLIP tower.",
-    effect="The first weight sync crashes on a name that vLLM does not know.",
+    effect="A weight sync sends vLLM names that it does not know, and crashes or leaves the tower as it was.",
     remedy="Those weights are sent under the checkpoint's names.",
     affects={"transformers": ">=5.6", "trl": ">=0.28", "vllm": ">=0.10"},
     feature=VLLM,

@@ -69,6 +69,9 @@ def test_the_best_match_is_the_probed_fault_unless_two_print_the_same_traceback(
     twins |= {("vllm-markers", "sampled-markers"), ("vllm-markers", "pixel-routing")}
     twins |= {("vllm-imageless-rank", "imageless-rank"), ("stored-rows", "prompt-truncation")}
     twins |= {("zero-experts", "imageless-rank"), ("masked-images", "token-type-padding")}
+    # These probes meet another fault before their own.
+    twins |= {("misread-weights", "missing-pad-id"), ("double-bos", "text-alone")}
+    twins |= {("model-loss", "legacy-merging"), ("model-loss", "packed-samples")}
     aborted = ("imageless-rank", "offline-imageless-rank", "vllm-imageless-rank", "uneven-tool-calls")
     twins |= {(one, other) for one in aborted for other in aborted}  # a rank that is aborted prints no frames
     firsts = set()
@@ -111,6 +114,17 @@ def test_each_signature_finds_its_own_text(fault):
 )
 def test_the_founding_reports_with_and_without_their_frames(error, frames, fault):
     assert named(traceback(error, frames))[0] == named(error)[0] == fault
+
+
+@pytest.mark.parametrize("installed", [["offline-media", "sampled-markers"], list(FAULTS)])
+def test_sfts_max_length_is_blamed_neither_on_max_prompt_length_nor_on_a_sampled_token(installed):
+    frames = ["trl/trainer/sft_trainer.py:torch_call", "transformers/processing_utils.py:_check_special_mm_tokens"]
+    cut = "ValueError: Mismatch in `image` token count between text and `input_ids`. Got ids=[50] and text=[64]."
+    counts = "ValueError: Image features and image tokens do not match, tokens: 255, features: 256"
+    for error in (cut, counts):
+        assert named(traceback(error, frames), installed) == ["offline-media"]
+    assert "sampled-markers" not in named(counts, installed)
+    assert "sampled-markers" in named(counts.replace("255", "257"), installed)
 
 
 def test_the_frames_tell_two_causes_of_one_text_apart():

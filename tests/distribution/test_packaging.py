@@ -71,7 +71,7 @@ def test_the_main_job_runs_outside_the_checkout(source, dist, tmp_path):
         identity = ["-c", "user.name=vlfix", "-c", "user.email=vlfix@localhost"]
         for command in (["init", "-q"], ["add", "."], [*identity, "commit", "-qm", "Source"]):
             subprocess.run(["git", *command], cwd=repository, check=True)
-        target = f"git+{repository.as_uri()}"
+        target = f"vlfix @ git+file://localhost{repository}"  # pip 23.2 refuses such a URL without a host
     pip(python, "install", target)
     done = python("-c", MAIN_JOB)
     assert done.stdout.splitlines()[-1].startswith(f"True {tmp_path}/env"), done.stderr

@@ -9,6 +9,8 @@ import pytest
 
 from vlfix._engine import registry
 from vlfix._engine.records import PHASES
+from vlfix._engine.releases import matches
+from vlfix._verify.verdicts import FAULTS_SEEN
 
 FAULTS = registry.faults()
 
@@ -29,6 +31,19 @@ def test_no_two_fixes_leave_their_order_to_chance():
             places.setdefault((method, phase, repr(fix.place)), set()).add(inspect.unwrap(getattr(fix, phase)))
     modules = {place: {function.__module__ for function in functions} for place, functions in places.items()}
     assert {place: names for place, names in modules.items() if len(names) > 1} == {}
+
+
+def test_a_moved_target_stops_unchecked_only_runs_that_its_fault_singles_out():
+    """Any other silent fault that the next release may have needs a check of `verify`, or evidence of its own."""
+    silent = [fault for fault in FAULTS if fault.kind == "wrong" and not fault.feature]
+    lasting = [fault for fault in silent if matches(fault.affects, dict.fromkeys(fault.affects, "999.0"))]
+    unseen = {fault.id for fault in lasting if fault.id not in FAULTS_SEEN and not fault.evidence}
+    assert unseen == {"head-scale", "tied-head", "tower-features", "older-adapters"}  # the last one patches PEFT
+
+
+def test_a_fault_that_no_ordinary_run_meets_names_its_setting():
+    unusual = [fault for fault in FAULTS if not fault.stock_runs and fault.kind != "speed-up"]
+    assert [fault.id for fault in unusual if not fault.setting and not fault.feature] == []
 
 
 def test_every_place_has_a_name():

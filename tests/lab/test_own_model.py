@@ -3,10 +3,11 @@
 import copy
 import json
 import sys
+from pathlib import Path
 
 import pytest
 import transformers
-from stacks import affected, has, needs
+from stacks import VERSIONS, affected, has, needs
 
 pytest.importorskip("trl")
 
@@ -72,14 +73,25 @@ def test_status_puts_the_silent_faults_first_and_says_where_the_family_stands(ca
     present = [fault for fault in record["faults"] if fault["present"]]
     assert present[0]["kind"] == "wrong" and not present[0]["feature"]
     assert main(["status", "--model", str(tmp_path / "config.json")]) == 0
-    text = " ".join(capsys.readouterr().out.split())
-    assert (
-        text.index("Crashes")
-        < text.index("Only when a checkpoint")
-        < text.index("Resuming under FSDP")
-        < text.index("The family llava")
-    )
+    verdict = capsys.readouterr().out
+    assert len(verdict.splitlines()) <= 10 and "ordinary GRPO run of this llava" in verdict and "packing" in verdict
+    assert main(["status", "--model", str(tmp_path), "--all"]) == 0
+    whole = capsys.readouterr().out
+    assert whole.startswith(verdict) and all(f"  {fault['id']} " in whole for fault in present)
     assert record["model"]["standing"] == "proved right" and record["model"]["stacks"]
+
+
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "gemma3", "gemma4", "smolvlm", "internvl", "mistral3"])
+def test_the_verdict_on_an_ordinary_run_is_the_censuss(capsys, tmp_path, family):
+    stack = f"transformers-{VERSIONS['transformers']}_trl-{VERSIONS['trl']}.json"
+    file = Path(__file__).parents[2] / "matrix/census/results" / stack
+    cases = json.loads(file.read_text())["families"].get(family, {}).get("cases") if file.exists() else None
+    if not cases:
+        pytest.skip("the census has no step of this family on this stack")
+    for part in tiny(family):
+        part.save_pretrained(tmp_path)
+    is_right = all(cases[name]["stock"] == "right" for name in ("one image", "unequal images"))
+    assert (answer(capsys, "status", "--model", tmp_path)[1]["model"]["ordinary_run"] == "right") is is_right
 
 
 @pytest.mark.skipif(not affected("stop-tokens"), reason="this TRL knows a checkpoint's stop tokens")

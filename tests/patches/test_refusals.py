@@ -688,6 +688,10 @@ WITH_VLLM |= {"vllm_prompts:_refuse_videos", "vllm_prompts:place_the_features"}
 WITH_VLLM |= {"vllm_settings:refuse_what_a_server_cannot_get", "vllm_stale_features:check_the_server"}
 WITH_VLLM |= {"dropped_inputs:refuse_pairs_without_images", "vllm_settings:_normalise_as_the_trainer_does"}
 
+# These need a decoder. `tests/integrations/video` has their proofs.
+WITH_FILES = {"_frames:_sampler", "_frames:size_for", "_options:merged", "video_files:_joined"}
+WITH_FILES |= {"_row_clips:_source_of", "_row_clips:_loaded_frames", "_row_clips:_clip"}
+WITH_FILES |= {"video_files:load_an_examples_videos", "video_files:load_the_rows_videos"}
 
 REFUSING_HELPERS = ("assert_in_graph", "stop_together")
 
@@ -703,4 +707,5 @@ def refusing_functions():
 
 
 def test_every_refusal_has_its_proofs():
-    assert set(refusing_functions()) == {entry.site for entry in REFUSALS} | WITH_VLLM | {"ranks:stop_together"}
+    elsewhere = WITH_VLLM | WITH_FILES | {"ranks:stop_together"}
+    assert set(refusing_functions()) == {entry.site for entry in REFUSALS} | elsewhere

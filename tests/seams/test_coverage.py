@@ -17,6 +17,7 @@ if not has(trl=">=0.24"):
 import trl
 from any_trainer import trained, trainer_of
 from both_sides import steps_of, verdicts
+from PIL import Image
 
 import vlfix
 from matrix.forks import with_copies
@@ -146,15 +147,15 @@ def test_a_copied_layer(patched, monkeypatch, can_follow):
 
 def test_training_ends_with_what_has_acted(patched, caplog):
     caplog.set_level(logging.INFO, "vlfix")
-    trained(trainer_of("plain", gradient_checkpointing=False))
-    assert caplog.messages[-1] == "vlfix: no fix has acted in this run."
     take_step(Plan("mllama", ["s", "w"]))
-    count = vlfix.status()["dropped-inputs"].acted
-    assert (
-        count
-        and f"dropped-inputs ({count} call" in caplog.messages[-1]
-        and vlfix.status()["image-numbering"].acted == 0
-    )
+    assert f"dropped-inputs (calls: {vlfix.status()['dropped-inputs'].acted})" in caplog.text
+    assert vlfix.status()["image-numbering"].acted == 0 and "load_image" not in caplog.text
+    trained(trainer_of("plain", gradient_checkpointing=False))
+    assert caplog.messages[-1] == "vlfix: no silent fault was met in this run."
+    trainer = trainer_of("GRPO")
+    trainer.train_dataset = [row | {"image": Image.new("RGBA", (64, 64))} for row in trainer.train_dataset]
+    trained(trainer)
+    assert "vlfix.load_image" in caplog.messages[-1]
     vlfix.undo()
     assert vlfix.status()["dropped-inputs"].acted == 0
 

@@ -24,6 +24,12 @@ def meets_a_stock_run(fault: Fault, versions: Versions) -> bool:
     return any(matches(ranges, versions) for ranges in fault.stock_runs)
 
 
+def meets_any_run(fault: Fault, versions: Versions) -> bool:
+    """Says whether it needs no setting but GRPO with checkpointing, and one image a row."""
+    is_reached = not versions["trl"] or meets_a_stock_run(fault, versions)
+    return is_reached and not fault.setting and not fault.feature
+
+
 def family_of(subject: Subject) -> str | None:
     """Returns the model type, or None for code that is not transformers' own, whatever it calls itself."""
     return subject.model.config.model_type if is_built_in(class_of(subject.model)) else None

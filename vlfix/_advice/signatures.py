@@ -22,6 +22,7 @@ _PATTERNS = {
     "gap": logs.GAP,
     "stop": f"[:,]?{logs.BREAK}",  # releases move them about
 }
+_TWO_NUMBERS = re.compile(r"[^\d\n]{1,20}(\d{1,18})[^\d\n]{1,20}(\d{1,18})")
 _TRIES = 16
 """From each end of a passage, so that a message that fills the log is not weighed a million times."""
 
@@ -48,10 +49,15 @@ class _Finder:
 
     def weigh(self, text: str, found: re.Match[str]) -> Match | None:
         signature = self.signature
-        has_places = signature.inside or signature.near
+        has_places = signature.inside or signature.near or signature.outside
         frames = " ".join(logs.frames_before(text, found.start(), self.pattern)) if has_places else ""
         is_inside, is_near = (any(word in frames for word in words) for words in (signature.inside, signature.near))
         if signature.inside and not is_inside and (frames or signature.needs_a_traceback):
+            return None
+        following = _TWO_NUMBERS.match(text, found.end())
+        if signature.unless and following and signature.unless(*map(int, following.groups())):
+            return None
+        if any(word in frames for word in signature.outside):
             return None
         return Match(
             self.fault,

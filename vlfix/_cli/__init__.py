@@ -19,6 +19,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"vlfix {vlfix.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     status = commands.add_parser("status", help="list the faults that the installed releases have")
+    status.add_argument("--all", action="store_true", help="with --model, list each fault after the verdict")
     status.set_defaults(run=show_status)
     doctor = commands.add_parser("doctor", help="measure each fault here, stock and patched")
     doctor.add_argument("faults", nargs="*", metavar="FAULT", help="fault ids; all by default")

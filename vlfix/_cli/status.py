@@ -11,6 +11,7 @@ from typing import Any
 import vlfix
 from vlfix import _settings
 from vlfix._advice import harms, measured
+from vlfix._cli import verdict
 from vlfix._cli.exits import HEALTHY, cannot_run, lacks_libraries
 from vlfix._engine import registry, selection
 from vlfix._engine.records import Fault
@@ -29,13 +30,6 @@ _ONLY_WITH = {
     SEVERAL_RANKS: "Only on several GPUs, or with DeepSpeed or FSDP",
     VLLM: "Only with vLLM",
 }
-_STANDINGS = {
-    "proved right": "is proved right with vlfix",
-    "refused": "has inputs that vlfix refuses, with the cause (see docs/models.md)",
-    "crashes": "crashes even with vlfix (see docs/models.md)",
-    "wrong": "is wrong even with vlfix (see docs/models.md)",
-    "untested": "is untested",
-}
 
 
 def _print_list(heading: str, faults: Sequence[Fault], text: Callable[[Fault], str]) -> None:
@@ -49,21 +43,18 @@ def _print_list(heading: str, faults: Sequence[Fault], text: Callable[[Fault], s
         print(textwrap.fill(text(fault), width, initial_indent=label, subsequent_indent=" " * indent))
 
 
-def _print_for_a_model(faults: list[Fault], report: Report, model: dict[str, Any]) -> None:
+def _print_the_list(faults: list[Fault], report: Report, model: dict[str, Any]) -> None:
     def told(fault: Fault) -> str:
         return f"{fault.trigger} {fault.effect}"
 
-    usual = [fault for fault in faults if not report.versions["trl"] or harms.meets_a_stock_run(fault, report.versions)]
     print(f"\n{len(faults)} known faults can harm this {model['family']} model on this stack.")
+    ordinary = [fault for fault in faults if harms.meets_any_run(fault, report.versions)]
+    _print_list("In an ordinary GRPO run", ordinary, told)
+    others = [fault for fault in faults if fault not in ordinary]
     for kind, heading in _HEADINGS.items():
-        _print_list(heading, [fault for fault in usual if fault.kind == kind and not fault.feature], told)
+        _print_list(heading, [f for f in others if f.kind == kind and f.feature not in _ONLY_WITH], told)
     for feature, heading in _ONLY_WITH.items():
-        _print_list(heading, [fault for fault in usual if fault.feature == feature], told)
-    _print_list("Only outside a stock GRPO run", [fault for fault in faults if fault not in usual], told)
-    stacks = f", on transformers+TRL {', '.join(model['stacks'])}" * bool(model["stacks"])
-    print(f"\nThe family {model['family']} {_STANDINGS[model['standing']]}{stacks}.")
-    print(*filter(None, [model["remark"]]), "vlfix.apply() or VLFIX=1 patches the faults above.", sep="\n")
-    print("`vlfix doctor --model` takes a step of this model here, stock and patched.")
+        _print_list(heading, [fault for fault in others if fault.feature == feature], told)
 
 
 def _about_the_model(options: argparse.Namespace, report: Report) -> tuple[list[Fault], dict[str, Any]]:
@@ -73,14 +64,16 @@ def _about_the_model(options: argparse.Namespace, report: Report) -> tuple[list[
     faults = [fault for fault in harms.on_the_stack(report) if harms.can_harm(fault, subject, report.versions)]
     faults.sort(key=lambda fault: (not harms.meets_a_stock_run(fault, report.versions), bool(fault.feature)))
     standing, stacks = measured.standing(harms.family_of(subject), report.versions)
-    return faults, {"family": subject.model.config.model_type, "standing": standing, "stacks": stacks, "remark": remark}
+    model = {"family": subject.model.config.model_type, "standing": standing, "stacks": stacks, "remark": remark}
+    model["wrong_rows"] = measured.wrong_on_stock(harms.family_of(subject), report.versions)
+    return faults, model | {"ordinary_run": verdict.of_an_ordinary_run(faults, report.versions)}
 
 
 def _as_json(report: Report, present: list[Fault], model: dict[str, Any] | None) -> str:
     record = report.as_dict()
     for entry, fault in zip(record["faults"], registry.faults(), strict=True):
         entry |= {"present": fault in present, "kind": fault.kind, "trigger": fault.trigger, "feature": fault.feature}
-        entry |= {"effect": fault.effect, "remedy": fault.remedy}
+        entry |= {"setting": fault.setting, "effect": fault.effect, "remedy": fault.remedy}
     if model:
         places = {fault.id: place for place, fault in enumerate(present)}
         record["faults"].sort(key=lambda entry: places.get(entry["id"], len(places)))
@@ -114,7 +107,9 @@ def show_status(options: argparse.Namespace) -> int:
     for problem in sorted({fault.reason for fault in report if fault.state == "failed"}):
         print(f"Cannot tell: {problem}")
     if model:
-        _print_for_a_model(present, report, model)
+        print(*verdict.lines(present, report, model), sep="\n")
+        if options.all:
+            _print_the_list(present, report, model)
     elif present:
         known = sum(fault.kind != "speed-up" for fault in registry.faults())
         print(f"\nThis stack has {len(present)} of the {known} known faults. Most touch only some models or settings.")

@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -26,6 +27,10 @@ def acted(fault: str, where: Any = True) -> None:
 
 def count_of(fault_id: str) -> int:
     return sum(int(count) for (fault, _), count in list(_counts.items()) if fault == fault_id)
+
+
+def counts() -> Counter[str]:
+    return Counter({fault: count_of(fault) for fault, _ in list(_counts)})
 
 
 def forget() -> None:

@@ -5,6 +5,7 @@ import logging
 import os
 import sys
 import warnings
+from collections.abc import Iterator
 
 logger = logging.getLogger("vlfix")
 if logger.level == logging.NOTSET:
@@ -39,6 +40,16 @@ def announce(text: str) -> None:
         logger.info("vlfix: %s", text)
     elif logger.isEnabledFor(logging.INFO):
         print(f"vlfix: {text}", file=sys.stderr)
+
+
+@contextlib.contextmanager
+def quietly(is_quiet: bool) -> Iterator[None]:
+    level = logger.level
+    logger.setLevel(max(level, logging.WARNING) if is_quiet else level)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
 
 
 def warn(text: str) -> None:

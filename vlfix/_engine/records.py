@@ -105,10 +105,14 @@ class ErrorPattern:
     """Parts of `file.py:function`. A traceback that has none of them rules this cause out."""
     near: Sequence[str] = ()
     """The same, but they only make it likelier."""
+    outside: Sequence[str] = ()
+    """The same, but a traceback that has one rules this cause out."""
     needs_a_traceback: bool = False
     """The text alone is too common to be even a hint."""
     sizes: Callable[..., bool] | None = None
     """Gets the numbers of the message, and says whether they fit this cause."""
+    unless: Callable[[int, int], bool] | None = None
+    """Gets the two numbers that follow the text on its line, if any do, and says whether they rule this cause out."""
 
     def __str__(self) -> str:
         return self.text
@@ -120,8 +124,10 @@ class Fault:
     kind: Kind
     trigger: str
     """What a user does to meet it, in their words."""
+    setting: str = ""
+    """The same in a few words, unless `feature` says it. It is empty where any ordinary GRPO run meets it."""
     effect: str
-    """What it does to a run, in one sentence."""
+    """What it does to a run, in one sentence that stands alone."""
     remedy: str
     """What the fix does, in one sentence."""
     affects: Mapping[str, str]

@@ -272,6 +272,18 @@ class InputHooks(IntEnum):
     WHO_ASKED = auto()  # innermost, so that the others know the new hooks
 
 
+class Mask(IntEnum):
+    """transformers' builders of attention masks."""
+
+    IMAGE_LAYERS = auto()
+
+
+class Cell(IntEnum):
+    """`decode_example` of a feature of `datasets`."""
+
+    VIDEO = auto()
+
+
 class Dataset(IntEnum):
     """`_prepare_dataset` of SFT, DPO and KTO."""
 
@@ -282,6 +294,7 @@ class Dataset(IntEnum):
 class Constructor(IntEnum):
     """`Trainer.__init__`, and that of each of TRL's trainers."""
 
+    WHAT_ACTED = auto()
     GIVEN_DATASET = auto()
     ASSISTANT_ONLY = auto()
     MEDIA = auto()

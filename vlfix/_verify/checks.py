@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
+from vlfix._seams.trainers.specs import DISTILLATION, find_spec
 from vlfix._seams.trainers.tickets import are_tickets
 from vlfix._seams.upstream import Tensor
 from vlfix._verify import own_sample
@@ -331,7 +332,7 @@ class Checks:
         trainer = self.online.trainer if self.online else None
         turns = self.online.turns_with("ref_per_token_logps") if self.online else []
         if trainer is None or not any(self.policy.of_each_rank(bool(turns))):
-            has_one = getattr(trainer, "beta", 0) and not hasattr(trainer, "teacher_model")
+            has_one = getattr(trainer, "beta", 0) and find_spec(trainer) is not DISTILLATION  # another kind of beta
             raise CannotCheck("the batch holds no reference log-probs" if has_one else "there is no reference model")
         if trainer.state.global_step:
             raise CannotCheck("the run is resumed")

@@ -14,7 +14,7 @@ from vlfix._seams.trainers.state import state_of
 from vlfix._seams.upstream import Trainer
 from vlfix._verify.policy import Policy
 from vlfix._verify.state import same_randomness
-from vlfix._verify.verdicts import FAILED, WARNING, Verification, VerificationError, explain
+from vlfix._verify.verdicts import FAILED, WARNING, Verification, VerificationError, explain, how_to_patch
 
 
 def _suspects(policy: Policy, report: Report) -> list[Fault]:
@@ -43,7 +43,7 @@ def conclude(
         if unasked:
             warn(
                 "known faults that one step may not show can harm this model, and are not patched: "
-                f"{', '.join(unasked)}. Call vlfix.apply() before building the model."
+                f"{', '.join(unasked)}. {how_to_patch(unasked, report)}"
             )
         if reason := verification.why_unchecked():
             warn(f"this run has not been verified: {reason}.")

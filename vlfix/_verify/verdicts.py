@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from vlfix._engine.report import Report, describe_stack
+from vlfix._engine.report import Report, describe_stack, in_force
 
 PASSED, NOT_CHECKED, WARNING, FAILED = "passed", "not checked", "warning", "failed"
 _SEVERITY = (NOT_CHECKED, PASSED, WARNING, FAILED)
@@ -107,6 +107,14 @@ class VerificationError(Exception):
         self.checks = list(checks)
 
 
+def how_to_patch(names: Sequence[str], report: Report) -> str:
+    """A fix that has failed, or that the trainer goes round, has had a warning of its own."""
+    skipped = [report[name] for name in names if report[name].state == "skipped"]
+    if not in_force(report):
+        return "Call vlfix.apply() before building the model." if skipped else ""
+    return "Take them out of `skip` and VLFIX_SKIP, or add them to `only`." if skipped else ""
+
+
 def explain(checks: Sequence[Check], report: Report, suspects: Sequence[str]) -> str:
     """Words the failed checks for the user. `suspects` are the unpatched faults that can harm this model."""
     lines = []
@@ -116,8 +124,7 @@ def explain(checks: Sequence[Check], report: Report, suspects: Sequence[str]) ->
         lines.append(f"{complaint}{figures}. {check.detail}".strip())
         if unpatched := [name for name in causes.split() if name in suspects]:
             lines.append(f"  Known faults that this stack has and that would explain it: {', '.join(unpatched)}.")
-            if any(report[name].state != "failed" for name in unpatched):
-                lines.append("  Call vlfix.apply() before building the model.")
+            lines += [f"  {advice}"] if (advice := how_to_patch(unpatched, report)) else []
         elif check.figure is not None or check.name not in ("image", "labels"):
             lines.append("  No known fault explains it. Look at your model, processor and overrides, or report it.")
     return "\n".join([*lines, f"Versions: {describe_stack(report)}"])

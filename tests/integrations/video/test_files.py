@@ -205,6 +205,8 @@ def test_a_column_beside_an_image(files, tmp_path, trainer):
         (None, {"video_start": 1.0}, "`video_start` cannot be honoured"),
         (None, {"fps": 1.0, "num_frames": 4}, "`num_frames` and `fps`"),
         (None, {"num_frames": 40}, "num_frames=40"),
+        (None, {"max_frames": 4}, "limit the frames that `fps` takes"),
+        (None, {"total_pixels": 10_000}, "takes no `total_pixels`"),
     ],
 )
 def test_a_bad_row_is_named(files, tmp_path, trainer, cell, options, words):
@@ -213,6 +215,15 @@ def test_a_bad_row_is_named(files, tmp_path, trainer, cell, options, words):
     rows = rows.add_column("chat_template_kwargs", [{"fps": None}, options | {"unused": 1}]) if options else rows
     with pytest.raises(ValueError, match=f"vlfix: the video of row 1 .*{words}"):
         training_error(trainer, QWEN, rows, [])
+
+
+def test_a_lost_frame_and_sizes_that_cannot_share_a_batch(files):
+    with pytest.raises(ValueError, match=r"vlfix: the video of row .*gone\.png"):
+        training_error("GRPO", QWEN, datasets.Dataset.from_list(rows_of("GRPO", [["gone.png"] * 2] * 2)), [])
+    sizes = [{"height": side, "width": side} for side in (28, 56)]
+    parts = [{"type": "video", "video": files[0], "size": size, "num_frames": 2} for size in sizes]
+    with pytest.raises(ValueError, match="vlfix: this model takes one `size`"):
+        training_error("GRPO", "llava_onevision", as_they_are([{"prompt": asking(*parts)}] * 2), [])
 
 
 @pytest.mark.parametrize("trainer", ["GRPO", "SFT"])

@@ -9,6 +9,8 @@ from typing import Any
 from vlfix._seams.trainers.rows import is_a_conversation
 from vlfix._seams.trainers.samples import IMAGE_SOURCES, is_an_image, source_of
 
+MENDED = "mended-images"
+"""Under this name are counted the calls in which an image has changed, and was not merely opened."""
 _ORIENTATION = 0x0112
 _ADDRESSES = ("http://", "https://")
 _DEEP_MODES = ("I", "F")
@@ -137,22 +139,6 @@ class Loader:
         return _unless_unchanged(
             turns, [t if content is t.get("content") else t | {"content": content} for t, content in pairs]
         )
-
-
-def load_image(source: Any) -> Any:
-    """Returns the RGB image that training makes of a path, an address, base64, bytes, a stored cell or a PIL image.
-
-    A transparent one is laid on white, and a file is turned upright. Serve the model with the same images.
-    """
-    from PIL import Image
-
-    loader = Loader(None, takes_paths=False)
-    image = loader.image(source, "`source`")
-    if loader.complaints:
-        raise ValueError(f"vlfix: {loader.complaints[0]}")
-    if not isinstance(image, Image.Image):
-        raise ValueError(f"vlfix: {source!r:.200} is neither an image, nor a file, an address or the bytes of one.")
-    return image.convert("RGB")
 
 
 def _unless_unchanged(before: Any, after: list[Any]) -> object:

@@ -17,7 +17,6 @@ from vlfix._seams.trainers.rows import CONVERSATIONS, Row, is_a_conversation
 from vlfix._seams.trainers.specs import SPECS
 from vlfix._seams.upstream import Config, Dtype, Processor
 
-IN_AN_OFFLINE_TRAINER = ("sft_trainer.py", "dpo_trainer.py", "kto_trainer.py")
 _VISION_COLLATORS = {method.owner for spec in SPECS for method in spec.methods if method.step == "collation"}
 _ATTRIBUTE = "_vlfix"
 

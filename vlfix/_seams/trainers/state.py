@@ -45,6 +45,10 @@ class RunState:
     """The columns of media that a reward has been seen to look into."""
     first_row: Any = None
     """That of a stream, which only the constructor may look at."""
+    acted: Counter[str] = field(default_factory=Counter)
+    """The calls in which each fix has acted for this trainer, since it was built or last finished a run."""
+    acted_before_the_run: Counter[str] | None = None
+    """The process's counts."""
     work_due: Counter[str] = field(default_factory=Counter)
     """The tokens and the images that this run would have computed without the speed-ups."""
     work_spared: Counter[str] = field(default_factory=Counter)
