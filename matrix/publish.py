@@ -152,8 +152,9 @@ def pages() -> dict[Path, str]:
         docs / "reward.svg": charts.rewards(*(row["curve"] for row in learning["rows"])),
         docs / "benchmarks.md": filled(docs / "benchmarks.md", **tables),
         docs / "verify.md": filled(docs / "verify.md", alarms=_benchmarks("alarms"), census=census_page.stops()),
-        docs / "speedups.md": filled(docs / "speedups.md", measured=_benchmarks("sharing")),
+        docs / "speedups.md": filled(docs / "speedups.md", measured=_benchmarks("sharing", "sharing_elsewhere")),
         ROOT / "vlfix/_advice/measured.json": shipped.text(records),
+        docs / "preview.md": filled(docs / "preview.md", measured=_benchmarks("scanning")),
         docs / "video.md": filled(docs / "video.md", measured=_benchmarks("video")),
         docs / "vllm.md": filled(docs / "vllm.md", measured=_benchmarks("vllm_rollouts")),
         ROOT / "README.md": filled(

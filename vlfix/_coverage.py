@@ -57,6 +57,8 @@ def _overrides_round(patch: Patch, trainer: Trainer, spec: TrainerSpec | None, f
         if fix.trainer and not (spec and spec.is_online and _is_needed_there(patch.fault, fix, seam.name, spec)):
             continue
         cls = replacing_class(trainer, seam.name, seam.owner)
+        if spec and spec.is_online and cls is spec.bound_class():  # TRL's own loaders of rows cut no tensors
+            continue
         if cls and fix not in getattr(seam_at(cls, seam.name), "fixes", ()):
             found.append(f"{cls.__name__}.{seam.name}")
     return found
@@ -68,9 +70,8 @@ def _runs_through(module: Module, seam: Seam) -> bool:
     return stored is None or any(each is seam.wrapper for each in reachable(stored, module))
 
 
-def _layers_round(patch: Patch, modules: list[Module]) -> tuple[list[str], bool]:
+def _layers_round(patch: Patch, by_class: dict[type, Module]) -> tuple[list[str], bool]:
     """Returns the copies that the model runs in place of patched layers, and whether it has a patched layer at all."""
-    by_class = {type(module): module for module in modules}
     found, has_any = list[str](), False
     for fix in [fix for fix in patch.fixes if isinstance(fix, EachClass) and not fix.trainer]:
         seams, copies, is_in_force = [seam for bound, seam in patch.bound if bound is fix], [], False
@@ -95,12 +96,12 @@ def _is_transformers_own(trainer: Trainer) -> bool:
 
 
 def _for_the_trainer(
-    entry: FaultStatus, fault: Fault, patch: Patch | None, trainer: Trainer, modules: list[Module]
+    entry: FaultStatus, fault: Fault, patch: Patch | None, trainer: Trainer, modules: dict[type, Module]
 ) -> FaultStatus:
     spec, name = find_spec(trainer), type(trainer).__name__
     features = features_of(trainer, is_resumed=True)
     has_steps = bool(fault.trainers) or any(isinstance(fix, AtTrainer) for fix in fault.fixes)
-    served = set(fault.trainers) or {str(target.trainer) for fix in fault.fixes for target in fix.targets()}
+    served = set(fault.trainers) or {name for fix in fault.fixes if isinstance(fix, AtTrainer) for name in fix.trainers}
     if has_steps and not spec and not _is_transformers_own(trainer):
         is_of_rollouts = not served.isdisjoint(BATCHED) and fault.feature in (None, *features)
         if patch and is_of_rollouts and _samples_its_own_rollouts(trainer):
@@ -132,7 +133,8 @@ def covered(trainer: Trainer | None) -> Report:
     report = selection.status()
     if trainer is None:
         return report
-    patches, modules = {patch.fault.id: patch for patch in selection.all_patches()}, submodules(trainer.model)
+    patches = {patch.fault.id: patch for patch in selection.all_patches()}
+    modules: dict[type, Module] = {type(module): module for module in submodules(trainer.model)}
     entries = [
         _for_the_trainer(report[fault.id], fault, patches.get(fault.id), trainer, modules)
         for fault in registry.faults()

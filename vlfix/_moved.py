@@ -27,7 +27,7 @@ _PATCHED = ("transformers", "trl")
 
 def _check_the_selectors() -> None:
     """A selector that misses the class it expects may miss this model's too, which only that class can show."""
-    if stack.newer_than_tested(stack.detect() | {"trl": None}):
+    if stack.newer_than_tested(dict.fromkeys(stack.PACKAGES) | {"transformers": stack.version_of("transformers")}):
         for module in selection.expected_modules():
             with contextlib.suppress(ImportError):
                 importlib.import_module(module)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from .. import environments
+from .. import environments, suites
 from ..stacks import TODAY, Stack
 
 RESULTS = Path(__file__).with_name("results.json")
@@ -25,8 +25,13 @@ _PLAN = (
     ("resuming:real_model", _TODAY),
     ("video:real_model", _TODAY),
     ("video:memory", _TODAY),
-    ("sharing:beside_the_peer", _TODAY),
+    ("scanning:building", _TODAY),
+    ("scanning:scan", _TODAY),
+    ("sharing:recipes_without_dropout", _TODAY),
     ("sharing:other_models", _TODAY),
+    ("sharing_elsewhere:sharded", _TODAY),
+    ("sharing_elsewhere:with_vllm", "5.25.1+1.21.0@vllm"),
+    ("sharing:beside_the_peer", _TODAY),
     ("sharing:on_the_host", _TODAY),
     ("sharing:real_model", _TODAY),
     ("steps:checkpointing", "4.57.6+0.24.0"),
@@ -59,7 +64,8 @@ def run(filters: Sequence[str]) -> int:
         raise SystemExit(f"No such benchmark. They are: {', '.join(dict(_PLAN))}")
     for name, stack in plan:
         print(f"{name} on {stack}", flush=True)
-        python = environments.build(Stack.parse(stack), _EXTRAS.get(name, ()))
+        suite = suites.Suite(name, Stack.parse(stack), _EXTRAS.get(name, ()))
+        python = (suites.with_deepspeed(TODAY, "runs") if name == "sharing_elsewhere:sharded" else suite).python()
         command = [str(python), "-m", "matrix.benchmarks.measure", name]
         variables = environments.variables(threads=None, stack=Stack.parse(stack))
         done = subprocess.run(command, capture_output=True, text=True, env=variables)

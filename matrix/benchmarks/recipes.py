@@ -13,6 +13,7 @@ import peft
 import torch
 import transformers
 from datasets import Dataset
+from torch.utils._python_dispatch import _disable_current_modes
 from trl import GRPOTrainer
 
 from vlfix._lab.models import Hardware
@@ -35,6 +36,8 @@ class Recipe:
     beta: float = 0.0
     lora: str = ""
     lora_dropout: float = 0.0
+    has_trls_adapters: bool = False
+    """Of rank 16, and in the tower too, as TRL's example has them."""
 
     def lengths(self, divisor: int) -> list[int]:
         (median, sigma, most), rows = self.completions, self.sizes[0] * len(self.prompts)
@@ -81,18 +84,31 @@ def two_layers(family: str) -> tuple[Any, Any]:
 
 
 def three_billion_weights() -> tuple[Any, Any]:
-    """Qwen2.5-VL-3B's sizes. Its weights are random, since nothing may be downloaded."""
-    small, processor = tiny("qwen2_5_vl")
+    """Qwen2.5-VL-3B's sizes."""
     text = {"hidden_size": 2048, "intermediate_size": 11008, "num_hidden_layers": 36, "vocab_size": 151936}
-    text |= {"num_attention_heads": 16, "num_key_value_heads": 2}
-    vision = {"depth": 32, "hidden_size": 1280, "intermediate_size": 3420, "num_heads": 16, "out_hidden_size": 2048}
-    config = small.config
-    config.text_config.update(text | {"layer_types": ["full_attention"] * 36})
-    config.vision_config.update(vision | {"fullatt_block_indexes": [7, 15, 23, 31]})
+    vision = {"depth": 32, "hidden_size": 1280, "intermediate_size": 3420, "fullatt_block_indexes": [7, 15, 23, 31]}
+    return _qwen_of(text, vision | {"num_heads": 16}, torch.bfloat16)
+
+
+def twenty_million_weights() -> tuple[Any, Any]:
+    """On one core, its steps are mostly arithmetic."""
+    torch.manual_seed(0)
+    text = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 4, "vocab_size": 2048}
+    vision = {"depth": 3, "hidden_size": 256, "intermediate_size": 768, "fullatt_block_indexes": [2], "num_heads": 4}
+    return _qwen_of(text, vision, torch.float32)
+
+
+def _qwen_of(text: dict[str, int], vision: dict[str, Any], dtype: torch.dtype) -> tuple[Any, Any]:
+    """Its weights are random, since nothing may be downloaded."""
+    small, processor = tiny("qwen2_5_vl")
+    text = text | {"num_attention_heads": text["hidden_size"] // 128, "num_key_value_heads": 2}
+    config = copy.deepcopy(small.config)
+    config.text_config.update(text | {"layer_types": ["full_attention"] * text["num_hidden_layers"]})
+    config.vision_config.update(vision | {"out_hidden_size": text["hidden_size"]})
     rotary = getattr(config.text_config, "rope_parameters", None) or config.text_config.rope_scaling
     rotary["mrope_section"] = [16, 24, 24]
     with torch.device(Hardware.device):
-        model = small._from_config(config, torch_dtype=torch.bfloat16)
+        model = small._from_config(config, torch_dtype=dtype)
     model.generation_config = small.generation_config
     return model, _of_any_size(processor)
 
@@ -113,15 +129,18 @@ class Run(transformers.TrainerCallback):
         settings |= {"num_generations": group, "per_device_train_batch_size": size, "loss_type": recipe.loss_type}
         settings |= {"gradient_accumulation_steps": accumulated, "max_steps": len(self.lengths) // size // accumulated}
         settings |= {"max_completion_length": recipe.completions[2] // divisor, "gradient_checkpointing": True}
+        ranks = torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
+        self._keeps_gradients = ranks == 1 and Hardware.device == "cpu"
         with tempfile.TemporaryDirectory() as folder:
-            if recipe.beta:  # the trainer loads its reference model from where the policy came from
+            if recipe.beta or settings.get("use_vllm"):  # each is loaded from where the policy came from
                 model.save_pretrained(folder)
+                processor.save_pretrained(folder)
                 model.config._name_or_path = folder
             self.trainer = GRPOTrainer(
                 model=model,
                 reward_funcs=self._reward,
                 args=arguments(**settings),
-                train_dataset=Dataset.from_list(self._rows(processor.image_processor, divisor)),
+                train_dataset=Dataset.from_list(self._rows(processor.image_processor, divisor) * ranks),
                 processing_class=processor,
                 peft_config=self._adapters(model) if recipe.lora else None,
                 callbacks=[self],
@@ -139,6 +158,8 @@ class Run(transformers.TrainerCallback):
         return rows
 
     def _adapters(self, model: Any) -> Any:
+        if self._recipe.has_trls_adapters:
+            return peft.LoraConfig(r=16, lora_alpha=32, target_modules=["q_proj", "v_proj"], lora_dropout=0.05)
         wanted = re.compile(rf"(language|text)_model\.layers.*{self._recipe.lora}$")
         names = [name for name, _ in model.named_modules() if wanted.search(name)]
         return peft.LoraConfig(r=2, target_modules=names, lora_dropout=self._recipe.lora_dropout)
@@ -156,12 +177,25 @@ class Run(transformers.TrainerCallback):
 
         return transformers.LogitsProcessorList([steer, *processors])
 
+    def steer_vllm(self) -> None:
+        engine = self.trainer.vllm_generation.llm
+        generate = engine.generate
+
+        def steered(prompts: list[Any], sampling_params: Any, **options: Any) -> Any:
+            each = [sampling_params.clone() for _ in prompts]
+            for row, own in enumerate(each, len(self.completions)):
+                own.max_tokens, own.seed, own.allowed_token_ids = self.lengths[row], row, self._letters.tolist()
+            with _disable_current_modes():  # the engine's own work is not the trainer's
+                return generate(prompts, sampling_params=each, **options)
+
+        engine.generate = steered
+
     def _reward(self, completion_ids: list[list[int]], number: list[int], **_: Any) -> list[float]:
         self.completions += completion_ids
         return [float(prompt not in self._recipe.tied and row % 3 == 0) for row, prompt in enumerate(number)]
 
     def on_pre_optimizer_step(self, *_: Any, model: Any, **__: Any) -> None:
-        if Hardware.device == "cpu":
+        if self._keeps_gradients:
             # A copy that torch does not see, so that it is no part of the step's memory.
             self.gradients += [w.grad.numpy().ravel().copy() for w in model.parameters() if w.grad is not None]
 

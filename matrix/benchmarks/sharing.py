@@ -22,7 +22,7 @@ from .measure import Gauge, Row, row
 from .meters import Flops, HostReads, python_calls
 from .recipes import RECIPES, Recipe, Run
 
-_DIVISOR = 8
+_DIVISOR, _PAIRS = 8, 5
 _SIDES: dict[str, dict[str, Any] | None] = {
     "stock": None,
     "patched": {},
@@ -39,16 +39,18 @@ def _run(side: str, recipe: Recipe, make: Maker, divisor: int = _DIVISOR, **sett
     if (options := _SIDES[side]) is not None:
         vlfix.apply(strict=True, **options)
     run = Run(recipe, *make(), divisor, **settings)
+    if settings.get("use_vllm"):
+        run.steer_vllm()
     with peer.prefix_grouper(run.trainer) if side == "PrefixGrouper" else contextlib.nullcontext():
         yield run
 
 
-def _counted(side: str, *given: Any) -> dict[str, Any]:
+def counted(side: str, *given: Any, **settings: Any) -> dict[str, Any]:
     # As on a GPU, where TRL's fused head scores only the completions' real tokens.
     as_on_a_gpu = mock.patch.object(trl.trainer.utils, "_use_triton", lambda _: True, create=True)
-    with _run(side, *given) as run, as_on_a_gpu, Flops() as flops, Gauge() as gauge:
+    with _run(side, *given, **settings) as run, as_on_a_gpu, Flops() as flops, Gauge() as gauge:
         run.train()
-    gradient = numpy.concatenate(run.gradients)
+    gradient = numpy.concatenate(run.gradients or [[]])
     return {"flops": flops.total, "bytes": gauge.peak, "tokens": run.completions, "gradient": gradient}
 
 
@@ -76,27 +78,36 @@ def _checked(found: dict[str, Any], plain: dict[str, Any]) -> dict[str, Any]:
     return found
 
 
-def _qwen() -> tuple[Any, Any]:
+def qwen() -> tuple[Any, Any]:
     return recipes.two_layers("qwen2_5_vl")
+
+
+def _with_its_spread(ratios: list[float]) -> str:
+    return f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+
+
+def recipes_without_dropout() -> Iterator[Row]:
+    torch.set_num_threads(1)
+    for (name, recipe), target in zip(RECIPES.items(), (3.2, 3.0, 4.4, 2.7), strict=True):
+        plain, ours = (counted(side, recipe, qwen) for side in ("patched", "speed-ups"))
+        fewer = plain["flops"] / _checked(ours, plain)["flops"]
+        yield row(f"`{name}`, Qwen2.5-VL: times fewer FLOPs than with the speed-ups off", fewer, f"at least {target}")
 
 
 def beside_the_peer() -> Iterator[Row]:
     torch.set_num_threads(1)
-    _timed("speed-ups", RECIPES["vlm_r1"], _qwen)  # the imports
+    _timed("speed-ups", RECIPES["vlm_r1"], qwen)  # the imports
     gc.freeze()
-    for (name, recipe), target in zip(RECIPES.items(), (3.2, 3.0, 4.4, 2.7), strict=True):
-        found = {side: _counted(side, recipe, _qwen) for side in _SIDES}
-        turns = [{side: _timed(side, recipe, _qwen)["seconds"] for side in _SIDES} for _ in range(3)]
-        for side, own in found.items():
-            own["seconds"] = statistics.median(turn[side] for turn in turns)
-        ours, theirs = (_checked(found[side], found["patched"]) for side in ("speed-ups", "PrefixGrouper"))
-        fewer = found["patched"]["flops"] / ours["flops"]
-        yield row(f"`{name}`, Qwen2.5-VL: times fewer FLOPs than with the speed-ups off", fewer, f"at least {target}")
-        for what, figure in (("FLOPs", "flops"), ("peak memory", "bytes"), ("time", "seconds")):
-            shares = " and ".join(f"{own[figure] / found['stock'][figure]:.2f}" for own in (ours, theirs))
-            yield row(
-                f"The same: {what} over stock's, for vlfix and for PrefixGrouper", shares, "at most PrefixGrouper's"
-            )
+    sides, make = ("speed-ups", "PrefixGrouper"), recipes.twenty_million_weights
+    for name, recipe in RECIPES.items():
+        ours, theirs = (counted(side, recipe, make) for side in sides)
+        _checked(ours, theirs)
+        orders = [sides[:: (-1) ** pair] for pair in range(_PAIRS)]
+        turns = [{side: _timed(side, recipe, make)["seconds"] for side in order} for order in orders]
+        times = _with_its_spread([turn[sides[0]] / turn[sides[1]] for turn in turns])
+        yield row(f"`{name}`, 20M weights, vlfix over PrefixGrouper: time", times, "under 1")
+        for what, figure in (("FLOPs", "flops"), ("peak memory", "bytes")):
+            yield row(f"The same: {what}", ours[figure] / theirs[figure], "under 1")
 
 
 def other_models() -> Iterator[Row]:
@@ -104,7 +115,7 @@ def other_models() -> Iterator[Row]:
     cases = [(family, "`geo3k`", RECIPES["geo3k"]) for family in ("qwen3_5", "gemma4", "qwen3_vl_moe", "gemma3")]
     for family, name, recipe in [*cases, ("qwen2_5_vl", "`trl` with LoRA dropout", recipes.WITH_DROPOUT)]:
         make = lambda family=family: recipes.two_layers(family)  # noqa: E731
-        plain, ours = (_counted(side, recipe, make) for side in ("patched", "speed-ups"))
+        plain, ours = (counted(side, recipe, make) for side in ("patched", "speed-ups"))
         if not recipe.lora_dropout:  # tests/patches/speedups/test_dropout.py compares the means over seeds
             _checked(ours, plain)
         figures = f"{plain['flops'] / ours['flops']:.2f}; {ours['bytes'] / plain['bytes']:.2f}"
@@ -113,7 +124,7 @@ def other_models() -> Iterator[Row]:
 
 
 def _calls_of_each_decode_step(side: str, recipe: Recipe) -> float:
-    with _run(side, recipe, _qwen) as run, python_calls() as count:
+    with _run(side, recipe, qwen) as run, python_calls() as count:
         marks = dict[int, list[int]]()
         run.at_each_token = lambda: marks.setdefault(len(run.completions), []).append(count[0])
         run.train()
@@ -121,7 +132,7 @@ def _calls_of_each_decode_step(side: str, recipe: Recipe) -> float:
 
 
 def _reads_of_each_step(side: str, recipe: Recipe) -> tuple[float, float]:
-    with _run(side, recipe, _qwen) as run, HostReads() as reads:
+    with _run(side, recipe, qwen) as run, HostReads() as reads:
         run.train()
     return reads.own / run.trainer.args.max_steps, reads.total / run.trainer.args.max_steps
 
@@ -140,9 +151,12 @@ def on_the_host() -> Iterator[Row]:
 
 def real_model() -> Iterator[Row]:
     recipe = replace(RECIPES["trl"], prompts=((256, 20),), completions=(128, 0.45, 512), sizes=(8, 2, 4), tied=())
-    stock, ours = (_timed(side, recipe, smolvlm.load, 1) for side in ("stock", "speed-ups"))
-    what = "SmolVLM-256M, LoRA, one tile, a group of 8, about 128 tokens, micro-batches of 2"
-    yield row(f"{what}: time over stock's", ours["seconds"] / stock["seconds"], "at most 0.5")
+    recipe, sides = replace(recipe, has_trls_adapters=True), ("stock", "speed-ups")
+    turns = [{side: _timed(side, recipe, smolvlm.load, 1) for side in order} for order in (sides, sides[::-1])]
+    what = "SmolVLM-256M, TRL's LoRA with its dropout, one tile, a group of 8, about 128 tokens, micro-batches of 2"
+    times = [turn["speed-ups"]["seconds"] / turn["stock"]["seconds"] for turn in turns]
+    yield row(f"{what}: time over stock's", _with_its_spread(times), "at most 0.4")
+    ours = turns[-1]["speed-ups"]
     yield row("The same: decoding's share of the faster step", ours["decoding"] / ours["seconds"])
 
 
@@ -151,9 +165,7 @@ def three_ways(name: str) -> tuple[str, dict[str, dict[str, float]]]:
     recipe, sides = RECIPES[name], ("stock", "patched", "speed-ups")
     if Hardware.device == "cpu":
         recipe = replace(recipe, completions=(32, 0.2, 64))
-        figures = {
-            side: _timed(side, recipe, _qwen) | {"bytes": _counted(side, recipe, _qwen)["bytes"]} for side in sides
-        }
+        figures = {side: _timed(side, recipe, qwen) | {"bytes": counted(side, recipe, qwen)["bytes"]} for side in sides}
         return "Two layers of Qwen2.5-VL, with short completions", figures
     _timed("speed-ups", recipe, recipes.three_billion_weights, _DIVISOR, bf16=True)  # it warms the kernels up
     figures = {side: _timed(side, recipe, recipes.three_billion_weights, 1, bf16=True) for side in sides}

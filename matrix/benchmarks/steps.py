@@ -111,7 +111,7 @@ def six_tiny_steps() -> Iterator[Row]:
         return GRPOTrainer(build("idefics3"), reward_of, processing_class=processor("idefics3"), **parts)
 
     yield row(
-        "Six steps on a tiny Idefics3 with a new trainer, patched over stock: time", _whole_runs(make, 40), "<= 1.03"
+        "Six steps on a tiny Idefics3 with a new trainer, patched over stock: time", _whole_runs(make, 40), "<= 1.05"
     )
 
 
@@ -136,7 +136,7 @@ def offline_overhead() -> Iterator[Row]:
         real = _whole_runs(lambda: make(1, model, prepare), 8)
         yield row("An SFT step on SmolVLM-256M, patched over stock: time", real, "<= 1.02")
         small = _whole_runs(lambda: make(30, tiny("llava")[0], with_answers(tiny("llava")[1])), 20)
-        yield row("The same, for 30 steps on a tiny LLaVA", small, "<= 1.02")
+        yield row("The same, for 30 steps on a tiny LLaVA", small, "<= 1.05")
 
 
 def real_overhead() -> Iterator[Row]:

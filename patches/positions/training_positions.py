@@ -23,6 +23,7 @@ FAULT = Fault(
     id="training-positions",
     kind="wrong",
     trigger="Training Qwen2-VL on images.",
+    setting="a trainer of your own",
     effect="Qwen2-VL trains on flat positions, while its rollouts use M-RoPE.",
     remedy="A forward with images and no positions gets them from get_rope_index.",
     affects={"transformers": ">=4.45,<4.47"},

@@ -82,8 +82,8 @@ def save_what_is_so(call: Call) -> None:
 
 
 def _trains_one_end_apart(trainer: Trainer, _: object) -> bool:
-    ends = _ends_of(Subject.of(trainer).model) or ()
-    return any(end._modules for end in ends) or (bool(ends) and ends[0].weight is not ends[1].weight)
+    ends = _ends_of(Subject.of(trainer).model)
+    return ends is not None and (any(end._modules for end in ends) or ends[0].weight is not ends[1].weight)
 
 
 FAULT = Fault(

@@ -13,7 +13,7 @@ from vlfix._engine.call import Call
 from vlfix._engine.records import EachClass, ErrorPattern, Fault, Wrap
 from vlfix._seams import places
 from vlfix._seams.models import takes
-from vlfix._seams.trainers import row_forms, tickets
+from vlfix._seams.trainers import row_forms
 from vlfix._seams.trainers.binding import AtTrainer
 from vlfix._seams.trainers.clips import Clip
 from vlfix._seams.trainers.columns import media_in_cell
@@ -21,10 +21,10 @@ from vlfix._seams.trainers.offline import Collation, conversations_in, edit_exam
 from vlfix._seams.trainers.ranks import stop_together
 from vlfix._seams.trainers.row_edits import edit_rows
 from vlfix._seams.trainers.rows import Row, is_a_conversation
-from vlfix._seams.trainers.samples import Sample, source_of
-from vlfix._seams.trainers.state import state_of
+from vlfix._seams.trainers.samples import Sample
 from vlfix._seams.upstream import Trainer
 from vlfix.patches.video import _frames, _options
+from vlfix.patches.video._freeing import free_after_the_last_loss
 from vlfix.patches.video._row_clips import RowClips
 from vlfix.patches.video._stored_errors import name_the_row
 
@@ -122,20 +122,6 @@ def pace_by_the_frames_taken(call: Call, output: Any) -> object:
                 acted(__name__, abs(float(paces[place]) * rate / steps - 1) > 1e-6)
                 paces[place] = steps / rate
     return output
-
-
-def _clips_of(stub: tickets.Stub) -> list[Clip]:
-    return [video for video in map(source_of, stub.sample.media("video")) if isinstance(video, Clip)]
-
-
-def free_after_the_last_loss(call: Call, loss: Any) -> object:
-    trainer = call.instance
-    uses = getattr(trainer, "num_iterations", 1) if trainer.model.training else 1
-    stubs = state_of(trainer).latest_stubs.get(trainer.model.training, ())
-    needed = {id(clip) for stub in stubs if stub.times_in_a_loss < uses for clip in _clips_of(stub)}
-    for clip in [clip for stub in stubs for clip in _clips_of(stub) if id(clip) not in needed]:
-        clip.free()
-    return loss
 
 
 def _has_a_video(_: Trainer, micro_batches: Sequence[Any]) -> bool:

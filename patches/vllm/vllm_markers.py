@@ -73,7 +73,7 @@ FAULT = Fault(
     harms=Subject.sees_images,
     requires=["vllm-prompts"],
     errors=[
-        errors.IMAGE_TOKENS,
+        ErrorPattern(errors.IMAGE_TOKENS, unless=lambda tokens, features: tokens < features),
         ErrorPattern(
             errors.IMAGE_COUNTS, near=errors.IN_SCORING, sizes=lambda tokens, features: 0 < tokens - features < 16
         ),

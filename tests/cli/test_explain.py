@@ -88,7 +88,7 @@ def test_the_best_match_is_the_probed_fault_unless_two_print_the_same_traceback(
 @pytest.mark.parametrize("fault", [fault for fault in registry.faults() if fault.errors], ids=lambda fault: fault.id)
 def test_each_signature_finds_its_own_text(fault):
     for error in fault.errors:
-        inside = error.inside[:1] if isinstance(error, ErrorPattern) else ()
+        inside = error.inside[0].split() if isinstance(error, ErrorPattern) and error.inside else ()
         frames = [place if ":" in place else f"{place}:f" if ".py" in place else f"{place}.py:f" for place in inside]
         assert fault.id in named(traceback(f"RuntimeError: {error}", frames)), error
 
@@ -122,8 +122,9 @@ def test_sfts_max_length_is_blamed_neither_on_max_prompt_length_nor_on_a_sampled
     cut = "ValueError: Mismatch in `image` token count between text and `input_ids`. Got ids=[50] and text=[64]."
     counts = "ValueError: Image features and image tokens do not match, tokens: 255, features: 256"
     for error in (cut, counts):
-        assert named(traceback(error, frames), installed) == ["offline-media"]
-    assert "sampled-markers" not in named(counts, installed)
+        found = named(traceback(error, frames), installed)
+        assert found[0] == "offline-media" and "prompt-truncation" not in found
+    assert {"sampled-markers", "vllm-markers"}.isdisjoint(named(counts, installed))
     assert "sampled-markers" in named(counts.replace("255", "257"), installed)
 
 

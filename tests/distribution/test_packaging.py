@@ -61,6 +61,12 @@ def test_what_the_wheel_holds(dist):
     assert "vlfix/py.typed" in names and any(name.endswith("LICENSE") for name in names)
 
 
+def test_the_verify_variable_alone_checks_a_stock_run_and_patches_nothing(installed):
+    script = "import transformers.trainer, vlfix; print({fault.state for fault in vlfix.status()} - {'not needed'})"
+    script += "; print(hasattr(transformers.Trainer.__init__, '__vlfix__'))"
+    assert installed("-c", script, VLFIX_VERIFY="1").stdout.split("\n")[:2] == ["{'skipped'}", "True"]
+
+
 @pytest.mark.parametrize(
     "source", ["wheel", *(pytest.param(each, marks=pytest.mark.slow) for each in ("sdist", "git"))]
 )

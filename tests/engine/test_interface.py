@@ -104,3 +104,9 @@ def test_the_json_of_a_doctors_finding():
 def test_variables(stack, variables, shown):
     done = toy.run("-c", "import vlfix.auto, transformers; print(vlfix.apply())", path=stack, **variables)
     assert shown in done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(("command", "banners"), [("trl", 0), ("sft.py", 1)])
+def test_a_launcher_leaves_the_banner_to_the_processes_that_it_starts(stack, command, banners):
+    script = f"import sys; sys.argv = ['/bin/{command}', 'sft']; import vlfix.auto, transformers"
+    assert toy.run("-c", script, path=stack).stderr.count(": patching") == banners

@@ -58,7 +58,9 @@ class Collator:
         talks, images = ([example[name] for example in examples] for name in ("messages", "images"))
         batch = encoded(self.processor, talks, images, self.side)
         labels = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
-        return batch | {"labels": labels.masked_fill(labels == self.processor.image_token_id, -100)}
+        # Gemma 3's processor calls the marker that opens an image its image token.
+        markers = [getattr(each, "image_token_id", -1) for each in (self.processor, self.processor.tokenizer)]
+        return batch | {"labels": labels.masked_fill(torch.isin(labels, torch.tensor(markers)), -100)}
 
 
 def packed(processor, examples):

@@ -18,6 +18,7 @@ import vlfix
 from vlfix._lab.models import count_hooks
 from vlfix._lab.shrinking import tiny
 from vlfix._lab.steps.tool_calls import tool_step_error
+from vlfix._verify.verdicts import how_to_patch
 
 MADE = {"alone", "image", "gradients", "attention"}
 KINDS = [
@@ -165,6 +166,13 @@ def test_the_variable_arms_a_plain_trainer(monkeypatch, capsys):
     for trainer in (built_before, trainer_of("plain")):
         trained(trained(trainer))
         assert capsys.readouterr().err.count("vlfix: the first step") == 1
+
+
+def test_verify_does_not_advise_apply_after_it_was_called():
+    report = vlfix.apply(skip=["rotary-precision"])
+    assert "skip" in how_to_patch(["rotary-precision"], report) and not how_to_patch(["padding-side"], report)
+    vlfix.undo()
+    assert "vlfix.apply()" in how_to_patch(["rotary-precision"], vlfix.status())
 
 
 def test_a_model_that_cannot_be_checked_says_so():

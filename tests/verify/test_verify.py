@@ -35,9 +35,10 @@ def test_a_healthy_run_passes_every_check(patched, family, capsys):
     trainer = sampling(family, beta=0.1, temperature=0.7, top_p=0.9, **REENTRANT)
     verification = vlfix.verify(trainer)
     trainer.run()
-    assert {check.verdict for check in verification.checks} == {"passed"}
     names = ["rollout", "alone", "image", "gradients", "reference", "rotary"]
-    assert [check.name for check in verification.checks if check.name != "attention"] == names
+    verdicts = {check.name: check.verdict for check in verification.checks}
+    assert verdicts.pop("attention", "passed") == "passed"
+    assert verdicts == dict.fromkeys(names, "passed") | dict.fromkeys(("labels", "loss"), "not checked")
     assert str(verification) in capsys.readouterr().err
 
 
@@ -180,6 +181,7 @@ def test_what_cannot_run_is_not_passed(patched):
         "image": "the batch has no image",
         "gradients": "too little memory",
         "reference": "there is no reference model",
+        **dict.fromkeys(("labels", "loss"), "the batch has no labels"),
     }
 
 

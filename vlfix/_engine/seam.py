@@ -39,6 +39,8 @@ def _own_seam(function: object) -> "Seam | None":
 
 def seam_at(owner: object, name: str) -> "Seam | None":
     """Returns the seam that this attribute leads to now, through whatever has wrapped it since."""
+    if (outermost := _own_seam(vars(owner).get(name))) and outermost.owner is owner and outermost.name == name:
+        return outermost
     seams = filter(None, map(_own_seam, reachable(vars(owner).get(name), owner)))
     return next((seam for seam in seams if seam.owner is owner and seam.name == name), None)
 

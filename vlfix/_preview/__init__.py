@@ -13,13 +13,14 @@ from vlfix._preview.findings import ShownRow
 from vlfix._preview.page import Preview
 from vlfix._preview.tally import Scan
 from vlfix._seams.upstream import Trainer
+from vlfix._verify import is_a_trainer
 
 _MOST_PROCESSES = 8
 _DIED = "reading it ended the process, as a decoder's crash or a lack of memory does"
 
 
 def _dataset_of(trainer: Any, function: str) -> Any:
-    if not isinstance(trainer, getattr(sys.modules.get("transformers.trainer"), "Trainer", ())):
+    if not is_a_trainer(trainer):
         given = f"the class {trainer.__name__}" if isinstance(trainer, type) else f"a {type(trainer).__name__}"
         raise TypeError(f"vlfix.{function} takes an instance of any transformers.Trainer. It got {given}.")
     if trainer.train_dataset is None:

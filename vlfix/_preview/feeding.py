@@ -2,7 +2,9 @@
 
 import contextlib
 import copy
+import functools
 import io
+import operator
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from typing import Any, NoReturn
@@ -56,7 +58,7 @@ def _sample_with_generate(trainer: Trainer) -> None:
     state_of(trainer).rows_as_loaded = []  # or the first row would get the errors of those that are read ahead
 
 
-def _stop_at(model: torch.nn.Module) -> None:
+def _stop_at(model: Any) -> None:
     def stop(*args: Any, **inputs: Any) -> NoReturn:
         raise _Reached({"input_ids": args[0]} | inputs if args else inputs)
 
@@ -66,7 +68,7 @@ def _stop_at(model: torch.nn.Module) -> None:
 
 
 class Feed:
-    def __init__(self, trainer: Trainer) -> None:
+    def __init__(self, trainer: Any) -> None:
         _stand_alone(trainer)
         self._trainer, self._rollout = trainer, rollout_method(trainer)
         loader = trainer.get_train_dataloader()
@@ -80,7 +82,7 @@ class Feed:
     def rows(self, numbers: Sequence[int]) -> Iterator[tuple[int, Callable[[], Any]]]:
         """Yields each row's number, with a function that reads it or raises."""
         if not is_a_stream(self._dataset):
-            yield from ((number, lambda number=number: self._dataset[number]) for number in numbers)  # type: ignore[misc]
+            yield from ((number, functools.partial(operator.getitem, self._dataset, number)) for number in numbers)
             return
         stream, decode = self._dataset, copy.deepcopy
         # An error inside a stream ends it, so its files are opened here.
@@ -93,10 +95,10 @@ class Feed:
             except StopIteration:
                 return
             except Exception as error:
-                yield number, lambda error=error: _fail_for_good(error)  # type: ignore[misc]
+                yield number, functools.partial(_fail_for_good, error)
                 return
             if number in numbers:
-                yield number, lambda row=row: decode(row)  # type: ignore[misc]
+                yield number, functools.partial(decode, row)
 
     def inputs(self, row: Any) -> Mapping[str, Any]:
         """Returns the collator's batch of this one row, or what the trainer gives `generate` for it."""

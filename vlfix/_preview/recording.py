@@ -60,7 +60,7 @@ def _thumbnail(image: Any) -> bytes:
 
 def _processed(output: Mapping[str, Any], processor: Any, place: int = 0) -> tuple[Size | None, int]:
     """Returns the size and the number of the tiles in the output for one image, or the size of a video's frames."""
-    patch = getattr(processor, "patch_size", None)
+    patch: Any = getattr(processor, "patch_size", None)
     for name, value in output.items() if isinstance(patch, int) else ():
         if name.endswith("_grid_thw"):
             return (int(value[place][2]) * patch, int(value[place][1]) * patch), 1
@@ -72,7 +72,7 @@ def _processed(output: Mapping[str, Any], processor: Any, place: int = 0) -> tup
     return (pixels.shape[-1], pixels.shape[-2]), pixels.shape[:-3].numel()
 
 
-def _each_subclass(cls: type) -> Iterator[type]:
+def _each_subclass(cls: Any) -> Iterator[type]:
     yield cls
     for subclass in cls.__subclasses__():
         yield from _each_subclass(subclass)
@@ -124,7 +124,7 @@ class Recorder:
         output = whole = self._run_noting_the_pairs(call, texts)
         if not has_media:
             return output
-        if call.kwargs.get("truncation") and call.kwargs.get("max_length") in map(len, output.get("input_ids", ())):
+        if call.kwargs.get("truncation") and call.get("max_length") in map(len, output.get("input_ids", ())):
             call.kwargs |= {"truncation": False, "max_length": None}
             with self.paused():
                 whole = call.run()

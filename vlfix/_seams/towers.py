@@ -38,11 +38,17 @@ def kinds_taken(model: Module) -> frozenset[str]:
     return frozenset[str]().union(*(tower for tower, has_it in ((VISION, sees), (SOUND, hears)) if has_it))
 
 
+@functools.lru_cache(1024)
+def _may_name_media(key: str) -> bool:
+    return not _BESIDE_MEDIA.search(key)
+
+
 def _dense_tensors(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
     """Yields the pixels, sounds, features and embeddings among a call's inputs, each with the keys that lead to it."""
     if isinstance(value, Mapping):
-        for key in [key for key in value if value[key] is not None and not _BESIDE_MEDIA.search(str(key))]:
-            yield from _dense_tensors(value[key], f"{name} {key}")
+        for key, inner in value.items():
+            if not isinstance(inner, int | None) and _may_name_media(str(key)):
+                yield from _dense_tensors(inner, f"{name} {key}")
     elif isinstance(value, list | tuple):
         yield from _dense_tensors(value[0], name) if value else ()
     elif getattr(value, "ndim", 0) > 1 and ("pixel" in name or getattr(value, "is_floating_point", bool)()):
@@ -153,14 +159,15 @@ class Sight:
     ) -> None:
         import torch
 
-        if is_compiling():
+        is_counted = torch.is_grad_enabled() or not needs_gradients
+        if is_compiling() or not (is_the_backbone or is_counted):
             return
         kinds = self._kinds_in({f"argument {place}": value for place, value in enumerate(args)} | kwargs)
         if is_the_backbone:
             kinds |= self._given
             kinds |= {kind for kind in self._encoded if kinds.isdisjoint(tower_for(kind))}
             self._encoded, self._shown = set(), self._shown | kinds
-        if torch.is_grad_enabled() or not needs_gradients:
+        if is_counted:
             ids = kwargs.get("input_ids", args[0] if args else None)
             ids = self._ids_behind(kwargs.get("inputs_embeds")) if ids is None else ids
             self._passes[is_the_backbone].append((ids, kinds))

@@ -21,7 +21,9 @@ def test_a_task_that_needs_the_image_after_the_first_token():
 @slow_before_5
 def test_verify_raises_no_false_alarm(patched, family, dtype):
     verification, _ = healthy_run(family, dtype, seed=0)
-    assert {check.verdict for check in verification.checks if check.name != "reference"} == {"passed"}
+    verdicts = {check.name: check.verdict for check in verification.checks if check.name != "reference"}
+    assert (verdicts.pop("labels"), verdicts.pop("loss")) == ("not checked",) * 2  # GRPO has no labels
+    assert set(verdicts.values()) == {"passed"}
     assert verification["reference"].verdict != "warning"
 
 

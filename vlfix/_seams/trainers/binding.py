@@ -28,6 +28,10 @@ class AtTrainer(Fix):
                 releases = {"trl": ",".join(filter(None, (spec.releases, method.releases)))}
                 yield spec, method, fields | {"trainer": spec.name, "only_on": releases}
 
+    @functools.cached_property
+    def trainers(self) -> frozenset[str]:
+        return frozenset(spec.name for spec, _, _ in self._methods())
+
     def targets(self) -> Sequence[Wrap | EachClass]:
         return [
             Wrap(

@@ -14,7 +14,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from vlfix._seams.trainers.rows import CONVERSATIONS, Row, is_a_conversation
-from vlfix._seams.trainers.samples import KINDS, kind_of, parts_of, source_of
+from vlfix._seams.trainers.samples import KINDS, SOURCES, kind_of, parts_of, source_of
 
 KIND_IN = {name: kind for kind in KINDS for name in (kind, f"{kind}s")}
 # The last two are how a PNG and a JPEG begin in base64.
@@ -123,14 +123,37 @@ def undecoded_rows(dataset: Any, numbers: list[int]) -> list[Row]:
     return [dict(zip(cells, row, strict=True)) for row in zip(*cells.values(), strict=True)]
 
 
-def _filled_rows(column: Any) -> Iterator[tuple[int, Row]]:
+def _may_hold_a_source(cells: Any, is_a_source: bool = False) -> Any:
+    """Says, for each cell of an Arrow array of messages, whether any part in it has a value under a medium's key."""
+    import numpy
+    import pyarrow
+    from pyarrow import compute, types
+
+    if isinstance(cells, pyarrow.ExtensionArray):  # `datasets.Json`, whose keys are in its text
+        found = compute.match_substring_regex(cells.storage, f'"({"|".join(SOURCES)})"\\s*:\\s*[^n\\s]')
+        return cells.is_valid() if is_a_source else found.fill_null(False)
+    found = numpy.zeros(len(cells), bool)
+    if is_a_source:
+        return cells.is_valid()
+    if types.is_struct(cells.type):
+        for field, values in zip(cells.type, cells.flatten(), strict=True):
+            found |= numpy.asarray(_may_hold_a_source(values, field.name in SOURCES))
+    elif hasattr(cells.type, "value_type") and hasattr(cells, "flatten"):
+        owners = numpy.repeat(numpy.arange(len(cells)), numpy.asarray(compute.list_value_length(cells).fill_null(0)))
+        found[owners[numpy.asarray(_may_hold_a_source(cells.flatten()))]] = True
+    return pyarrow.array(found)
+
+
+def _filled_rows(column: Any, is_of_turns: bool) -> Iterator[tuple[int, Row]]:
     """Yields the rows whose one cell is not empty, each with its number. Arrow finds them, so few are decoded."""
     from pyarrow import compute, types
 
     in_arrow = column.with_format("arrow")
     for start in range(0, len(column), _MOST_CELLS):
         (cells,) = in_arrow[start : start + _MOST_CELLS].columns
-        if types.is_list(cells.type) or types.is_large_list(cells.type):
+        if is_of_turns:
+            sizes = _may_hold_a_source(cells.combine_chunks())
+        elif types.is_list(cells.type) or types.is_large_list(cells.type):
             sizes = compute.list_value_length(cells)
         else:
             sizes = compute.binary_length(cells) if types.is_string(cells.type) else cells.is_valid()
@@ -147,9 +170,10 @@ def telling_rows(dataset: Any, names: Collection[str] | None = None, reads_all_t
     for name in dataset.column_names if is_stored(dataset) else ():
         feature = repr(dataset.features[name])
         is_of_turns = "'role'" in feature or name in CONVERSATIONS
+        is_json = name in CONVERSATIONS and "Json" in feature
         may_hold_media = _FIELDS_OF_PARTS.search(feature) or (not is_of_turns and re.search("string|binary", feature))
         if (names is None or name in names) and (may_hold_media or name in KIND_IN):
-            rows = _filled_rows(dataset.with_format(None).select_columns([name]))
+            rows = _filled_rows(dataset.with_format(None).select_columns([name]), "'role'" in feature or is_json)
             rows = itertools.islice(rows, None if is_of_turns and reads_all_turns else _MOST_CELLS)
             if (number := next((at for at, row in rows if any(media_in_cell(name, row[name]))), None)) is not None:
                 yield from undecoded_rows(dataset.with_format(None), [number])
