@@ -7,7 +7,7 @@ from vlfix._advice.measured import ANY_FAMILY, stack_name
 from vlfix._engine import registry
 from vlfix._engine.records import Fault
 from vlfix._engine.releases import matches
-from vlfix._lab.verdicts import BAD, OK, WRONG
+from vlfix._lab.verdicts import BAD, OK
 
 from . import audit, census
 from .census import page
@@ -30,12 +30,9 @@ def _spared(records: audit.Records, fault: Fault) -> dict[str, str]:
 def text(records: audit.Records) -> str:
     spared = {fault.id: _spared(records, fault) for fault in registry.faults() if fault.kind != "speed-up"}
     families: dict[str, dict[str, str]] = defaultdict(dict)
-    on_stock: dict[str, dict[str, str]] = defaultdict(dict)
     for stack, entries in page.results().items():
         for family, entry in entries.items():
             if "cases" in entry:
                 families[family][stack] = census.verdict(entry, "patched")
-                if wrong := [name for name, case in entry["cases"].items() if case["stock"] == WRONG]:
-                    on_stock[family][stack] = "; ".join(wrong)
     found = {"spared": {name: own for name, own in spared.items() if own}, "families": dict(sorted(families.items()))}
-    return json.dumps(found | {"silently wrong on stock": dict(sorted(on_stock.items()))}, indent=1) + "\n"
+    return json.dumps(found, indent=1) + "\n"

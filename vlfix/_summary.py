@@ -22,19 +22,19 @@ _LOADER = "image-loading"
 
 
 def _count_while_building(call: Call) -> object:
-    before, result = activity.counts(), call.run()
-    state_of(call.instance).acted = activity.counts() - before
+    before, result = activity.credits(), call.run()
+    state_of(call.instance).acted = activity.credits() - before
     return result
 
 
 def _begin(call: Call) -> None:
     """A resume loads its weights before the run's first event."""
-    state_of(call.instance).acted_before_the_run = activity.counts()
+    state_of(call.instance).acted_before_the_run = activity.credits()
 
 
 def _begin_unless_begun(trainer: Trainer) -> None:
     if (state := state_of(trainer)).acted_before_the_run is None:
-        state.acted_before_the_run = activity.counts()
+        state.acted_before_the_run = activity.credits()
 
 
 def _credited(trainer: Trainer, acted: list[Fault]) -> list[Fault]:
@@ -48,14 +48,14 @@ def _credited(trainer: Trainer, acted: list[Fault]) -> list[Fault]:
 
 def _say_what_acted(trainer: Trainer) -> None:
     state = state_of(trainer)
-    counts = state.acted + (activity.counts() - (state.acted_before_the_run or Counter()))
+    counts = state.acted + (activity.credits() - (state.acted_before_the_run or Counter()))
     counts[_LOADER] = counts[MENDED]
     acted = [fault for fault in selection.patched_faults() if counts[fault.id] and fault.effect]
     if silent := _credited(trainer, acted):
         lines = [f"  {fault.id} (calls: {counts[fault.id]}): {fault.effect}" for fault in silent]
         announce("\n".join(["this run was mended. Each line says what stock does where that fault strikes:", *lines]))
     else:
-        announce("no silent fault was met in this run.")
+        announce("no fix is known to have changed this run's numbers.")
     if others := [fault.id for fault in acted if fault.kind in ("crash", "waste")]:
         announce(f"these guards against crashes and waste took part: {', '.join(others)}.")
     if counts[MENDED]:

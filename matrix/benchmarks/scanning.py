@@ -24,7 +24,8 @@ _FOLDER = tempfile.TemporaryDirectory()
 
 def _rows(count: int) -> Any:
     """Each part has an `image` key, as Arrow gives it once any part has, so the constructor must look for a source."""
-    noise_image(0, (640, 480)).save(path := f"{_FOLDER.name}/image.jpg")
+    image: Any = noise_image(0, (640, 480))
+    image.save(path := f"{_FOLDER.name}/image.jpg")
     parts = [{"type": "image", "image": None}, {"type": "text", "text": "What is in it?"}]
     turns = [{"role": "user", "content": parts}, {"role": "assistant", "content": [{"type": "text", "text": "Noise"}]}]
     rows = datasets.Dataset.from_dict({"messages": [turns] * count, "image": [path] * count})

@@ -97,7 +97,8 @@ def front_table() -> str:
     earlier = "" if provenance.is_current(*entries.values()) else " It was measured on an earlier commit."
     return (
         f"{_popular(entries)}\n\nEach cell is one GRPO step of a tiny model of that architecture, on transformers "
-        f"{stack.transformers} with TRL {stack.trl}: stock, then with vlfix.{earlier}"
+        f"{stack.transformers} with TRL {stack.trl}: stock, then with vlfix. The second and the last "
+        f"column have reentrant checkpointing, and the last has LoRA too.{earlier}"
     )
 
 

@@ -31,7 +31,8 @@ def settings_kept(call: Call) -> Iterator[Any]:
             # As if all went well: TRL's clean-up, which also puts ZeRO-3's hooks back, has no `finally`.
             manager.__exit__(None, None, None)
     finally:
-        acted(__name__, any(_mode(layer) != _mode(kept) for layer, kept in zip(layers, before, strict=True)))
+        has_changed = any(_mode(layer) != _mode(kept) for layer, kept in zip(layers, before, strict=True))
+        acted(__name__, has_changed, earns_credit=False)  # most models give the same numbers in either mode
         for layer, settings in zip(layers, before, strict=True):
             layer.pop(FUNCTION, None)
             layer.update(settings)

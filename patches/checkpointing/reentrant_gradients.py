@@ -109,7 +109,7 @@ FAULT = Fault(
     id="reentrant-gradients",
     kind="wrong",
     trigger="Training adapters in the vision tower, or Gemma 4, with reentrant checkpointing.",
-    setting="reentrant checkpointing with adapters on the tower",
+    setting="reentrant checkpointing",
     effect="With reentrant checkpointing, vision adapters and keys that layers share get no gradient.",
     remedy="Every checkpointed layer with trainable weights joins the backward pass.",
     affects={"transformers": ">=4.45"},

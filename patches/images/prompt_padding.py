@@ -26,10 +26,13 @@ def _pads_by_default(cls: type) -> bool:
 
 def pad_only_on_request(rollout: Rollout, call: Call) -> object:
     is_asked = "padding" in call.kwargs or "padding" in (call.get("text_kwargs") or {})
-    if not is_asked and not call.get("return_tensors") and getattr(rollout.trainer, "rollout_func", None) is None:
-        acted(__name__, _pads_by_default(type(call.instance)))
-        call.kwargs |= {"padding": False, "return_tensors": None}  # some make tensors unasked too
-    return call.run()
+    if is_asked or call.get("return_tensors") or getattr(rollout.trainer, "rollout_func", None) is not None:
+        return call.run()
+    call.kwargs |= {"padding": False, "return_tensors": None}  # some make tensors unasked too
+    output = call.run()
+    lengths = {len(ids) for ids in output.get("input_ids", ()) if isinstance(ids, list)}
+    acted(__name__, _pads_by_default(type(call.instance)), earns_credit=len(lengths) > 1)
+    return output
 
 
 def _pads_unasked(subject: Subject) -> bool:
@@ -39,8 +42,8 @@ def _pads_unasked(subject: Subject) -> bool:
     if isinstance(prompts[0], str):
         return False
     options: dict[str, object] = {"tokenize": True, "return_dict": True}
-    if matches({"trl": ">=1.21"}, detect()):  # it asks for lists, and Pixtral's processor would make tensors
-        options["processor_kwargs"] = {"return_tensors": None}
+    if matches({"trl": ">=1.21"}, detect()):  # it asks for unpadded lists
+        options["processor_kwargs"] = {"padding": False, "return_tensors": None}
     short, long = subject.processor.apply_chat_template(prompts, **options)["input_ids"]
     return len(short) == len(long)
 

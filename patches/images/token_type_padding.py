@@ -6,21 +6,26 @@ The loss then looks for the image in the wrong place. The policy and the referen
 from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.records import ErrorPattern, Fault
-from vlfix._engine.stack import is_loaded_within
+from vlfix._engine.releases import matches
+from vlfix._engine.stack import detect, is_loaded_within
 from vlfix._seams import errors, places
 from vlfix._seams.subject import Subject
 from vlfix._seams.trainers.encodings import PER_TOKEN, token_fields, token_rows
-from vlfix._seams.trainers.parts import bare_model
+from vlfix._seams.trainers.parts import bare_model, carries_image_lists
 from vlfix._seams.trainers.rollout import Rollout, at_processor
 
 
 def pad_left(rollout: Rollout, call: Call) -> object:
+    is_on_the_right = call.instance.tokenizer.padding_side == "right" and "padding_side" not in call.kwargs
     if call.get("padding"):
-        is_on_the_right = call.instance.tokenizer.padding_side == "right" and "padding_side" not in call.kwargs
-        acted(__name__, is_on_the_right and Subject(bare_model(rollout.trainer)).takes("token_type_ids"))
         call.kwargs.setdefault("padding_side", "left")
     try:
-        return call.run()
+        output = call.run()
+        if call.get("padding") and is_on_the_right and Subject(bare_model(rollout.trainer)).takes("token_type_ids"):
+            # TRL 1.21 works the token types out from its own ids.
+            is_read = not carries_image_lists(rollout.trainer)
+            acted(__name__, earns_credit=is_read and any(not mask[0] for mask in output.get("attention_mask", ())))
+        return output
     except ValueError as error:
         if call.get("padding") or call.get("return_tensors") or "inhomogeneous shape" not in str(error):
             raise
@@ -39,7 +44,8 @@ def _has_types_on_the_wrong_side(subject: Subject) -> bool:
         return False
     if is_loaded_within("trl", ">=0.29.1"):
         subject.encoder.run(subject.unequal_rows(), is_padded=False)  # a processor that needs a rectangle raises
-    return bool(subject.tokenizer is None or subject.tokenizer.padding_side == "right")
+    is_on_the_right = subject.tokenizer is None or subject.tokenizer.padding_side == "right"
+    return is_on_the_right and not matches({"trl": ">=1.21"}, detect())
 
 
 FAULT = Fault(

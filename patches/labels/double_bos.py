@@ -11,6 +11,7 @@ from vlfix._engine.records import Fault, Wrap
 from vlfix._seams import places
 from vlfix._seams.context import context
 from vlfix._seams.trainers.binding import AtTrainer
+from vlfix._seams.trainers.issuing import LOSS_SIDE
 from vlfix._seams.trainers.rollout import Rollout, at_processor
 from vlfix._seams.trainers.stand_in import ProcessorStandIn
 from vlfix._seams.upstream import Processor
@@ -51,7 +52,8 @@ def _edit(call: Call) -> None:
 
 
 def at_a_processor(_: Rollout, call: Call) -> object:
-    _edit(call)
+    if call.kwargs.keys() != LOSS_SIDE:  # TRL drops that call's ids, and the tickets know it by its keywords
+        _edit(call)
     return call.run()
 
 

@@ -84,7 +84,7 @@ class _Processor:
         # Without a completion to add, TRL hands the processor's output on as it is.
         if whole is not None and "truncation" in options and whole["input_ids"].shape[1] <= (limit or float("inf")):
             return whole
-        acted(ID, whole is None)
+        acted(ID, whole is None, earns_credit=stock is None)  # some processors do carry rows of unlike kinds
         encoded = self._collation.encoder.encode(samples, with_text_rows=True, whole=whole)
         self._media, self._tokens = encoded.media, [encoded.tokens[sample] for sample in samples]
         if limit:

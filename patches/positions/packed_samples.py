@@ -129,11 +129,11 @@ def _keep_whole(call: Call, tokens: Tensor, grid: Tensor, is_flash: bool) -> Non
 
     if is_flash and _takes_text_row(call.instance):
         if grid is not None:
-            acted(__name__)
+            acted(__name__, earns_credit=False)  # only some rows would have been cut
             text = torch.arange(grid.shape[2], device=grid.device).expand(1, *grid.shape[1:])
             call.set("position_ids", torch.cat([text, grid]))
     elif call.get("attention_mask") is None:
-        acted(__name__, grid is not None)
+        acted(__name__, grid is not None, earns_credit=False)
         call.set("attention_mask", torch.ones(tokens.shape[:2], dtype=torch.long, device=tokens.device))
 
 
@@ -200,7 +200,7 @@ def separate_samples(call: Call) -> None:
         return
     has_text_row = positions is not None and positions.ndim == 3 and len(positions) == 4
     if has_text_row and not _takes_text_row(model):
-        acted(__name__)
+        acted(__name__, earns_credit=False)
         call.set("position_ids", positions[1:])
     if is_decode_step(call, tokens.shape[1]) or holds_no_values(tokens) or not _needs_a_pack_mask(model, call):
         return

@@ -37,7 +37,7 @@ def keep_cache(call: Call) -> None:
         return
     if not _trains_with_checkpointing(model):
         return
-    acted(__name__)
+    acted(__name__, earns_credit=False)  # without the cache, stock is only slower
     if settings is not None and settings.use_cache is None:  # 5.x deprecates keywords beside a config
         with_settings(call, use_cache=True)
     else:

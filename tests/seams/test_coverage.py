@@ -151,7 +151,7 @@ def test_training_ends_with_what_has_acted(patched, caplog):
     assert f"dropped-inputs (calls: {vlfix.status()['dropped-inputs'].acted})" in caplog.text
     assert vlfix.status()["image-numbering"].acted == 0 and "load_image" not in caplog.text
     trained(trainer_of("plain", gradient_checkpointing=False))
-    assert caplog.messages[-1] == "vlfix: no silent fault was met in this run."
+    assert caplog.messages[-1] == "vlfix: no fix is known to have changed this run's numbers."
     trainer = trainer_of("GRPO")
     trainer.train_dataset = [row | {"image": Image.new("RGBA", (64, 64))} for row in trainer.train_dataset]
     trained(trainer)

@@ -21,6 +21,7 @@ def checks_of(model, batches, folder, tokenizer=None):
     arguments = transformers.TrainingArguments(folder, **settings, **sizes)
     trainer = transformers.Trainer(model, arguments, lambda rows: dict(batches[rows[0]]), list(range(len(batches))))
     trainer.processing_class = tokenizer
+    trainer.model_accepts_loss_kwargs &= not model.config.is_encoder_decoder  # 4.48 would hand them to the encoder
     verification = vlfix.verify(trainer, on_failure="warn")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

@@ -46,6 +46,8 @@ def can_harm(fault: Fault, subject: Subject, versions: Versions) -> bool:
     fixes = [fix for fix in fault.fixes if matches(fix.only_on, versions)]
     pickers = [fix for fix in fixes if isinstance(fix, EachClass)]
     try:
+        if fault.harms is Subject.sees_images:  # no family is special, so the probe's verdict counts for all
+            return subject.sees_images() and not is_spared(fault, ANY_FAMILY, versions)
         if fault.harms:
             return bool(fault.harms(subject))
         if len(pickers) == len(fixes):

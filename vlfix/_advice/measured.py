@@ -29,12 +29,6 @@ def is_spared(fault: Fault, family: str, versions: Versions) -> bool:
     return stack_name(versions, with_trl="trl" in fault.affects) in stacks.split()
 
 
-def wrong_on_stock(family: str | None, versions: Versions) -> list[str]:
-    """Returns the kinds of rows on which the census found stock silently wrong, on these very releases."""
-    cases = _measured()["silently wrong on stock"].get(family, {}).get(stack_name(versions))
-    return cases.split("; ") if cases else []
-
-
 def standing(family: str | None, versions: Versions) -> tuple[str, list[str]]:
     """Returns the census's worst verdict with vlfix, and the stacks that gave it."""
     # The installed one outranks the others.

@@ -65,7 +65,6 @@ def _about_the_model(options: argparse.Namespace, report: Report) -> tuple[list[
     faults.sort(key=lambda fault: (not harms.meets_a_stock_run(fault, report.versions), bool(fault.feature)))
     standing, stacks = measured.standing(harms.family_of(subject), report.versions)
     model = {"family": subject.model.config.model_type, "standing": standing, "stacks": stacks, "remark": remark}
-    model["wrong_rows"] = measured.wrong_on_stock(harms.family_of(subject), report.versions)
     return faults, model | {"ordinary_run": verdict.of_an_ordinary_run(faults, report.versions)}
 
 

@@ -11,7 +11,6 @@ from vlfix._engine.report import Report
 
 _WIDTH, _LINES_OF_SETTINGS = 120, 3
 _RIGHT, _WRONG, _CRASHES = "right", "silently wrong", "crashes"
-_ROWS = {"several images": "several images a row", "a text-only row": "rows without an image"}
 _STANDINGS = {
     "proved right": "With vlfix, this family is proved right",
     "refused": "With vlfix, some of this family's inputs are refused, with the cause (docs/models.md)",
@@ -48,7 +47,6 @@ def lines(faults: Sequence[Fault], report: Report, model: dict[str, Any]) -> lis
     found = found or [f"{run} is right, as far as the known faults go."]
     for kind, opening, most in (("wrong", "Silently wrong with:", _LINES_OF_SETTINGS), ("crash", "Crashes with:", 1)):
         settings = [fault.setting or fault.feature for fault in faults if fault.kind == kind and fault not in ordinary]
-        settings[:0] = [_ROWS.get(case, "") for case in model["wrong_rows"] if kind == "wrong"]
         found += _filled(opening, list(dict.fromkeys(filter(None, settings))), most + (len(found) == 1))
     stacks = f", on transformers+TRL {model['stacks'][-1]}" if model["stacks"] else ""
     found += [f"{_STANDINGS[model['standing']]}{stacks}.", *filter(None, [model["remark"]])]

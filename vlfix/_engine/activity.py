@@ -6,12 +6,15 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-_counts: dict[tuple[str, object], Any] = {}
-"""By fault and device. A count that depends on a tensor stays on that tensor's device until it is asked for."""
+_counts: dict[tuple[str, object, bool], Any] = {}
+"""By fault, device and credit. A count that depends on a tensor stays on that tensor's device until it is asked for."""
 
 
-def acted(fault: str, where: Any = True) -> None:
-    """Counts one call, if `where` is true, or true anywhere. `fault` is an id, or the name of its module."""
+def acted(fault: str, where: Any = True, *, earns_credit: bool = True) -> None:
+    """Counts one call, if `where` is true, or true anywhere. `fault` is an id, or the name of its module.
+
+    A call earns no credit in a run's closing lines if stock's numbers may well have been the same.
+    """
     torch: Any = sys.modules.get("torch")
     if torch and torch.compiler.is_compiling():  # a count in the graph would be a reason to compile it again
         return
@@ -21,16 +24,19 @@ def acted(fault: str, where: Any = True) -> None:
         if not is_plain or torch._C._functorch.is_functorch_wrapped_tensor(where):
             return
         where = where.any().long()
-    key = fault.rpartition(".")[2].replace("_", "-"), getattr(where, "device", None)
+    key = fault.rpartition(".")[2].replace("_", "-"), getattr(where, "device", None), earns_credit
     _counts[key] = _counts.get(key, 0) + where
 
 
 def count_of(fault_id: str) -> int:
-    return sum(int(count) for (fault, _), count in list(_counts.items()) if fault == fault_id)
+    return sum(int(count) for (fault, *_), count in list(_counts.items()) if fault == fault_id)
 
 
-def counts() -> Counter[str]:
-    return Counter({fault: count_of(fault) for fault, _ in list(_counts)})
+def credits() -> Counter[str]:
+    found = Counter[str]()
+    for (fault, _, earns_credit), count in list(_counts.items()):
+        found[fault] += int(count) if earns_credit else 0
+    return found
 
 
 def forget() -> None:

@@ -15,7 +15,7 @@ from vlfix._seams.trainers.rollout import Rollout, at_processor
 from vlfix._seams.trainers.rows import in_parts
 from vlfix._seams.trainers.samples import Sample
 
-_LOSS_SIDE = {"images", "text", "padding", "return_tensors"}
+LOSS_SIDE = {"images", "text", "padding", "return_tensors"}
 _PER_CALL = ("conversation", "conversations", "text", "images", "self", "return_tensors")
 
 
@@ -131,14 +131,14 @@ def _ids_from_the_processor(rollout: Rollout, call: Call) -> object:
 
     if not any(texts or ()):  # online DPO wants only the media
         return BatchFeature({"pixel_values": issue(rollout, rollout.samples)})
-    if call.kwargs.keys() == _LOSS_SIDE and rollout.is_sampled:
+    if call.kwargs.keys() == LOSS_SIDE and rollout.is_sampled:
         # These need not be the rollout's images: a subclass may sample from noisy ones, and train on clean ones.
         rollout.has_tickets_for_the_loss = True
         samples = [
             sample.with_images(row_images or ()) for sample, row_images in zip(rollout.samples, images, strict=True)
         ]
         return BatchFeature({"pixel_values": issue(rollout, samples)})
-    if call.kwargs.keys() == _LOSS_SIDE and is_loaded_within("trl", "<0.25"):
+    if call.kwargs.keys() == LOSS_SIDE and is_loaded_within("trl", "<0.25"):
         # TRL 0.24 asks before it samples, and drops the ids. The scoring calls will get their tickets.
         return BatchFeature({"input_ids": None})
     if rollout.is_sampled:
