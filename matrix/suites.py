@@ -80,12 +80,11 @@ def default(everything: bool) -> list[Suite]:
         Suite("no_harm", last_of_4),
         *(Suite(name, oldest) for name in ("stack", "verify")),
         Suite("liger", TODAY, ("liger-kernel==0.8.7",)),
-        # These two have Liger's loss, which TRL dropped in 1.14.
-        Suite("liger", last_of_4, ("liger-kernel==0.6.4",)),
-        Suite("liger", Stack.parse("5.17.0+1.10.0@latest-torch"), ("liger-kernel==0.8.7",)),
+        Suite("liger", last_of_4, ("liger-kernel==0.6.4",)),  # it has Liger's loss, which TRL dropped in 1.14
         *(Suite("flash", stack, **_FLASH) for stack in (TODAY, *_WITH_OWN_FLASH_FAULTS)),
     ]
     others = [
+        Suite("liger", Stack.parse("5.17.0+1.10.0@latest-torch"), ("liger-kernel==0.8.7",)),
         *(Suite(name, last_of_4, _FOUR_BITS) for name in ("stack", "verify")),
         *(Suite(name, _WITH_TENSORS) for name in ("stack", "verify", "no_harm")),
         with_deepspeed(_WITH_TENSORS, "runs"),

@@ -9,8 +9,11 @@ from vlfix._engine.messages import announce, is_first_rank, warn
 from vlfix._engine.records import Wrap, bookkeeping
 from vlfix._engine.report import in_force
 from vlfix._engine.selection import status
+from vlfix._seams.trainers.parts import is_online_dpo
+from vlfix._seams.trainers.specs import is_online
 from vlfix._seams.trainers.state import state_of
 from vlfix._seams.training import TRAINER
+from vlfix._seams.upstream import Trainer
 
 NAME, FORMAT = "vlfix.json", 1
 
@@ -55,12 +58,28 @@ def write_beside_the_model(call: Call, result: object) -> object:
     return result
 
 
+def _warn_of_a_shared_rollout(trainer: Trainer, folder: Path) -> None:
+    path = folder / "trainer_state.json"
+    if not is_online(trainer) or is_online_dpo(trainer) or trainer.args.ignore_data_skip or not path.exists():
+        return
+    accumulated = trainer.args.gradient_accumulation_steps
+    period = getattr(trainer.args, "steps_per_generation", None) or accumulated
+    period *= getattr(trainer, "num_iterations", 1)
+    if json.loads(path.read_bytes()).get("global_step", 0) * accumulated % period:
+        warn(
+            "this checkpoint was saved between two steps that share a rollout, which it does not hold. The run goes on "
+            "with a new one. To resume exactly, make save_steps times gradient_accumulation_steps a multiple of "
+            f"{period}."
+        )
+
+
 def compare_on_resuming(call: Call) -> None:
     if not (given := call.get("checkpoint")) or not is_first_rank():
         return
     if not state_of(call.instance).is_first(compare_on_resuming, str(given)):
         return
     folder, now = Path(given), set(in_force(status()))
+    _warn_of_a_shared_rollout(call.instance, folder)
     try:
         before = set(saved_fixes(folder))
     except FileNotFoundError:

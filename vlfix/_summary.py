@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from vlfix._advice.harms import can_harm
+from vlfix._advice.harms import is_measured_right
 from vlfix._engine import activity, selection
 from vlfix._engine.call import Call
 from vlfix._engine.messages import announce, is_first_rank
@@ -43,7 +43,8 @@ def _credited(trainer: Trainer, acted: list[Fault]) -> list[Fault]:
     if not silent or not any(hasattr(part, "config") for part in trainer.model.modules()):
         return []
     subject, versions = Subject.of(trainer), detect()
-    return [fault for fault in silent if can_harm(fault, subject, versions)]
+    # A fault's `harms` would call the user's processor, and that a fix has acted says more than it could.
+    return [fault for fault in silent if not is_measured_right(fault, subject, versions)]
 
 
 def _say_what_acted(trainer: Trainer) -> None:

@@ -9,7 +9,6 @@ from typing import Any
 
 from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
-from vlfix._engine.messages import warn
 from vlfix._engine.records import Fault, Wrap
 from vlfix._seams.trainers.binding import AtTrainer
 from vlfix._seams.trainers.parts import is_online_dpo
@@ -26,16 +25,6 @@ def note_the_epoch(call: Call) -> None:
     path = Path(folder or "") / "trainer_state.json"
     saved = json.loads(path.read_bytes()) if folder and path.exists() and not trainer.args.ignore_data_skip else {}
     state_of(trainer).past_epochs = int((saved.get("epoch") or 0) + 1e-9)
-    accumulated = trainer.args.gradient_accumulation_steps
-    period = (getattr(trainer.args, "steps_per_generation", None) or accumulated) * getattr(
-        trainer, "num_iterations", 1
-    )
-    if saved.get("global_step", 0) * accumulated % period:
-        warn(
-            "this checkpoint was saved between two steps that share a rollout, which it does not hold. The run goes on "
-            "with a new one. To resume exactly, make save_steps times gradient_accumulation_steps a multiple of "
-            f"{period}."
-        )
 
 
 def draw_the_past_epochs(call: Call, sampler: Any) -> object:

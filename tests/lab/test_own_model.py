@@ -85,7 +85,7 @@ def test_status_puts_the_silent_faults_first_and_says_where_the_family_stands(ca
 def test_the_verdict_on_an_ordinary_run_is_the_censuss(capsys, tmp_path, family):
     stack = f"transformers-{VERSIONS['transformers']}_trl-{VERSIONS['trl']}.json"
     file = Path(__file__).parents[2] / "matrix/census/results" / stack
-    cases = json.loads(file.read_text())["families"].get(family, {}).get("cases") if file.exists() else None
+    cases = json.loads(file.read_text()).get(family, {}).get("cases") if file.exists() else None
     if not cases:
         pytest.skip("the census has no step of this family on this stack")
     for part in tiny(family):

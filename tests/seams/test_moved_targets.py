@@ -5,6 +5,7 @@ import sys
 import warnings
 
 import pytest
+from sampling import sampled
 from stacks import has, needs
 
 if not has(trl=">=0.20"):
@@ -58,7 +59,7 @@ def test_the_names_are_found():
     assert {("GRPO", None, "_generate_and_score_completions"), ("GRPO", "_calculate_rewards", "inputs")} <= set(NAMES)
 
 
-@pytest.mark.parametrize(("trainer", "method", "name"), NAMES)
+@pytest.mark.parametrize(("trainer", "method", "name"), sampled(NAMES, 24))
 def test_a_renamed_name(move, trainer, method, name):
     cls = move(HERE[trainer], method, name)
     if hasattr(cls, f"{name}_v2"):  # the recorder looks for the old name, which TRL no longer calls

@@ -39,15 +39,20 @@ def _is_picked(fix: EachClass, subject: Subject) -> bool:
     return any(inspect.isfunction(vars(cls).get(fix.method)) and fix.where(cls) for cls in subject.classes)
 
 
+def is_measured_right(fault: Fault, subject: Subject, versions: Versions) -> bool:
+    """Says whether its probe found stock right for this model, on these very releases."""
+    # Where no family is special, the probe's verdict counts for all.
+    families = [family_of(subject) or "", *([ANY_FAMILY] if fault.harms is Subject.sees_images else [])]
+    return any(is_spared(fault, family, versions) for family in families)
+
+
 def can_harm(fault: Fault, subject: Subject, versions: Versions) -> bool:
     """Says whether the fault can harm this model. In doubt, it can."""
-    if is_spared(fault, family_of(subject) or "", versions):
+    if is_measured_right(fault, subject, versions):
         return False
     fixes = [fix for fix in fault.fixes if matches(fix.only_on, versions)]
     pickers = [fix for fix in fixes if isinstance(fix, EachClass)]
     try:
-        if fault.harms is Subject.sees_images:  # no family is special, so the probe's verdict counts for all
-            return subject.sees_images() and not is_spared(fault, ANY_FAMILY, versions)
         if fault.harms:
             return bool(fault.harms(subject))
         if len(pickers) == len(fixes):

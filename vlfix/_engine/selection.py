@@ -8,6 +8,7 @@ from types import ModuleType
 
 from vlfix import _settings
 from vlfix._engine import activity, disabled, registry, stack
+from vlfix._engine.aliases import reading_each_module_once
 from vlfix._engine.classes import ClassWatcher
 from vlfix._engine.imports import when_imported
 from vlfix._engine.messages import PatchError, announce, warn
@@ -62,8 +63,9 @@ def apply(
         modules = sorted({fix.module for patch in _state.patches.values() for fix in patch.waiting})
         modules += expected_modules()
     # Outside the lock: this may wait for another thread's import, whose hook needs the lock.
-    for module in modules:
-        when_imported(module, _bind_module)
+    with reading_each_module_once():
+        for module in modules:
+            when_imported(module, _bind_module)
     with _lock:
         report = status()
         summary = summarise(report, [fault.id for fault in registry.faults() if fault.kind == "speed-up"])
@@ -146,7 +148,7 @@ def expected_modules() -> list[str]:
 
 def undo() -> None:
     global _state
-    with _lock:
+    with _lock, reading_each_module_once():
         for patch in reversed(_state.patches.values()):
             patch.remove()
         for watcher in _state.watchers.values():
