@@ -9,6 +9,7 @@ from vlfix._engine.messages import announce, is_first_rank
 from vlfix._engine.records import Fault, Wrap, bookkeeping
 from vlfix._engine.stack import detect
 from vlfix._seams import places
+from vlfix._seams.models import outermost_model
 from vlfix._seams.run import at_event
 from vlfix._seams.subject import Subject
 from vlfix._seams.trainers.binding import AtTrainer
@@ -40,9 +41,9 @@ def _begin_unless_begun(trainer: Trainer) -> None:
 def _credited(trainer: Trainer, acted: list[Fault]) -> list[Fault]:
     """Returns the silent faults that this stack has for this model."""
     silent = [fault for fault in acted if fault.kind == "wrong"]
-    if not silent or not any(hasattr(part, "config") for part in trainer.model.modules()):
-        return []
-    subject, versions = Subject.of(trainer), detect()
+    if not silent or (model := outermost_model(trainer.model)) is None:
+        return silent
+    subject, versions = Subject(model), detect()
     # A fault's `harms` would call the user's processor, and that a fix has acted says more than it could.
     return [fault for fault in silent if not is_measured_right(fault, subject, versions)]
 

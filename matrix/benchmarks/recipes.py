@@ -131,20 +131,21 @@ class Run(transformers.TrainerCallback):
         settings |= {"max_completion_length": recipe.completions[2] // divisor, "gradient_checkpointing": True}
         ranks = torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
         self._keeps_gradients = ranks == 1 and Hardware.device == "cpu"
-        with tempfile.TemporaryDirectory() as folder:
-            if recipe.beta or settings.get("use_vllm"):  # each is loaded from where the policy came from
-                model.save_pretrained(folder)
-                processor.save_pretrained(folder)
-                model.config._name_or_path = folder
-            self.trainer = GRPOTrainer(
-                model=model,
-                reward_funcs=self._reward,
-                args=arguments(**settings),
-                train_dataset=Dataset.from_list(self._rows(processor.image_processor, divisor) * ranks),
-                processing_class=processor,
-                peft_config=self._adapters(model) if recipe.lora else None,
-                callbacks=[self],
-            )
+        self._scratch = tempfile.TemporaryDirectory()  # vLLM reads it again at its first request
+        folder = self._scratch.name
+        if recipe.beta or settings.get("use_vllm"):  # each is loaded from where the policy came from
+            model.save_pretrained(folder)
+            processor.save_pretrained(folder)
+            model.name_or_path = model.config._name_or_path = folder
+        self.trainer = GRPOTrainer(
+            model=model,
+            reward_funcs=self._reward,
+            args=arguments(**settings),
+            train_dataset=Dataset.from_list(self._rows(processor.image_processor, divisor) * ranks),
+            processing_class=processor,
+            peft_config=self._adapters(model) if recipe.lora else None,
+            callbacks=[self],
+        )
         self.trainer.remove_callback(transformers.PrinterCallback)
         randomise(self.trainer.model, only="lora_")
 

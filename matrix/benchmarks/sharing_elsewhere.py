@@ -25,7 +25,7 @@ def _on_a_rank(side: str, recipe: Recipe, kind: str, _: int) -> float:
 def sharded() -> Iterator[Row]:
     torch.set_num_threads(1)
     qwen()
-    for name, recipe in _RECIPES.items():
+    for name, recipe in list(_RECIPES.items())[:2]:  # a micro-batch holds a whole group, and one row
         gains = []
         for kind in _SHARDINGS:
             jobs = [functools.partial(_on_a_rank, side, recipe, kind) for side in _SIDES]

@@ -18,6 +18,7 @@ from stacks import has, needs
 
 import vlfix
 from vlfix._lab.ranks import on_two_ranks
+from vlfix._lab.shrinking import tiny
 from vlfix._lab.steps.plan import noise_image
 
 pytestmark = [pytest.mark.usefixtures("patched"), needs(trl=">=0.20")]
@@ -177,6 +178,19 @@ def test_they_say_what_they_could_not_see():
         vlfix.preview(trainer, [4])
     with pytest.raises(TypeError, match=r"transformers\.Trainer"):
         vlfix.scan(trainer.model)
+
+
+def test_a_model_inside_a_module_of_ones_own():
+    class Wrapper(torch.nn.Module):
+        def __init__(self, inner):
+            super().__init__()
+            self.inner = inner
+
+        def forward(self, **inputs):
+            return self.inner(**inputs)
+
+    trainer = trainer_of("plain", model=Wrapper(tiny("llava")[0]), gradient_checkpointing=False)
+    assert vlfix.preview(trainer, 1).rows[0].media[0].tokens and trained(trainer).state.global_step == 1
 
 
 def _looks_on_the_first_rank(rank):

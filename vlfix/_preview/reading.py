@@ -11,6 +11,7 @@ from vlfix._preview.findings import ShownRow
 from vlfix._preview.recording import Record, Recorder
 from vlfix._preview.sequences import Tokens, pieces_of, sequences_in
 from vlfix._seams.context import context
+from vlfix._seams.models import outermost_model
 from vlfix._seams.placeholders import placeholder_ids
 from vlfix._seams.subject import Subject
 from vlfix._seams.trainers.columns import KIND_IN, media_in_cell
@@ -44,8 +45,9 @@ class Reader:
     def __init__(self, trainer: Trainer, in_detail: bool) -> None:
         self._feed, self._recorder, self._in_detail = Feed(trainer), Recorder(in_detail), in_detail
         self._samples = rollout_method(trainer) is not None
-        self._config = next((part.config for part in trainer.model.modules() if hasattr(part, "config")), None)
-        self._sees_images = self._config is not None and Subject.of(trainer).sees_images()
+        model = outermost_model(trainer.model)
+        self._config: Any = getattr(model, "config", None)
+        self._sees_images = model is not None and Subject(model).sees_images()
         self._processor = _processor_of(trainer)
         self._placeholders: set[int] | None = None
         self._usual_calls = {0}

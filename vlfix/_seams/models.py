@@ -53,6 +53,11 @@ def submodules(root: Module) -> list[Module]:
     return found
 
 
+def outermost_model(root: Module) -> Module | None:
+    """Returns the transformers model inside PEFT's, DDP's or the user's own wrapper."""
+    return next((part for part in submodules(root) if is_model(type(part))), None)
+
+
 def dropout_rates(module: Module) -> list[str]:
     """Returns the names of the module's own rates that are above zero."""
     import torch
