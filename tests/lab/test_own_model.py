@@ -74,7 +74,8 @@ def test_status_puts_the_silent_faults_first_and_says_where_the_family_stands(ca
     assert present[0]["kind"] == "wrong" and not present[0]["feature"]
     assert main(["status", "--model", str(tmp_path / "config.json")]) == 0
     verdict = capsys.readouterr().out
-    assert len(verdict.splitlines()) <= 10 and "ordinary GRPO run of this llava" in verdict and "packing" in verdict
+    assert len(verdict.splitlines()) <= 10 and "ordinary GRPO run of this llava" in verdict
+    assert "casting to half precision" in " ".join(verdict.split())
     assert main(["status", "--model", str(tmp_path), "--all"]) == 0
     whole = capsys.readouterr().out
     assert whole.startswith(verdict) and all(f"  {fault['id']} " in whole for fault in present)

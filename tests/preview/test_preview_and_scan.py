@@ -39,6 +39,7 @@ def with_rows(trainer, changed):
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_rows_are_those_that_the_model_then_gets(kind):
     trainer, lengths = trainer_of(kind, "qwen2_5_vl", max_steps=1), set()
+    trainer.model.config.vocab_size = trainer.model.config.get_text_config().vocab_size  # as in a released config
     shown, processor = vlfix.preview(trainer), trainer.processing_class
     for row, question, answer, size in zip(shown.rows, QUESTIONS, ANSWERS, SIZES, strict=True):
         grid = processor.image_processor([noise_image(0, size)])["image_grid_thw"][0].tolist()

@@ -218,8 +218,10 @@ def test_a_bad_row_is_named(files, tmp_path, trainer, cell, options, words):
 
 
 def test_a_lost_frame_and_sizes_that_cannot_share_a_batch(files):
-    with pytest.raises(ValueError, match=r"vlfix: the video of row .*gone\.png"):
-        training_error("GRPO", QWEN, datasets.Dataset.from_list(rows_of("GRPO", [["gone.png"] * 2] * 2)), [])
+    with pytest.raises(ValueError, match=r"vlfix: the video of row 0 .*gone\.png"):
+        training_error(
+            "GRPO", QWEN, datasets.Dataset.from_list(rows_of("GRPO", [["gone.png"] * 2, ["lost.png"] * 2])), []
+        )
     sizes = [{"height": side, "width": side} for side in (28, 56)]
     parts = [{"type": "video", "video": files[0], "size": size, "num_frames": 2} for size in sizes]
     with pytest.raises(ValueError, match="vlfix: this model takes one `size`"):

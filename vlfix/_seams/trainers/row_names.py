@@ -21,7 +21,8 @@ def _media_of(row: Row) -> list[object]:
     talks = [Sample(row[name]) for name in CONVERSATIONS if is_a_conversation(row.get(name))]
     inline = [source_of(part) for talk in talks for part in talk.media("video")]
     videos = map(as_stored, videos_in(row, "videos") or videos_in(row, "video") or inline)
-    return [*images_of(row), *(file for file in videos if isinstance(file, str | bytes))]
+    files = [file for video in videos for file in (video if isinstance(video, list) else [video])]  # or its frames
+    return [*images_of(row), *(file for file in files if isinstance(file, str | bytes))]
 
 
 def _number_in(dataset: Any, row: Row) -> int | None:
