@@ -12,7 +12,6 @@ import transformers
 import trl
 
 from .. import forks
-from . import models
 from .settings import Run
 
 _STOCK_TRAIN = transformers.Trainer.train
@@ -64,12 +63,11 @@ def _with_a_wrapped_loss(cls: Any) -> type:
     return type("Wrapped", (cls,), {"_compute_loss": twice})
 
 
-def _scoring_a_second_model(run: Run, cls: Any) -> type:
-    load_the_teacher = functools.cache(lambda: models.load(run).requires_grad_(False))
-
+def _scoring_a_second_model(cls: Any) -> type:
     class Taught(cls):
         def _get_per_token_logps_and_entropies(self, model: Any, *args: Any, **kwargs: Any) -> object:
-            taught = super()._get_per_token_logps_and_entropies(load_the_teacher(), *args, **kwargs)[0]
+            teacher = copy.deepcopy(self.model).requires_grad_(False)  # a copy keeps TRL's fused head
+            taught = super()._get_per_token_logps_and_entropies(teacher, *args, **kwargs)[0]
             own, *others = super()._get_per_token_logps_and_entropies(model, *args, **kwargs)
             return own + 0 * taught, *others
 
@@ -115,7 +113,7 @@ def subclass_for(run: Run, cls: type) -> type:
         "holds_train": _holding_train,
         "blind": _without_pixels,
         "wraps_loss": _with_a_wrapped_loss,
-        "second_model": functools.partial(_scoring_a_second_model, run),
+        "second_model": _scoring_a_second_model,
         "retries": _retrying,
     }
     return makers[run.subclass](cls) if run.subclass in makers else cls

@@ -28,7 +28,7 @@ def keep_the_tensor(call: Call) -> None:
         return tensor
 
     if "PreBackward" in getattr(getattr(swap, "__self__", None), "__name__", ""):
-        acted(__name__)
+        acted(__name__, earns_credit=False)  # most towers' features are not among these tensors
         call.set("function", only_counted)
 
 
