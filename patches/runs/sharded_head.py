@@ -13,6 +13,7 @@ from vlfix._seams.models import beneath_peft, is_model, uses_fsdp
 from vlfix._seams.trainers.parts import bare_model
 from vlfix._seams.trainers.specs import SEVERAL_RANKS
 from vlfix._seams.training import TRAINER
+from vlfix._seams.upstream import Tensor
 
 _WITH_THE_SAME_TOKENS = ("tp", "ep")
 """The axes of a device mesh along which the ranks do have the same gradient."""
@@ -43,9 +44,16 @@ def average_over_the_ranks(call: Call) -> None:
     if any(weight is own for own in head.parameters()):
         from torch.distributed.tensor import Partial, Replicate
 
-        acted(__name__)
         axes = weight.device_mesh.mesh_dim_names or [None] * weight.device_mesh.ndim
         call.set("grad_placements", [Replicate() if axis in _WITH_THE_SAME_TOKENS else Partial("avg") for axis in axes])
+
+
+def count_it(call: Call, whole: Tensor) -> Tensor:
+    """A gradient of zero, as after clipping every token, is the same on stock."""
+    head = context.sharded_head
+    if head is not None and whole.requires_grad and any(call.instance is own for own in head.parameters()):
+        whole.register_hook(lambda gradient: acted(__name__, gradient.detach().any()))
+    return whole
 
 
 FAULT = Fault(
@@ -63,6 +71,7 @@ FAULT = Fault(
         Wrap(
             "torch.distributed.tensor._api:DTensor.full_tensor",
             prepare=average_over_the_ranks,
+            after=count_it,
             needs=("grad_placements",),
         ),
     ],

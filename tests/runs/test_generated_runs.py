@@ -34,7 +34,7 @@ FOUND = [
     "ranks=zero3 data=text gathers=no iterations=2",
     "family=gemma3 trainer=SFT ranks=zero3 micro=1 checkpointing=plain steps=2 multiple=16",
     "trainer=KTO ranks=fsdp2 data=text steps=resumed",
-    "subclass=second_model speedups=yes checkpointing=plain",
+    "subclass=second_model speedups=yes checkpointing=plain verify=yes",
     "source=openai record=names data=text_row",
     "trainer=SFT ranks=zero3 data=text_rank subclass=blind",
 ]

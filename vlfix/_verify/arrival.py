@@ -155,4 +155,4 @@ def noting_detached_parts(policy: Policy, detached: list[str]) -> Iterator[None]
             if any(weight.requires_grad for weight in part.parameters()):
                 stack.enter_context(part.register_forward_hook(functools.partial(note, part)))
         yield
-    detached += sorted(names[part] for part in ran - reached)
+    detached += sorted(names[part] for part in (ran & names.keys()) - reached)  # a deep copy has the hooks too

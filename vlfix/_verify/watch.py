@@ -54,6 +54,8 @@ def watching_the_loss(policy: Policy, listener: Listener) -> Iterator[None]:
     def enter(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if entered or is_listening or not torch.is_grad_enabled() or threading.get_ident() != thread:
             return
+        if module not in entrances:  # a deep copy of the model has this hook too
+            return
         is_a_replay = torch._C._current_graph_task_id() >= 0
         if not is_a_replay and (call := ModelCall.of(entrances[module], _by_name(policy, module, args, kwargs))):
             with listening():
