@@ -24,7 +24,7 @@ _FOLDER = tempfile.TemporaryDirectory()
 
 def _rows(count: int) -> Any:
     """Each part has an `image` key, as Arrow gives it once any part has, so the constructor must look for a source."""
-    image: Any = noise_image(0, (640, 480))
+    image: Any = noise_image(0, (128, 96))
     image.save(path := f"{_FOLDER.name}/image.jpg")
     parts = [{"type": "image", "image": None}, {"type": "text", "text": "What is in it?"}]
     turns = [{"role": "user", "content": parts}, {"role": "assistant", "content": [{"type": "text", "text": "Noise"}]}]
@@ -55,7 +55,7 @@ def scan() -> Iterator[Row]:
             times.append(seconds(functools.partial(vlfix.scan, trainer)))
         peaks.append(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
     loader = _trainer(_rows(10_000)).get_train_dataloader()
-    what = "`scan` of 10,000 rows of 640 by 480 JPEGs, in two processes, over SFT's loader in batches of 8"
+    what = "`scan` of 10,000 rows of 128 by 96 JPEGs, in two processes, over SFT's loader in batches of 8"
     yield row(f"{what}: time", times[0] / seconds(lambda: sum(1 for _ in loader)), "at most 1")
     yield row("`scan` of 100,000 rows over 10,000: time", times[1] / times[0], "about 10")
     yield row("The same: a worker's peak memory", peaks[1] / peaks[0], "about 1")
