@@ -197,11 +197,12 @@ def test_a_model_inside_a_module_of_ones_own():
 def _looks_on_the_first_rank(rank):
     trainer = trainer_of("GRPO", per_device_train_batch_size=2)
     found = vlfix.scan(trainer) if rank == 0 else None
-    return trained(trainer).state.global_step, found and (found.rows, found.problems)
+    # No backward pass: a forked rank cannot take one once its parent has started autograd's threads.
+    return trainer.accelerator.gather(torch.tensor([rank])).tolist(), found and (found.rows, found.problems)
 
 
 def test_one_rank_may_look_alone():
-    assert on_two_ranks(_looks_on_the_first_rank) == [(1, (4, [])), (1, None)]
+    assert on_two_ranks(_looks_on_the_first_rank) == [([0, 1], (4, [])), ([0, 1], None)]
 
 
 def test_load_image_gives_what_training_gives(tmp_path):
