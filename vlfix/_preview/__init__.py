@@ -12,6 +12,7 @@ from vlfix._preview import workers
 from vlfix._preview.findings import ShownRow
 from vlfix._preview.page import Preview
 from vlfix._preview.tally import Scan
+from vlfix._seams.trainers.columns import is_a_stream
 from vlfix._seams.upstream import Trainer
 from vlfix._verify import is_a_trainer
 
@@ -51,7 +52,7 @@ def _out_of_sight(trainer: Trainer) -> list[str]:
 
 
 def _read(trainer: Trainer, numbers: Sequence[int], processes: int, in_detail: bool) -> Iterator[ShownRow]:
-    from vlfix._preview.feeding import is_a_stream, keeping_places_in_files
+    from vlfix._preview.feeding import keeping_places_in_files
     from vlfix._preview.reading import Reader
 
     def job(first: int, stride: int) -> Iterator[ShownRow]:
@@ -75,8 +76,6 @@ def preview(trainer: Any, rows: int | Iterable[int] = 4) -> Preview:
     It prints them, or in a notebook leaves that to the object that it returns. The model is never called.
     """
     dataset = _dataset_of(trainer, "preview")
-    from vlfix._preview.feeding import is_a_stream
-
     size = sys.maxsize if is_a_stream(dataset) else len(dataset)
     if isinstance(rows, Iterable) and not isinstance(rows, str):
         numbers: Sequence[int] = sorted(set(map(operator.index, rows)))
@@ -98,8 +97,6 @@ def scan(trainer: Any, limit: int | None = None, processes: int | None = None) -
     """
     dataset = _dataset_of(trainer, "scan")
     from tqdm.auto import tqdm
-
-    from vlfix._preview.feeding import is_a_stream
 
     if limit is None and is_a_stream(dataset):
         raise ValueError("The training set is a stream, which may never end. Call vlfix.scan(trainer, limit=10_000).")

@@ -6,12 +6,13 @@ import functools
 import io
 import operator
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
 
 from vlfix._seams.models import submodules
+from vlfix._seams.trainers.columns import is_a_stream
 from vlfix._seams.trainers.specs import GRPO, find_spec
 from vlfix._seams.trainers.state import state_of
 from vlfix._seams.upstream import Trainer
@@ -19,10 +20,6 @@ from vlfix._seams.upstream import Trainer
 
 class _Reached(BaseException):
     """The model was called. No `except Exception` on the way may catch this."""
-
-
-def is_a_stream(dataset: object) -> bool:
-    return isinstance(dataset, torch.utils.data.IterableDataset) or not isinstance(dataset, Sized)
 
 
 def rollout_method(trainer: Trainer) -> str | None:

@@ -11,6 +11,7 @@ import torch
 from PIL import Image
 
 from vlfix._engine.call import Call
+from vlfix._engine.classes import descendants
 from vlfix._engine.records import Wrap
 from vlfix._engine.seam import bind
 from vlfix._preview.findings import Medium, Size
@@ -72,12 +73,6 @@ def _processed(output: Mapping[str, Any], processor: Any, place: int = 0) -> tup
     return (pixels.shape[-1], pixels.shape[-2]), pixels.shape[:-3].numel()
 
 
-def _each_subclass(cls: Any) -> Iterator[type]:
-    yield cls
-    for subclass in cls.__subclasses__():
-        yield from _each_subclass(subclass)
-
-
 class Recorder:
     def __init__(self, in_detail: bool) -> None:
         self.record, self._in_detail = Record(), in_detail
@@ -89,7 +84,7 @@ class Recorder:
             ("video_processing_utils", "BaseVideoProcessor", "_preprocess", self._prepare_videos, _OUTERMOST),
         ):
             base = getattr(sys.modules.get(f"transformers.{module}"), name, None)
-            for cls in [cls for cls in dict.fromkeys(_each_subclass(base) if base else ()) if method in vars(cls)]:
+            for cls in [cls for cls in dict.fromkeys(descendants(base) if base else ()) if method in vars(cls)]:
                 bind(cls, method, Wrap("", around=self._once(function), place=place))
 
     def _once(self, function: Callable[[Call], object]) -> Callable[[Call], object]:

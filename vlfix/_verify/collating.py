@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from vlfix._seams.trainers.columns import first_medium
+from vlfix._seams.trainers.columns import first_medium, is_a_stream
 from vlfix._seams.trainers.unseen import ALONE, columns_of_media
 from vlfix._seams.upstream import Trainer
 from vlfix._verify.calls import media_in
@@ -66,8 +66,8 @@ def _collate(stored: Any, loader: Any) -> Collated:
 def collate_some_rows(trainer: Trainer) -> Collated:
     """Collates a few rows, alone and together, in a worker process, so that no state of the run's own code moves."""
     stored, loader = trainer.train_dataset, getattr(trainer.callback_handler, "train_dataloader", None)
-    dataset = getattr(loader, "dataset", None)
-    if isinstance(dataset, torch.utils.data.IterableDataset) or not isinstance(dataset, Sized):
+    dataset: Any = getattr(loader, "dataset", None)
+    if is_a_stream(dataset):
         return Collated(obstacle="a stream cannot be read ahead")
     if not isinstance(stored, Sized) or len(stored) != len(dataset):
         stored = dataset

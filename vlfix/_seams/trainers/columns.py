@@ -10,7 +10,7 @@ import itertools
 import mimetypes
 import os
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sized
 from typing import Any
 
 from vlfix._seams.trainers.rows import CONVERSATIONS, Row, is_a_conversation
@@ -108,6 +108,12 @@ def media_in_cell(name: str, cell: Any) -> Iterator[tuple[str, Any]]:
         yield from [(KIND_IN[name], cell)] if is_filled(cell, KIND_IN[name]) else ()
     elif found := first_medium(cell):
         yield found
+
+
+def is_a_stream(dataset: object) -> bool:
+    import torch
+
+    return isinstance(dataset, torch.utils.data.IterableDataset) or not isinstance(dataset, Sized)
 
 
 def is_stored(dataset: Any) -> bool:
