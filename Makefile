@@ -4,7 +4,7 @@ MATRIX = $(PYTHON) -m matrix
 TYPED_PYTHON = $(MATRIX) python today
 DEMO_PYTHON = $(MATRIX) python 4.53.2+0.20.0
 
-.PHONY: demo test test-vllm test-all runs lint test-gpu gpu-bundle rehearse-gpu-bundle matrix census between check-results matrix-add docs bench
+.PHONY: demo test test-vllm test-all runs lint test-gpu gpu-bundle rehearse-gpu-bundle evidence check-results new-releases docs bench
 
 demo:
 	@$(DEMO_PYTHON) -c ""
@@ -17,7 +17,7 @@ test:
 	$(MATRIX) test $(STACKS)
 
 test-vllm:
-	$(MATRIX) test 5.17.0+1.10.0@vllm 5.27.1+1.20.0@vllm 5.25.1+1.21.0@vllm
+	$(MATRIX) test --vllm
 
 test-all:
 	$(MATRIX) test --all
@@ -41,23 +41,14 @@ gpu-bundle:
 rehearse-gpu-bundle: gpu-bundle
 	$(MATRIX) rehearse $(ARGS)
 
-matrix:
-	$(MATRIX) run $(STACKS) $(addprefix --fault=,$(FAULTS))
-	$(MATRIX) publish
-
-census:
-	$(MATRIX) census $(STACKS)
-	$(MATRIX) publish
-
-between:
-	$(MATRIX) between $(RELEASES)
-	$(MATRIX) publish
+evidence:
+	$(MATRIX) evidence $(STACKS) $(addprefix --only=,$(ONLY))
 
 check-results:
 	$(MATRIX) check
 
-matrix-add:
-	$(MATRIX) add
+new-releases:
+	$(MATRIX) new-releases
 
 docs:
 	$(MATRIX) publish

@@ -1,11 +1,11 @@
-"""Which code produced a result, so that one from earlier code is never taken for a result of the present code."""
+"""Which code produced a cell, so that one from earlier code is never taken for a result of the present code."""
 
 import functools
 import hashlib
-import subprocess
-from collections.abc import Mapping, Sequence
+import importlib.util
 from pathlib import Path
-from typing import Any
+
+from vlfix._engine import registry
 
 from .environments import ROOT
 
@@ -24,29 +24,8 @@ def fingerprint(root: Path = ROOT) -> str:
     return digest.hexdigest()[:12]
 
 
-def current() -> dict[str, str]:
-    """The fields that open a result. The commit is for people, and is marked when the library differs from it."""
-
-    def git(*arguments: str) -> str:
-        return subprocess.run(["git", *arguments], cwd=ROOT, capture_output=True, text=True, check=True).stdout.strip()
-
-    commit = git("rev-parse", "--short", "HEAD") + "-dirty" * bool(git("status", "--porcelain", "vlfix", "patches"))
-    return {"commit": commit, "code": fingerprint()}
-
-
-def is_current(*records: Mapping[str, Any]) -> bool:
-    return bool(records) and all(record.get("code") == fingerprint() for record in records)
-
-
-def described(records: Sequence[Mapping[str, Any]], unit: str) -> str:
-    """A sentence for the docs, which changes as soon as the library does."""
-    earlier = [record for record in records if record and not is_current(record)]
-    if not earlier:
-        return f"All {len(records)} {unit} come from the present code."
-    commits = ", ".join(
-        sorted({each["commit"] for record in earlier for each in (record, *record.get("later", {}).values())})
-    )
-    return (
-        f"Of {len(records)} {unit}, {len(earlier)} come from earlier code (commit {commits}), and have not been "
-        "repeated on the present code."
-    )
+@functools.cache
+def of_a_probe(fault_id: str) -> str:
+    """Hashes a probe's own file. Stock's side depends on no fix."""
+    spec = importlib.util.find_spec(f"{registry.modules()[fault_id]}_probe")
+    return hashlib.sha256(Path(str(spec and spec.origin)).read_text("utf-8").encode()).hexdigest()[:8]

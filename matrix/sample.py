@@ -1,27 +1,24 @@
 """A few stacks on which, between them, every fault shows. CI runs the probes there."""
 
-import json
-from pathlib import Path
-
 from vlfix._lab.verdicts import BAD
 
-from . import releases
-from .stacks import MAIN, NEWEST, WITH_TENSORS, Stack
+from . import store
+from .cells import STOCK
+from .kinds import PROBES
+from .stacks import MAIN, NEWEST, WITH_TENSORS, Stack, listed
 
 _NOT_ON_THE_NEWEST_TORCH = {"detached-casts"}
 """CI runs the newest stack on that torch, and the matrix on a pinned one."""
 
 
 def _shown_on(stack: Stack) -> set[str]:
-    path = Path(__file__).with_name("results") / f"{stack.name}.json"
-    cells = json.loads(path.read_text()).get("faults", {}) if path.exists() else {}
-    shown = {name for name, cell in cells.items() if cell["stock"]["verdict"] in BAD}
+    shown = {cell.subject for cell in store.of_kind(store.load(stack), PROBES, STOCK) if cell.verdict in BAD}
     return shown - _NOT_ON_THE_NEWEST_TORCH if stack == NEWEST else shown
 
 
 def covering() -> dict[Stack, list[str]]:
     """Each chosen stack with the faults that it stands for. The main stacks come first: they are built anyway."""
-    shown = {stack: _shown_on(stack) for stack in releases.listed()}
+    shown = {stack: _shown_on(stack) for stack in listed()}
     left, chosen = set().union(*shown.values()), {}
     preferred = [stack for stack in (*MAIN, WITH_TENSORS) if stack in shown]
     while left:

@@ -1,5 +1,6 @@
 """A stack is one transformers release, perhaps a TRL release, and the packages of their time."""
 
+import functools
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -59,6 +60,14 @@ class Stack:
         return "+".join(filter(None, (self.transformers, self.trl))) + "".join(options)
 
     @property
+    def order(self) -> tuple[tuple[int, ...], ...]:
+        return release(self.transformers), release(self.trl or "0")
+
+    @property
+    def is_plain(self) -> bool:
+        return not (self.has_vllm or self.deepspeed or self.latest_torch)
+
+    @property
     def vllm(self) -> str | None:
         """The newest vLLM needs transformers below 5.26."""
         return ("0.35.0" if self.transformers == "5.25.1" else "0.26.0") if self.has_vllm else None
@@ -66,6 +75,12 @@ class Stack:
     @property
     def versions(self) -> dict[str, str | None]:
         return {"transformers": self.transformers, "trl": self.trl, "vllm": self.vllm, "deepspeed": self.deepspeed}
+
+    @property
+    def pins(self) -> dict[str, str | None]:
+        """The versions that its environment is known to get. A torch that is not pinned counts as newer than all."""
+        pinned = dict(text.split("==") for text in self.requirements if "==" in text)
+        return {"torch": "999", **pinned, **self.versions}
 
     @property
     def name(self) -> str:
@@ -109,12 +124,14 @@ class Stack:
         return [f"transformers=={self.transformers}", *trl, *companions, *self.torch]
 
 
-def listed() -> list[Stack]:
-    return [Stack.parse(line) for line in LIST.read_text().splitlines() if line and not line.startswith("#")]
+def listed(mark: str | None = None) -> list[Stack]:
+    """Returns the list's stacks, or those that have this word after them."""
+    lines = [line.split() for line in LIST.read_text().splitlines() if line and not line.startswith("#")]
+    return [Stack.parse(text) for text, *marks in lines if mark in (None, *marks)]
 
 
 NEWEST = max(
-    (stack for stack in listed() if stack.trl and not stack.has_vllm and not stack.deepspeed),
+    (stack for stack in listed() if stack.trl and stack.is_plain),
     key=lambda stack: (release(stack.trl or "0"), release(stack.transformers)),
 )
 """The line of `stacks.txt` that has the newest TRL, beside the newest transformers."""
@@ -124,3 +141,21 @@ WITH_TENSORS = Stack("5.27.1", "1.20.0")
 """The last whose batches carry the processor's tensors."""
 MAIN = (NEWEST, *map(Stack.parse, ("4.57.6+0.24.0", "4.53.2+0.20.0", "4.48.2")))
 """Where the test suites run."""
+
+
+@functools.cache
+def of_the_census() -> list[Stack]:
+    """The newest comes first."""
+    return sorted({NEWEST, *listed("steps")}, key=lambda stack: stack.order, reverse=True)
+
+
+@functools.cache
+def with_generated_runs() -> list[Stack]:
+    return [TODAY, *listed("runs")]
+
+
+@functools.cache
+def one_for_each_minor_release() -> list[Stack]:
+    """Returns the last stack of each, oldest first. The tiny processors cannot be built before 4.49."""
+    stacks = sorted((stack for stack in listed() if stack.is_plain), key=lambda stack: stack.order)
+    return list({stack.order[0][:2]: stack for stack in stacks if stack.order[0] >= (4, 49)}.values())

@@ -1,15 +1,19 @@
 """The test suites, and the environment that each runs in."""
 
+import collections
 import concurrent.futures
 import functools
+import json
 import os
 import subprocess
+import tempfile
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
-from . import environments, sample
+from . import environments, sample, unrun
 from .stacks import MAIN, NEWEST, TODAY, WITH_TENSORS, Stack
 
 _FLASH = {"extras": ("einops", "wheel", "psutil", "ninja"), "source_only": ("flash-attn==2.8.3",)}
@@ -17,6 +21,7 @@ _FOUR_BITS = ("bitsandbytes",)
 _DEEPSPEED_NEEDS = ("hjson", "msgpack", "py-cpuinfo", "pydantic", "nvidia-ml-py")
 _WITH_OWN_FLASH_FAULTS = (Stack("4.53.0"), Stack("4.55.0"))
 _WITH_TENSORS = replace(WITH_TENSORS, latest_torch=True)
+_WITH_VLLM = ("5.17.0+1.10.0@vllm", "5.27.1+1.20.0@vllm", "5.25.1+1.21.0@vllm")
 _PATHS = {
     "core": ["tests/engine", "tests/cli", "tests/matrix", "tests/distribution"],
     "stack": ["tests/patches", "--ignore=tests/patches/test_contract.py"],
@@ -52,6 +57,11 @@ def _on(stack: Stack) -> list[Suite]:
         return [Suite("vllm", stack), *(suite for suite in _contracts(has_vllm=True) if suite.stack == stack)]
     plain = [Suite(name, stack) for name in ("verify", "contract", "no_harm")]
     return [Suite("stack", stack, _FOUR_BITS), *plain, Suite("flash", stack, **_FLASH)]
+
+
+def with_vllm() -> list[Suite]:
+    """A fault of vLLM may show on none of the suite's own stacks."""
+    return [*(Suite("vllm", Stack.parse(text)) for text in _WITH_VLLM), *_contracts(has_vllm=True)]
 
 
 def with_deepspeed(stack: Stack, name: str = "deepspeed") -> Suite:
@@ -96,30 +106,43 @@ def default(everything: bool) -> list[Suite]:
     return others + in_ci if everything else in_ci
 
 
-def _run_suite(suite: Suite, with_slow: bool) -> bool:
+def _run_suite(suite: Suite, with_slow: bool) -> tuple[bool, dict[str, Any]]:
+    """Says whether it passed, and returns what became of each test."""
     started = time.monotonic()
-    command = [str(suite.python()), "-m", "pytest", "-q", *_PATHS[suite.name]]
-    command += [f"--fault={name}" for name in suite.faults]
-    if not with_slow:
-        command += ["-m", "not slow"]
-    done = subprocess.run(
-        command,
-        text=True,
-        env=environments.variables(stack=suite.stack),
-        cwd=environments.ROOT,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-    )
+    with tempfile.NamedTemporaryFile("r") as report:
+        command = [str(suite.python()), "-m", "pytest", "-q", f"--outcomes={report.name}", *_PATHS[suite.name]]
+        command += [f"--fault={name}" for name in suite.faults] + ([] if with_slow else ["-m", "not slow"])
+        done = subprocess.run(
+            command,
+            text=True,
+            env=environments.variables(stack=suite.stack),
+            cwd=environments.ROOT,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+        )
+        outcomes = json.loads(report.read() or "{}")
     took = f"{time.monotonic() - started:.0f} s with its environment"
     print(f"\n{suite.name} on {suite.stack or 'no torch'}, {took}\n{done.stdout.rstrip()}", flush=True)
-    return done.returncode == 0
+    return done.returncode == 0, outcomes
 
 
-def run(stacks: Sequence[Stack], everything: bool = False) -> int:
-    suites = [suite for stack in stacks for suite in _on(stack)] or default(everything)
-    run_suite = functools.partial(_run_suite, with_slow=everything or bool(stacks))
+def unrun_tests(ran: Sequence[Suite], reports: Sequence[dict[str, Any]], is_whole: bool) -> list[str]:
+    stacks_by_file = collections.defaultdict(list)
+    for suite in [*default(everything=True), *with_vllm()]:
+        for file in unrun.files_in(_PATHS[suite.name]):
+            stacks_by_file[file].append(suite.stack)
+    found = [f"{file} is in no suite" for file in sorted(unrun.files_in(["tests"]) - stacks_by_file.keys())]
+    files = {file for suite in ran for file in unrun.files_in(_PATHS[suite.name])}
+    return [*found, *unrun.complaints(reports, {file: stacks_by_file[file] for file in sorted(files)}, is_whole)]
+
+
+def run(stacks: Sequence[Stack], everything: bool = False, only_vllm: bool = False) -> int:
+    suites = [suite for stack in stacks for suite in _on(stack)] or (with_vllm() if only_vllm else default(everything))
+    run_suite = functools.partial(_run_suite, with_slow=everything or only_vllm or bool(stacks))
     with concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as pool:
-        failed = [suite for suite, passed in zip(suites, pool.map(run_suite, suites), strict=True) if not passed]
-    for suite in failed:
-        print(f"FAILED: {suite.name} on {suite.stack or 'no torch'}")
-    return int(bool(failed))
+        passed, reports = zip(*pool.map(run_suite, suites), strict=True)
+    failures = [f"{s.name} on {s.stack or 'no torch'}" for s, is_ok in zip(suites, passed, strict=True) if not is_ok]
+    failures += [] if stacks else unrun_tests(suites, reports, is_whole=everything or only_vllm)
+    for failure in failures:
+        print(f"FAILED: {failure}")
+    return int(bool(failures))

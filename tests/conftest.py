@@ -1,5 +1,8 @@
 import gc
+import importlib.util
+import json
 import os
+from pathlib import Path
 
 import hypothesis
 import pytest
@@ -24,6 +27,36 @@ gc.set_threshold(50_000)  # the default walks the heap again and again while tor
 
 def pytest_addoption(parser):
     parser.addoption("--fault", action="append", default=[], help="in the contract test, take only this fault")
+    parser.addoption("--outcomes", type=Path, help="write there what became of each test, for matrix/unrun.py")
+
+
+OUTCOMES = {}
+
+
+def pytest_sessionstart():
+    """The first backward pass starts a thread for each device that torch then sees, and a fork cannot use those.
+
+    Fake tensors make it see one, so that pass must come before them.
+    """
+    if importlib.util.find_spec("torch"):
+        importlib.import_module("torch").ones(1, requires_grad=True).backward()
+
+
+def pytest_itemcollected(item):
+    needs = [mark.kwargs for mark in item.iter_markers("needs")]
+    OUTCOMES[item.nodeid] = {"outcome": "slow", "needs": needs}  # it stays so only if the test is deselected
+    if not all(importlib.import_module("stacks").has(**ranges) for ranges in needs):
+        item.add_marker(pytest.mark.skip(reason=f"needs {needs}"))
+
+
+def pytest_runtest_logreport(report):
+    if report.skipped or report.when == "call":
+        OUTCOMES[report.nodeid]["outcome"] = "skipped" if report.skipped else "ran"
+
+
+def pytest_sessionfinish(session):
+    if path := session.config.getoption("outcomes"):
+        path.write_text(json.dumps(OUTCOMES))
 
 
 @pytest.fixture(autouse=True)

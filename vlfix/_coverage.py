@@ -48,7 +48,7 @@ def _is_needed_there(fault: Fault, fix: Wrap | EachClass, name: str, spec: Train
     )
 
 
-def _overrides_round(patch: Patch, trainer: Trainer, spec: TrainerSpec | None, features: list[str]) -> list[str]:
+def _bypassing_overrides(patch: Patch, trainer: Trainer, spec: TrainerSpec | None, features: list[str]) -> list[str]:
     """Returns the trainer's methods that take the place of ones which the fault's fixes sit on."""
     found = []
     for fix, seam in patch.bound:
@@ -76,8 +76,8 @@ def _layers_round(patch: Patch, by_class: dict[type, Module]) -> tuple[list[str]
     for fix in [fix for fix in patch.fixes if isinstance(fix, EachClass) and not fix.trainer]:
         seams, copies, is_in_force = [seam for bound, seam in patch.bound if bound is fix], [], False
         for cls, module in by_class.items():
-            if own := [seam for seam in seams if seam.owner in cls.__mro__]:
-                is_in_force |= _runs_through(module, own[0]) or len(own) > 1
+            if of_this_class := [seam for seam in seams if seam.owner in cls.__mro__]:
+                is_in_force |= _runs_through(module, of_this_class[0]) or len(of_this_class) > 1
                 copies.append(f"the {fix.method} that is set on a {cls.__name__}")
             elif inspect.isfunction(vars(cls).get(fix.method)) and any(
                 seam.owner.__name__ == cls.__name__ for seam in seams
@@ -121,7 +121,7 @@ def _for_the_trainer(
     if entry.state in ("failed", "displaced"):
         return entry
     copies, has_a_layer = _layers_round(patch, modules)
-    if ways_round := dict.fromkeys(_overrides_round(patch, trainer, spec, features) + copies):
+    if ways_round := dict.fromkeys(_bypassing_overrides(patch, trainer, spec, features) + copies):
         return replace(entry, state="bypassed", reason=", ".join(ways_round))
     if not has_a_layer and all(isinstance(fix, EachClass) for fix in patch.fixes):
         return replace(entry, state="not needed", reason="this model has no layer with this fault")

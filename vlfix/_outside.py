@@ -56,7 +56,7 @@ def _left_open(trainer: Trainer, is_resumed: bool) -> list[FaultStatus]:
     ]
 
 
-def _look_over(trainer: Trainer, is_resumed: bool = False) -> list[FaultStatus]:
+def _check_coverage(trainer: Trainer, is_resumed: bool = False) -> list[FaultStatus]:
     modules = submodules(trainer.model) if hasattr(trainer.model, "_modules") else []
     if not any(is_model(type(module)) for module in modules) or not hasattr(trainer.model, "config"):
         return []
@@ -79,15 +79,15 @@ def _look_over(trainer: Trainer, is_resumed: bool = False) -> list[FaultStatus]:
 def _when_built(call: Call, _: None) -> None:
     # A subclass's constructor has yet to finish, and may not have set all that is read here. The run looks again.
     with contextlib.suppress(AttributeError):
-        _look_over(call.instance)
+        _check_coverage(call.instance)
 
 
 def _before_training(trainer: Trainer) -> None:
-    left_open = _look_over(trainer, is_resumed=trainer.state.global_step > 0)
+    left_open = _check_coverage(trainer, is_resumed=trainer.state.global_step > 0)
     if left_open and kinds_taken(trainer.model) and not state_of(trainer).what_moved:  # or else `verify` is armed
-        from vlfix._verify.sentry import post_a_sentry
+        from vlfix._verify.sentry import stop_at_their_signs
 
-        post_a_sentry(trainer, left_open)
+        stop_at_their_signs(trainer, left_open)
 
 
 RECORD = bookkeeping(

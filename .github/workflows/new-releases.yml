@@ -8,16 +8,18 @@ permissions:
 jobs:
   matrix:
     runs-on: ubuntu-latest
-    timeout-minutes: 180
+    timeout-minutes: 300
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - name: Make room for two builds of torch
+      - name: Make room for several builds of torch
         run: sudo rm -rf /usr/share/dotnet /usr/local/lib/android /opt/ghc
-      - run: make matrix-add
-      - run: make matrix
+      - run: make new-releases
+      - name: Test the newest stack, whatever the evidence says
+        if: ${{ !cancelled() }}
+        run: .ci/run
       - uses: actions/upload-artifact@v4
         if: always()
         with:
@@ -25,5 +27,8 @@ jobs:
           path: |
             matrix/stacks.txt
             matrix/results
+            matrix/crashes.json
+            vlfix/_engine/stack.py
+            vlfix/_advice/measured.json
             docs
             README.md

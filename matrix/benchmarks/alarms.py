@@ -11,7 +11,7 @@ import vlfix
 from vlfix._lab.families import TRAINED, present
 from vlfix._lab.families.parts import FIRST_WORD, IMAGE
 from vlfix._lab.models import build
-from vlfix._lab.training import RecordingTrainer
+from vlfix._lab.steps.written import WrittenStep
 from vlfix._verify.verdicts import Verification
 
 from . import smolvlm
@@ -33,9 +33,9 @@ def healthy_run(family: str, dtype: str, seed: int) -> tuple[Verification, float
     settings |= {"generation_kwargs": choose([None, {"suppress_tokens": list(range(IMAGE, FIRST_WORD + 40))}])}
     settings |= {"adapters": choose([None, "text", "all"]), "beta": choose([0.0, 0.1]), "seed": seed}
     settings |= {"gradient_checkpointing_kwargs": {"use_reentrant": choose([False, True])}}
-    trainer = RecordingTrainer(family, model=model, scripted=False, gradient_checkpointing=True, **settings)
-    verification = vlfix.verify(trainer, on_failure="warn")
-    trainer.run()
+    step = WrittenStep(family, model=model, is_steered=False, gradient_checkpointing=True, **settings)
+    verification = vlfix.verify(step.trainer, on_failure="warn")
+    step.run()
     return verification, 0 if dropout else settings["temperature"]
 
 

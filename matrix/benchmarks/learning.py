@@ -12,7 +12,7 @@ import vlfix
 from vlfix._lab.families import processor
 from vlfix._lab.families.parts import FIRST_WORD, VOCABULARY
 from vlfix._lab.models import build
-from vlfix._lab.training import arguments
+from vlfix._lab.steps.written import arguments
 
 from .measure import Row, row
 

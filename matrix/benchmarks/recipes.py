@@ -19,7 +19,7 @@ from trl import GRPOTrainer
 from vlfix._lab.models import Hardware
 from vlfix._lab.shrinking import randomise, tiny
 from vlfix._lab.steps.plan import noise_image
-from vlfix._lab.training import arguments
+from vlfix._lab.steps.written import arguments
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from PIL import Image, ImageDraw
 from transformers import AutoModelForImageTextToText, AutoProcessor
 from trl import GRPOTrainer
 
-from vlfix._lab.training import arguments
+from vlfix._lab.steps.written import arguments
 
 NAME = "HuggingFaceTB/SmolVLM-256M-Instruct"
 QUESTION = "What is in this picture?"

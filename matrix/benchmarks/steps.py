@@ -20,10 +20,10 @@ from vlfix._lab.models import build, enable_checkpointing, gradients
 from vlfix._lab.shrinking import tiny
 from vlfix._lab.steps.answers import with_answers
 from vlfix._lab.steps.offline import OfflineStep
-from vlfix._lab.steps.plan import Plan
-from vlfix._lab.training import arguments, dataset, reward_of
+from vlfix._lab.steps.plan import Plan, reward_of
+from vlfix._lab.steps.written import arguments, dataset
 from vlfix._seams.trainers.state import state_of
-from vlfix.patches.images.dropped_inputs import _how_often_carried
+from vlfix.patches.images._trls_route import how_often_carried
 
 from . import smolvlm
 from .measure import Action, Row, peak_bytes, ratio, row, seconds
@@ -146,7 +146,7 @@ def real_overhead() -> Iterator[Row]:
 def media_route() -> Iterator[Row]:
     """Families that need this route have no right stock step to compare with, so SmolVLM is sent along it."""
     trainer = smolvlm.trainer(with_adapters=True)
-    state_of(trainer).results[_how_often_carried, 1, False] = "never"
+    state_of(trainer).results[how_often_carried, 1, False] = "never"
     yield from _overhead(trainer, "SmolVLM-256M by vlfix's own route for images", "<= 1.02", pairs=6)
 
 

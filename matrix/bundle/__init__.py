@@ -28,17 +28,16 @@ liger-kernel==0.8.7 num2words hjson einops nvidia-ml-py pydantic==2.12.5 annotat
 urllib3 charset-normalizer pydantic-core==2.41.5 msgpack py-cpuinfo"""
 _PYTHONS = ("3.11", PYTHON, "3.13")
 _DEEPSPEED = "deepspeed==0.20.4"
-_SOURCES = (
-    *("LICENSE", "vlfix", "matrix/on_device", "matrix/benchmarks", "matrix/stacks.txt"),
-    *(f"matrix/{name}.py" for name in ("__init__", "environments", "provenance", "stacks")),
-)
+_SOURCES = ("LICENSE", "vlfix", "matrix")
 
 
 def copy_sources(folder: Path) -> None:
     for name in _SOURCES:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         if (ROOT / name).is_dir():
-            shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__", "results.json"))
+            shutil.copytree(
+                ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__", "results", "results.json")
+            )
         else:
             shutil.copy(ROOT / name, folder / name)
     shutil.copy(ROOT / "docs/gpu.md", folder / "README.md")

@@ -2,12 +2,8 @@
 
 import argparse
 import concurrent.futures
-import contextlib
 import importlib.util
-import json
 import os
-import signal
-import subprocess
 import sys
 import threading
 import time
@@ -15,61 +11,78 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from vlfix._lab.verdicts import BAD, CRASH, NOT_RUN, OK
+from vlfix._engine.stack import detect
+from vlfix._lab.doctor import hardware
+from vlfix._lab.verdicts import NOT_RUN
 
-from .. import provenance
+from .. import audit, provenance, store, worker
+from ..cells import PATCHED, STOCK, Cell, Task
 from ..environments import ROOT
-from .record import Record
+from ..kinds import DEVICE
+from ..stacks import Stack
 from .stages import Check, stages
 
 _DEVICES = ("cuda", "cpu")
+_PASSED, _FAILED = "passed", "failed"
 
 
-def _end(process: subprocess.Popen[str]) -> None:
-    """Ends a worker, with the ranks that it has started."""
-    with contextlib.suppress(ProcessLookupError):
-        os.killpg(process.pid, signal.SIGKILL)
+class _Results:
+    """The cells of one device and stack. Those that earlier stages have saved for this hardware and code stay."""
+
+    def __init__(self, folder: Path) -> None:
+        versions = detect()
+        self._stack, self.folder = Stack(str(versions["transformers"]), versions["trl"]), folder
+        self._cells, self._lock = store.load(self._stack, folder), threading.Lock()
+        self.path, self.outcomes = store.path_of(self._stack, folder), Counter[str]()
+        if any((cell.code, cell.hardware) != (provenance.fingerprint(), hardware()) for cell in self._cells.values()):
+            self.path.rename(self.path.with_suffix(f".{int(self.path.stat().st_mtime)}.jsonl"))
+            self._cells = {}
+        folder.mkdir(parents=True, exist_ok=True)
+
+    def add(self, task: Task, cells: Sequence[Cell]) -> None:
+        sides = {cell.side: cell for cell in cells}
+        patched, stock = sides[PATCHED], sides.get(STOCK)
+        on_stock = f"; on stock: {stock.verdict}" if stock and stock.verdict != NOT_RUN else ""
+        complaint = audit.complaint(patched, {cell.key: cell for cell in cells})
+        outcome = NOT_RUN if patched.verdict == NOT_RUN else _FAILED if complaint else _PASSED
+        with self._lock:
+            print(": ".join(filter(None, (task.subject, patched.verdict + on_stock, patched.detail))), flush=True)
+            self.outcomes[outcome] += 1
+            self._cells = {key: cell for key, cell in self._cells.items() if key[:2] != task[:2]}
+            self._cells |= {cell.key: cell for cell in cells}
+            store.save(self._stack, self._cells.values(), self.folder)
+
+    def leave_out(self, task: Task, reason: str) -> None:
+        self.add(task, worker.stamped(task, [Cell("", PATCHED, NOT_RUN, reason)]))
 
 
-def _work(record: Record, stage: str, names: list[str], deadline: float) -> None:
-    """Makes these checks in one process. If that dies, its check has crashed, and another takes the rest."""
-    log = record.path.with_suffix(f".{stage}.log")
-    while names and time.monotonic() < deadline:
-        command = [sys.executable, "-m", "matrix.on_device.worker", stage, *names]
-        with (
-            log.open("a") as errors,
-            subprocess.Popen(
-                command, stdout=subprocess.PIPE, stderr=errors, text=True, start_new_session=True
-            ) as worker,
-        ):
-            (timer := threading.Timer(deadline - time.monotonic(), _end, [worker])).start()
-            try:
-                while names and worker.stdout and (line := worker.stdout.readline()):
-                    record.add(stage, names.pop(0), json.loads(line))
-            finally:
-                timer.cancel()
-                _end(worker)
-        if names and time.monotonic() < deadline:
-            record.add(stage, names.pop(0), {"verdict": CRASH, "detail": f"its process died; see {log.name}"})
-    for name in names:
-        record.add(stage, name, {"verdict": NOT_RUN, "detail": "the stage's time was up before it ended"})
+def _work(results: _Results, stage: str, tasks: list[Task], deadline: float) -> bool:
+    """Says whether the worker made all of these checks."""
+    left, log = list(tasks), results.folder / f"{stage}.log"
+    with log.open("a") as errors:
+        for task, cells in worker.cells_from(sys.executable, os.environ, tasks, errors, deadline - time.monotonic()):
+            results.add(task, cells)
+            left.remove(task)
+    is_late = time.monotonic() >= deadline
+    for task in left:
+        results.leave_out(task, "the stage's time was up before it ended" if is_late else f"see {log.name}")
+    return not left
 
 
-def _run_stage(record: Record, stage: str, checks: Sequence[Check], options: argparse.Namespace) -> bool:
-    """Says whether the stage ended in time."""
+def _run_stage(results: _Results, stage: str, checks: Sequence[Check], options: argparse.Namespace) -> bool:
+    """Says whether the stage came to its end."""
     deadline, due = time.monotonic() + 60 * options.minutes, []
     for check in checks:
+        task = Task(DEVICE, f"{stage}: {check.name}", (PATCHED,))
         missing = [package for package in check.packages if not importlib.util.find_spec(package)]
-        if missing := missing + ["a GPU"] * (check.needs_a_gpu and options.device == "cpu"):
-            record.add(stage, check.name, {"verdict": NOT_RUN, "detail": f"it needs {' and '.join(missing)}"})
+        missing += ["a GPU"] if check.needs_a_gpu and options.device == "cpu" else []
+        if missing:
+            results.leave_out(task, f"it needs {' and '.join(missing)}")
         else:
-            due.append(check)
-    together = [check.name for check in due if not check.is_apart]
-    shares = [together[start :: options.jobs] for start in range(options.jobs)]
-    shares += [[check.name] for check in due if check.is_apart]
+            due.append(task)
+    shares = [due[start :: options.jobs] for start in range(min(options.jobs, len(due)))]
     with concurrent.futures.ThreadPoolExecutor(options.jobs) as pool:
-        list(pool.map(lambda names: _work(record, stage, names, deadline), shares))
-    return time.monotonic() < deadline
+        return all(list(pool.map(lambda tasks: _work(results, stage, tasks, deadline), shares)))
 
 
 def _options() -> argparse.Namespace:
@@ -81,7 +94,7 @@ def _options() -> argparse.Namespace:
     parser.add_argument("--minutes", type=float, default=7.5, help="the limit of each stage")
     parser.add_argument("--only", action="append", help="only the checks whose name holds this")
     parser.add_argument("--skip", action="append", default=[], help="none whose name holds this")
-    parser.add_argument("--results", type=Path, default=ROOT / "results", help="a folder for the record and the logs")
+    parser.add_argument("--results", type=Path, default=ROOT / "results", help="a folder for the cells and the logs")
     options = parser.parse_intermixed_args()
     options.device = next((word for word in options.stages if word in _DEVICES), options.device)
     options.stages = [word for word in options.stages if word not in _DEVICES] or list(stages())
@@ -109,15 +122,13 @@ def main() -> int:
     elif not (importlib.util.find_spec("torch") and importlib.import_module("torch").cuda.is_available()):
         print("The GPU tests did not run: torch sees no GPU here. With DEVICE=cpu they run what a CPU can.")
         return 2
-    options.results.mkdir(parents=True, exist_ok=True)
-    record = Record(options.results, options.device, provenance.fingerprint())
-    late = [stage for stage, checks in chosen.items() if not _run_stage(record, stage, checks, options)]
-    counts = Counter(record.stages[stage][check.name]["verdict"] for stage, own in chosen.items() for check in own)
-    failed = sum(counts[verdict] for verdict in BAD)
-    print(f"{counts[OK]} checks passed, {failed} failed and {counts[NOT_RUN]} were not run. See {record.path}.")
-    if late:
-        print(f"The time was up in {', '.join(late)}. Give more with --minutes.")
-    return 1 if failed else 2 if late or not counts[OK] else 0
+    results = _Results(options.results / options.device)
+    cut_short = [stage for stage, checks in chosen.items() if not _run_stage(results, stage, checks, options)]
+    passed, failed, not_run = (results.outcomes[word] for word in (_PASSED, _FAILED, NOT_RUN))
+    print(f"{passed} checks passed, {failed} failed and {not_run} were not run. See {results.path}.")
+    if cut_short:
+        print(f"These stages did not come to their end: {', '.join(cut_short)}. --minutes gives each more time.")
+    return 1 if failed else 2 if cut_short or not passed else 0
 
 
 sys.exit(main())

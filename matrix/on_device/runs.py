@@ -47,7 +47,7 @@ def verified(attention: str, sharding: str = "", half: str = "bfloat16") -> floa
     import torch
 
     from vlfix._lab.models import build
-    from vlfix._lab.training import RecordingTrainer, arguments, saved_model
+    from vlfix._lab.steps.written import WrittenStep, arguments, saved_model
 
     settings: dict[str, Any] = recipe(sharding, half == "bfloat16") | {
         "fp16": half == "float16",
@@ -61,9 +61,9 @@ def verified(attention: str, sharding: str = "", half: str = "bfloat16") -> floa
     model = load(folder, torch_dtype=dtype, attn_implementation=attention)
     if made_first.deepspeed and not all(hasattr(weight, "ds_id") for weight in model.parameters()):
         raise RuntimeError("the model was not built under zero.Init")
-    trainer = RecordingTrainer("qwen2_5_vl", model=model, scripted=False, **settings)
-    verification = vlfix.verify(trainer)
-    trainer.run()
+    step = WrittenStep("qwen2_5_vl", model=model, is_steered=False, **settings)
+    verification = vlfix.verify(step.trainer)
+    step.run()
     if unchecked := [
         name for name in ("rollout", "alone", "image", "rotary") if verification[name].verdict != "passed"
     ]:
@@ -138,15 +138,16 @@ def resumed(sharding: str) -> float:
 
 def with_liger() -> float:
     """Against the ordinary loss, which comes first because Liger replaces classes for good."""
-    from vlfix._lab.training import RecordingTrainer, dataset, has_trl
+    from vlfix._lab.installed_trl import has_trl
+    from vlfix._lab.steps.written import WrittenStep, dataset
 
     if not has_trl(">=0.24"):
         raise Unavailable("this TRL gives Liger's loss no lists of images")
     switch = "use_liger_kernel" if has_trl(">=0.25") else "use_liger_loss"
     sizes: dict[str, Any] = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4, "loss_type": "dapo"}
     both: list[dict[str, Any]] = [sizes | {switch: is_on} for is_on in (False, True)]
-    runs = [RecordingTrainer("qwen2_5_vl", dataset((1, 0, 2, 0)), **settings).run() for settings in both]
-    return relative_gap(runs[1].recorder.steps[0], runs[0].recorder.steps[0])
+    runs = [WrittenStep("qwen2_5_vl", dataset((1, 0, 2, 0)), **settings).run() for settings in both]
+    return relative_gap(runs[1].gradients[0], runs[0].gradients[0])
 
 
 def with_vllm() -> float:

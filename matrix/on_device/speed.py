@@ -1,13 +1,14 @@
 """What a public recipe costs on stock, with the fixes, and with the speed-ups too."""
 
-from typing import Any
+from vlfix._lab.verdicts import RIGHT
 
-from vlfix._lab.verdicts import OK
+from ..cells import PATCHED, Cell, Stopwatch
 
 
-def of_a_recipe(name: str) -> dict[str, Any]:
+def of_a_recipe(name: str) -> list[Cell]:
     from matrix.benchmarks.sharing import three_ways
 
+    watch = Stopwatch()
     what, figures = three_ways(name)
     parts = [f"{side} {own['seconds']:.2f} s, {own['bytes'] / 2**30:.3g} GiB" for side, own in figures.items()]
-    return {"verdict": OK, "detail": f"{what}: {'; '.join(parts)}", "figures": figures}
+    return [Cell("", PATCHED, RIGHT, f"{what}: {'; '.join(parts)}", figures, watch.lap())]

@@ -8,20 +8,20 @@ from typing import Any
 from vlfix._engine import registry
 from vlfix._seams.trainers.specs import SEVERAL_RANKS, VLLM
 
-from . import probes, runs, speed
+from ..cells import Cell
+from . import measuring, runs, speed
 
 FOUNDING = ("rollout-checkpointing", "checkpoint-replay", "merger-mismatch", "packed-samples", "rollout-uneven-ranks")
 FAMILIES = ("qwen2_5_vl", "qwen3_vl", "gemma3", "idefics3")
 _IN_BF16_ALREADY = ("flash-precision", "quantised-inputs", "tower-precision")
 """They compare with fp32, which they would not get under autocast."""
-_ROUNDINGS = 2.0
+_ROUNDINGS, _GENERATED_RUNS = 2.0, 24
 
 
 @dataclass(frozen=True)
 class Check:
     name: str
-    make: Callable[[], dict[str, Any]]
-    """Returns the record's entry, which has a `verdict`."""
+    make: Callable[[], list[Cell]]
     packages: tuple[str, ...] = ()
     needs_a_gpu: bool = False
     is_apart: bool = False
@@ -31,13 +31,13 @@ class Check:
 
 def _run(name: str, measure: Callable[..., float], *arguments: object, tolerance: float = 1e-3, **needs: Any) -> Check:
     packages = ("trl", *needs.pop("packages", ()), *["deepspeed"] * ("ZeRO" in name))
-    make = functools.partial(probes.patched_run, functools.partial(measure, *arguments), tolerance)
+    make = functools.partial(measuring.patched_run, functools.partial(measure, *arguments), tolerance)
     return Check(name, make, packages, **needs)
 
 
 def _probes(faults: Sequence[str], in_bf16: bool = False) -> list[Check]:
     label = ", bf16" * in_bf16
-    return [Check(fault + label, functools.partial(probes.both_sides, fault, in_bf16)) for fault in faults]
+    return [Check(fault + label, functools.partial(measuring.both_sides, fault, in_bf16)) for fault in faults]
 
 
 def _steps() -> list[Check]:
@@ -85,6 +85,10 @@ def stages() -> dict[str, list[Check]]:
         "steps": _steps(),
         "probes": _probes(plain),
         "probes-bf16": _probes([fault for fault in plain if fault not in _IN_BF16_ALREADY], in_bf16=True),
+        "runs": [
+            Check(f"generated run {number}", functools.partial(measuring.generated_run, number), ("trl",))
+            for number in range(_GENERATED_RUNS)
+        ],
         "sharded": _on_one_rank(),
         "speed": [
             Check(

@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 
 from vlfix._engine.stack import detect
+from vlfix._lab.verdicts import HANG
 
 from .. import provenance
 from . import drawing
@@ -64,7 +65,7 @@ def main() -> int:
                     json.dumps({"source": source, "run": str(run), "verdict": dataclasses.asdict(verdict)}), file=file
                 )
     failures = [(run, verdict) for run, verdict in found.items() if verdict.kind not in judge.PASSES]
-    for run, verdict in sorted(failures, key=lambda pair: pair[1].kind != judge.HANG):
+    for run, verdict in sorted(failures, key=lambda pair: pair[1].kind != HANG):
         print(many.report(run, verdict, judging, shrinks=not options.no_shrinking and len(runs) > 1), flush=True)
     kinds = collections.Counter(verdict.kind for verdict in found.values())
     print(f"{len(found)} runs on {source['stack']}: {', '.join(f'{n} {kind}' for kind, n in kinds.most_common())}.")

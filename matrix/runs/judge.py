@@ -18,7 +18,7 @@ from vlfix._lab.ranks import Hang, in_a_process, on_two_ranks
 from vlfix._lab.steps.alone import gradient_gap
 from vlfix._lab.steps.cases import keep_only, keep_only_for_a_reference
 from vlfix._lab.steps.rounding import MOST_TIMES_THE_ROUNDING, flat
-from vlfix._lab.verdicts import CRASH, REFUSED, RIGHT, WRONG
+from vlfix._lab.verdicts import BOASTS, CRASH, HANG, HARMED, REFUSED, RIGHT, STOPPED, WRONG
 from vlfix._seams.upstream import Tensor
 
 from . import models
@@ -28,8 +28,7 @@ from .refusals import is_the_true_cause
 from .settings import Run
 from .training import Trained, momentum, rate, train
 
-HARMED, STOPPED, HANG = "other bits than stock", "stopped without cause", "hang"
-AS_ON_STOCK, BOASTS = "crashes as on stock", "takes undue credit"
+AS_ON_STOCK = "crashes as on stock"
 PASSES = (RIGHT, REFUSED, AS_ON_STOCK)
 FAILURES = (BOASTS, HARMED, STOPPED, CRASH, WRONG, HANG)
 """From the mildest to the worst."""
@@ -130,6 +129,12 @@ def _by_its_weights(run: Run, ranks: list[Trained] | Verdict) -> Verdict:
     found = [_of_one_rank(run, trained) for trained in ranks]
     found += [Verdict(WRONG, complaint)] if (complaint := _rollout_complaint(run, ranks)) else []
     return next((verdict for verdict in found if verdict.kind != RIGHT), found[0])
+
+
+def with_vlfix_alone(run: Run) -> Verdict:
+    """Leaves stock's bits out. On a GPU, two equal runs may differ in theirs."""
+    prepare(run)
+    return _by_its_weights(run, _attempt(run, True))
 
 
 def on_stock(run: Run) -> Verdict:

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 import transformers
 
+from vlfix._lab.installed_trl import has_trl
 from vlfix._lab.shrinking import randomise, tiny
 from vlfix._lab.shrinking.hints import HINTS, Hints
 from vlfix._lab.shrinking.processors import with_tool_calls
 from vlfix._lab.steps.answers import with_answers
-from vlfix._lab.training import has_trl
 from vlfix._seams.upstream import Module, Processor
 
 from .rows import CALL

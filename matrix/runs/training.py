@@ -16,6 +16,7 @@ import trl
 
 import vlfix
 from vlfix import _summary
+from vlfix._lab.models import Hardware
 from vlfix._lab.stand_ins import cards, flash, sharding
 from vlfix._seams.upstream import Trainer
 
@@ -31,9 +32,9 @@ class Trained:
     weights: dict[str, numpy.ndarray]
     drawn: steering.Drawn
     acted: list[str]
+    """The fixes that changed something."""
     credited: list[str]
     """The silent faults that the closing lines name."""
-    """The fixes that changed something."""
     has_rounded_frequencies: bool
 
 
@@ -70,7 +71,7 @@ def _arguments(run: Run, folder: str) -> Any:
     chosen |= {"per_device_train_batch_size": size, "average_tokens_across_devices": True, "shuffle_dataset": False}
     chosen["gradient_accumulation_steps"] = rows.ROWS_IN_A_STEP * run.group // run.rank_count // size
     chosen |= {"save_strategy": "steps" if run.steps == "resumed" else "no", "save_steps": 1}
-    chosen |= {"use_cpu": run.ranks != "device_map", "bf16": run.precision != "fp32"}
+    chosen |= {"use_cpu": run.ranks != "device_map" and Hardware.device == "cpu", "bf16": run.precision != "fp32"}
     chosen |= sharding.arguments(run.ranks, chosen["bf16"], run.saves == "shards") if run.rank_count > 1 else {}
     chosen |= {"max_length": None, "max_prompt_length": None, "router_aux_loss_coef": float(run.balancing)}
     chosen |= {"pad_to_multiple_of": None if run.multiple == "no" else int(run.multiple)}

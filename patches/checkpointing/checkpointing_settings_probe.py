@@ -7,7 +7,7 @@ from typing import Any
 import transformers
 
 from vlfix._lab.case import Case, case
-from vlfix._lab.training import RecordingTrainer
+from vlfix._lab.steps.written import WrittenStep
 from vlfix._seams.upstream import Module
 
 
@@ -22,10 +22,8 @@ class _Interruption(Exception):
 
 def _layers_changed(ending: str) -> int:
     """Counts the layers whose checkpointing has changed, after it was set by hand on the last one, not reentrant."""
-    trainer = RecordingTrainer(
-        "llava", gradient_checkpointing=True, gradient_checkpointing_kwargs={"use_reentrant": False}
-    )
-    before: list[Any] = []
+    step = WrittenStep("llava", gradient_checkpointing=True, gradient_checkpointing_kwargs={"use_reentrant": False})
+    trainer, before = step.trainer, list[Any]()
 
     class AtTheStart(transformers.TrainerCallback):
         def on_train_begin(self, *_: object, **__: object) -> None:
@@ -39,7 +37,7 @@ def _layers_changed(ending: str) -> int:
     if ending == "exception":
         trainer.model.lm_head.register_forward_hook(interrupt)
     with contextlib.suppress(_Interruption):
-        trainer.run()
+        step.run()
     pairs = zip(before, _checkpointing_of(trainer.model), strict=True)
     return sum(old[0] != new[0] or old[1].keywords != getattr(new[1], "keywords", None) for old, new in pairs)
 

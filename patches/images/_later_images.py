@@ -12,8 +12,8 @@ from typing import Any
 from vlfix._engine.call import Call
 from vlfix._seams import places
 from vlfix._seams.models import is_model, submodules
+from vlfix._seams.trainers.batch_forms import form_of
 from vlfix._seams.trainers.binding import AtTrainer
-from vlfix._seams.trainers.scoring import media_key
 from vlfix._seams.upstream import Module, Tensor
 
 
@@ -45,7 +45,7 @@ def _watch_the_masks(call: Call) -> object:
     inputs = call.get("inputs")
     if not isinstance(inputs, Mapping) or inputs.get("tool_mask") is None:
         return call.run()
-    if inputs.get(media_key(call.instance)) is None:
+    if inputs.get(form_of(call.instance).media_key) is None:
         return call.run()
     if not getattr(call.instance, "tools", None) or inputs["tool_mask"].all():
         return call.run()

@@ -51,6 +51,13 @@ def names_of_files(rows: list[Row]) -> list[str]:
     return [name for name in names if all(is_a_name(row.get(name)) for row in rows)]
 
 
+def _without_trls_transform(dataset: Any) -> Any:
+    """SFT on TRL 0.2x leaves a transform on the dataset that it has tokenized. It only drops empty keys."""
+    options = dataset.format["format_kwargs"] if type(dataset).__name__ == "Dataset" else {}
+    is_trls = getattr(options.get("transform"), "__module__", "").startswith("trl.")
+    return dataset.with_format(None) if is_trls else dataset
+
+
 class RowsOfARun:
     def __init__(self, trainer: Trainer) -> None:
         # transformers 4.49 hands it to the state in place of the callbacks.
@@ -87,7 +94,7 @@ class RowsOfARun:
 
     def removed(self, has_seen_media: bool) -> list[Column]:
         """Returns the columns of media that were removed before any row reached the collator."""
-        read = getattr(self._loader, "dataset", None)
+        read = _without_trls_transform(getattr(self._loader, "dataset", None))
         kept = getattr(read, "column_names", None) or () if is_stored(read) else ()
         if not kept and self._first_row is None:
             return []

@@ -32,7 +32,7 @@ from vlfix.patches.images._rows_of_a_run import RowsOfARun
 
 
 @dataclass(frozen=True)
-class _Finding:
+class _Suspicion:
     words: str
     is_certain: bool = True
     column: Column | None = None
@@ -98,7 +98,7 @@ class _Watch:
             for column in [column for column in self._in_doubt() if _remedies.cannot_pass_on(self._trainer, column)]:
                 raise ValueError(f"vlfix: {_remedies.of_a_column(self._trainer, column)}") from error
 
-    def _of_the_columns(self) -> list[_Finding]:
+    def _of_the_columns(self) -> list[_Suspicion]:
         trainer, is_first = self._trainer, self._removed is None
         if is_first:
             self._removed = []
@@ -110,16 +110,16 @@ class _Watch:
         in_use = columns_in_other_use(trainer) if due or is_first else set()
         self._settled |= {column for column in due if column.name in in_use}
         found = [
-            _Finding(_remedies.of_a_column(trainer, column), _remedies.is_certain(trainer, column), column)
+            _Suspicion(_remedies.of_a_column(trainer, column), _remedies.is_certain(trainer, column), column)
             for column in sorted(set(due) - self._settled, key=lambda each: (each.role != FURTHER, each.name))
         ]
         if is_first and not found and not self._policy.shown and not self.rows.collated():
             with contextlib.suppress(Exception):
                 names = [name for name in self.rows.columns_of_names() if name not in in_use]
-                found += [_Finding(_remedies.of_names(name), is_certain=False) for name in names]
+                found += [_Suspicion(_remedies.of_names(name), is_certain=False) for name in names]
         return found
 
-    def _of_the_placeholders(self) -> list[_Finding]:
+    def _of_the_placeholders(self) -> list[_Suspicion]:
         given = self._policy.shown_to_the_passes()
         collated = [column for column, number in self.rows.collated().items() if number < self._micro_batches]
         columns = (*collated, *(self._removed or ()))
@@ -128,18 +128,18 @@ class _Watch:
         has_ids = isinstance(self._inputs, Mapping) and any(hasattr(value, "shape") for value in self._inputs.values())
         suspected = self._policy.kinds if has_ids and not given else expected | (set() if given else self._ever_shown)
         return [
-            _Finding(_remedies.of_placeholders(self._trainer, kind))
+            _Suspicion(_remedies.of_placeholders(self._trainer, kind))
             for kind in sorted(self._policy.kinds & suspected - given)
             if self._policy.has_placeholders(kind, counts_one=kind in expected and not self._ever_shown)
         ]
 
-    def _of_the_reward_models(self) -> list[_Finding]:
+    def _of_the_reward_models(self) -> list[_Suspicion]:
         blind = {
             type(model).__name__: sight for model, sight in self._judges.items() if sight.passes and not sight.shown
         }
         rows = [row for row in rows_of(self._inputs) if isinstance(row, Mapping)] if blind else []
         kinds = {kind for row in rows for kind in sample_of(row.get("prompt"), images_of(row)).kinds}
-        return [_Finding(_remedies.of_a_reward_model(name)) for name, sight in blind.items() if kinds & sight.kinds]
+        return [_Suspicion(_remedies.of_a_reward_model(name)) for name, sight in blind.items() if kinds & sight.kinds]
 
     def _end_micro_batch(self, _: bool) -> None:
         if not self._trainer.accelerator.sync_gradients:
@@ -153,10 +153,10 @@ class _Watch:
         if self._poll.any(bool(found)):
             self._conclude(found)
 
-    def _conclude(self, found: list[_Finding]) -> None:
+    def _conclude(self, found: list[_Suspicion]) -> None:
         of_the_ranks = from_all_ranks(self._trainer, [(found, self._settled, self._ever_shown)])
         self._settled = self._settled.union(*(settled for _, settled, _ in of_the_ranks))
-        found = [each for own, _, _ in of_the_ranks for each in own if each.column not in self._settled]
+        found = [each for of_a_rank, _, _ in of_the_ranks for each in of_a_rank if each.column not in self._settled]
         columns = [each.column for each in found if each.column]
         in_force = {fault.id for fault in selection.patched_faults()}
         if (fault_id := _remedies.fault_for(self._trainer, [*columns, *self.rows.collated()])) not in in_force:

@@ -125,7 +125,7 @@ FAULT = Fault(
     upstream=["https://github.com/huggingface/trl/issues/5041"],
     fixes=[
         *PLAN,
-        *(AtTrainer(step, around=name_the_row, place=places.Rollout.BAD_ROWS) for step in ("rollout", "pairs")),
+        *(AtTrainer(step, around=name_the_row, place=places.AtRollout.BAD_ROWS) for step in ("rollout", "pairs")),
         *at_collator(around=name_the_example, place=places.Collator.BAD_ROWS),
         Wrap("datasets.features.image:Image.decode_example", around=name_the_file, needs=("value",)),
         Wrap("datasets.arrow_dataset:Dataset.__getitems__", around=name_the_stored_row, needs=("keys",)),

@@ -45,5 +45,5 @@ FAULT = Fault(
             sizes=lambda _, other, __: other == 0,
         )
     ],
-    fixes=media_route(has_more_than_images, place=places.Rollout.DROPPED_VIDEO),
+    fixes=media_route(has_more_than_images, place=places.AtRollout.DROPPED_VIDEO),
 )

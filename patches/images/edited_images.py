@@ -61,6 +61,6 @@ FAULT = Fault(
     trainers=(GRPO.name, RLOO.name),
     fixes=[
         AtTrainer("rewards", prepare=copy_before_the_rewards, place=places.Rewards.EDITED_IMAGES),
-        AtTrainer("rollout", after=give_the_loss_the_copies, place=places.Rollout.EDITED_IMAGES),
+        AtTrainer("rollout", after=give_the_loss_the_copies, place=places.AtRollout.EDITED_IMAGES),
     ],
 )

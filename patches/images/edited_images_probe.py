@@ -6,9 +6,9 @@ from typing import Any
 from PIL import ImageDraw
 
 from vlfix._lab.case import Case, case
+from vlfix._lab.installed_trl import has_trl
 from vlfix._lab.steps.judge import judge
 from vlfix._lab.steps.plan import Plan
-from vlfix._lab.training import has_trl
 
 
 def _with_a_reward_that_draws(cls: Any) -> type:

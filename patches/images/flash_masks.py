@@ -61,7 +61,7 @@ def refuse_a_two_way_part(call: Call) -> None:
 
 
 def refuse_in_a_models_own_builder(call: Call) -> None:
-    """Does the same for Gemma3 before 4.53, and for PaliGemma before 5.0, whose layers are always causal."""
+    """Refuses flash attention in Gemma3 before 4.53 and PaliGemma before 5.0, whose layers are always causal."""
     config, types = call.instance.config.get_text_config(), call.get("token_type_ids")
     if not uses_flash(config) or not _starts_a_sequence(call, call.get("input_tensor")):
         return

@@ -42,7 +42,7 @@ FAULT = Fault(
     fixes=[
         *WATCH,
         AtTrainer(
-            "rollout", check=refuse_empty_cells, place=places.Rollout.IMAGE_IN_EVERY_ROW, only_on={"trl": ">=0.20"}
+            "rollout", check=refuse_empty_cells, place=places.AtRollout.IMAGE_IN_EVERY_ROW, only_on={"trl": ">=0.20"}
         ),
         READ_AHEAD,
     ],

@@ -9,11 +9,11 @@ from vlfix._engine.stack import detect
 from vlfix._lab.case import Case, case, refusal
 from vlfix._lab.families import processor
 from vlfix._lab.models import build
-from vlfix._lab.training import RecordingTrainer, arguments, dataset, right_or_refused
+from vlfix._lab.steps.written import WrittenStep, arguments, dataset, right_or_refused
 
 
 def _images_column(family: str) -> float:
-    return right_or_refused(RecordingTrainer(family, dataset(column="images")), "`images` column", "TRL 0.24")
+    return right_or_refused(WrittenStep(family, dataset(column="images")), "`images` column", "TRL 0.24")
 
 
 def _text_only_trainer(family: str) -> float:

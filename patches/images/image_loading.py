@@ -16,11 +16,12 @@ from vlfix._engine.records import Fault
 from vlfix._engine.stack import is_loaded_within
 from vlfix._seams import places
 from vlfix._seams.subject import Subject
+from vlfix._seams.trainers.batch_forms import form_of
 from vlfix._seams.trainers.binding import AtTrainer
 from vlfix._seams.trainers.columns import is_stored
 from vlfix._seams.trainers.loader import MENDED, Loader
 from vlfix._seams.trainers.offline import Collation, conversations_in, edit_examples
-from vlfix._seams.trainers.parts import has_environments, scores_the_prompts_images
+from vlfix._seams.trainers.parts import has_environments
 from vlfix._seams.trainers.ranks import stop_together
 from vlfix._seams.trainers.row_edits import edit_rows
 from vlfix._seams.trainers.rows import Row
@@ -67,7 +68,7 @@ def load_the_rows_images(trainer: Trainer, rows: Sequence[Row]) -> list[Row]:
     if not (loader := _loader_for(trainer)):
         return []
     # An environment is reset from the row, and should get it as written. This TRL takes all images from the prompts.
-    if has_environments(trainer) and not trainer.rollout_func and scores_the_prompts_images(trainer):
+    if has_environments(trainer) and not trainer.rollout_func and form_of(trainer).scores_the_prompts_images(trainer):
         return []
     changes = [_loaded(loader, row, ["images" if "images" in row else "image"], ["prompt"]) for row in rows]
     acted(MENDED, loader.has_mended)
@@ -141,10 +142,10 @@ FAULT = Fault(
     evidence=_has_an_image_to_mend,
     upstream=["https://github.com/huggingface/transformers/issues/49003"],
     fixes=[
-        *edit_rows(load_the_rows_images, places.Rollout.IMAGE_LOADING),
+        *edit_rows(load_the_rows_images, places.AtRollout.IMAGE_LOADING),
         *edit_examples(load_an_examples_images, places.Collator.IMAGE_LOADING),
         AtTrainer(
-            "planning", prepare=load_the_observations, place=places.Rollout.OBSERVATIONS, only_on={"trl": ">=0.29"}
+            "planning", prepare=load_the_observations, place=places.AtRollout.OBSERVATIONS, only_on={"trl": ">=0.29"}
         ),
         AtTrainer("tools", around=load_the_tools_images, place=places.Tools.IMAGE_LOADING, reads=_TOOL_TABLES),
     ],

@@ -8,7 +8,8 @@ import datasets
 from PIL import Image, ImageChops
 
 from vlfix._lab.case import Case, case
-from vlfix._lab.training import RecordingTrainer, dataset, has_trl
+from vlfix._lab.installed_trl import has_trl
+from vlfix._lab.steps.written import WrittenStep, dataset
 
 
 def on_a_transparent_page(grey: Any) -> Any:
@@ -28,9 +29,7 @@ def _transparent_background(family: str, form: str) -> float:
             image.save(path)
         cells = paths if form == "path" else images
         stored = shown.with_transform(lambda batch: batch | {"image": [cells[row] for row in batch["row"]]})
-        trainer = RecordingTrainer(family, stored).run()
-    trainer.train_dataset = shown
-    return trainer.loss_error(with_rollout=True)
+        return WrittenStep(family, stored, shown=shown).run().loss_error(with_rollout=True)
 
 
 def cases() -> Iterator[Case]:

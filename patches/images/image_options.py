@@ -88,7 +88,7 @@ FAULT = Fault(
     trainers=BATCHED,
     errors=["apply_chat_template() got multiple values for keyword argument 'processor_kwargs'"],
     fixes=[
-        *media_route(has_image_options, place=places.Rollout.IMAGE_OPTIONS),
+        *media_route(has_image_options, place=places.AtRollout.IMAGE_OPTIONS),
         AtTrainer("tokenizing", prepare=join_the_processor_kwargs, needs=("prompts",)),
     ],
 )

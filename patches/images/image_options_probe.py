@@ -4,11 +4,11 @@ import copy
 from collections.abc import Iterator
 
 from vlfix._lab.case import Case, case
+from vlfix._lab.installed_trl import has_trl
 from vlfix._lab.steps.alone import checked_reference
 from vlfix._lab.steps.judge import compare
 from vlfix._lab.steps.plan import Plan
 from vlfix._lab.steps.recorded import take_step
-from vlfix._lab.training import has_trl
 
 
 def options_error(family: str, rows: str, options: dict[str, object]) -> float:

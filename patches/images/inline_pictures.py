@@ -10,8 +10,9 @@ from vlfix._engine.records import Fault
 from vlfix._engine.stack import is_loaded_within, version_of
 from vlfix._seams import places
 from vlfix._seams.subject import Subject
+from vlfix._seams.trainers.batch_forms import form_of
 from vlfix._seams.trainers.media_route import media_route
-from vlfix._seams.trainers.parts import is_online_dpo, scores_the_prompts_images, sees_images
+from vlfix._seams.trainers.parts import is_online_dpo, sees_images
 from vlfix._seams.trainers.ranks import stop_together
 from vlfix._seams.trainers.rollout import Rollout
 from vlfix._seams.trainers.row_edits import edit_rows
@@ -32,7 +33,7 @@ def has_images_that_trl_misses(rollout: Rollout) -> bool:
     shown, in_columns = (sample.media("image") for sample in rollout.samples), map(images_of, rollout.rows)
     if _reads_only_columns(trainer) or sum(map(len, shown)) <= sum(map(len, in_columns)):
         return False
-    return getattr(trainer, "rollout_func", None) is not None or not scores_the_prompts_images(trainer)
+    return getattr(trainer, "rollout_func", None) is not None or not form_of(trainer).scores_the_prompts_images(trainer)
 
 
 def _inline_images(row: Row) -> list[object]:
@@ -77,7 +78,7 @@ FAULT = Fault(
     stock_runs=(),
     requires=["skipped-batches"],
     fixes=[
-        *media_route(has_images_that_trl_misses, place=places.Rollout.MISSED_IMAGES),
-        *edit_rows(move_images_to_the_column, places.Rollout.INLINE_IMAGES),
+        *media_route(has_images_that_trl_misses, place=places.AtRollout.MISSED_IMAGES),
+        *edit_rows(move_images_to_the_column, places.AtRollout.INLINE_IMAGES),
     ],
 )

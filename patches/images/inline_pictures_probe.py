@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from vlfix._lab.case import Case, case
+from vlfix._lab.installed_trl import has_trl
 from vlfix._lab.steps.judge import step_error
-from vlfix._lab.training import has_trl
 
 
 def cases() -> Iterator[Case]:

@@ -78,6 +78,6 @@ FAULT = Fault(
     fixes=[
         *FOLLOW_ROLLOUTS,
         AtTrainer("scoring", prepare=unmask_for_the_other_passes, place=places.Scoring.MASKED_IMAGES),
-        AtTrainer("rollout", after=unmask_for_the_loss, place=places.Rollout.MASKED_IMAGES),
+        AtTrainer("rollout", after=unmask_for_the_loss, place=places.AtRollout.MASKED_IMAGES),
     ],
 )

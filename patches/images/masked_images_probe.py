@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from vlfix._lab.case import Case, case
+from vlfix._lab.installed_trl import has_trl
 from vlfix._lab.steps.tool_calls import RETURNED, tool_step
-from vlfix._lab.training import has_trl
 
 
 def _beside_a_truncated_completion(family: str) -> float:

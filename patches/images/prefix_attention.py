@@ -54,7 +54,7 @@ FAULT = Fault(
         ),
     ],
     fixes=[
-        *media_route(has_a_prefix, place=places.Rollout.TWO_WAY_PREFIX),
+        *media_route(has_a_prefix, place=places.AtRollout.TWO_WAY_PREFIX),
         EachClass(
             "forward",
             where=_waits_for_labels,

@@ -56,5 +56,5 @@ FAULT = Fault(
     remedy="Where the trainer asks for no padding, the processor is told so.",
     affects={"trl": ">=0.29.1"},
     harms=_pads_unasked,
-    fixes=[*at_processor("__call__", pad_only_on_request, places.Processor.NO_PADDING)],
+    fixes=[*at_processor("__call__", pad_only_on_request, places.AtProcessor.NO_PADDING)],
 )

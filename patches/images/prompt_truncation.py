@@ -105,8 +105,8 @@ FAULT = Fault(
         ),
     ],
     fixes=[
-        *at_processor("__call__", check_the_batch, places.Processor.TRUNCATION),
-        AtTrainer("rollout", check=check_opening_rows, place=places.Rollout.PROMPT_LENGTHS),
+        *at_processor("__call__", check_the_batch, places.AtProcessor.TRUNCATION),
+        AtTrainer("rollout", check=check_opening_rows, place=places.AtRollout.PROMPT_LENGTHS),
         READ_AHEAD,
     ],
 )

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from trl import GRPOConfig
 
 from vlfix._lab.case import Case, case
-from vlfix._lab.training import RecordingTrainer, right_or_refused
+from vlfix._lab.steps.written import WrittenStep, right_or_refused
 
 
 def _limit(family: str, tokens: int) -> float:
-    return right_or_refused(RecordingTrainer(family, max_prompt_length=tokens), f"max_prompt_length={tokens} would cut")
+    return right_or_refused(WrittenStep(family, max_prompt_length=tokens), f"max_prompt_length={tokens} would cut")
 
 
 def cases() -> Iterator[Case]:

@@ -8,12 +8,12 @@ from vlfix._seams.subject import built_on
 
 def one_image_at_a_time(call: Call) -> object:
     marker, texts, images = call.instance.image_token, call.get("text"), call.get("images")
-    if all(len(own) < 2 for own in images):
+    if all(len(row_images) < 2 for row_images in images):
         return call.run()
     acted(__name__)
     cuts = [text.split(marker) for text in texts]
     call.set("text", [before + marker for cut in cuts for before in cut[:-1]])
-    call.set("images", [[image] for own in images for image in own])
+    call.set("images", [[image] for row_images in images for image in row_images])
     expanded = iter(call.run())
     return ["".join(next(expanded) for _ in cut[:-1]) + cut[-1] for cut in cuts]
 

@@ -124,7 +124,7 @@ FAULT = Fault(
     ],
     upstream=["https://github.com/huggingface/trl/issues/4529"],
     fixes=[
-        *edit_rows(clean_the_rows, places.Rollout.STORED_ROWS),
+        *edit_rows(clean_the_rows, places.AtRollout.STORED_ROWS),
         Wrap(
             "trl.data_utils:prepare_multimodal_messages",
             prepare=make_room_beside_an_observation,

@@ -13,10 +13,11 @@ from vlfix._engine.records import DECLINED, ErrorPattern, Fault
 from vlfix._engine.stack import is_loaded_within
 from vlfix._seams import errors, places
 from vlfix._seams.subject import Subject
+from vlfix._seams.trainers.batch_forms import form_of
 from vlfix._seams.trainers.binding import AtTrainer
 from vlfix._seams.trainers.encodings import token_fields, token_rows, with_blank_rows
 from vlfix._seams.trainers.media_route import media_route
-from vlfix._seams.trainers.parts import carries_image_lists, sees_images
+from vlfix._seams.trainers.parts import sees_images
 from vlfix._seams.trainers.pixels import is_laid_out_by_row
 from vlfix._seams.trainers.rollout import Rollout, at_processor
 from vlfix._seams.trainers.row_edits import edit_rows
@@ -112,7 +113,7 @@ def skip_the_tower_in_a_whole_batch(call: Call) -> None:
 def cannot_be_scored_apart(rollout: Rollout) -> bool:
     """Says whether a batch with text-only rows needs the media route."""
     # Distillation has no scoring method to split, and no count of images there.
-    has_images = "image" in rollout.kinds and not carries_image_lists(rollout.trainer)
+    has_images = "image" in rollout.kinds and form_of(rollout.trainer).keeps_the_processors_tensors
     return has_images and _has_text_only_rows(rollout) and not spec_of(rollout.trainer).method("scoring")
 
 
@@ -146,9 +147,9 @@ FAULT = Fault(
     ],
     trainers=BATCHED,
     fixes=[
-        *edit_rows(with_empty_lists, places.Rollout.EMPTY_CELLS),
-        *at_processor("__call__", in_two_parts, places.Processor.TEXT_ONLY_ROWS),
-        *at_processor("apply_chat_template", with_turns_in_parts, places.Processor.TEXT_ONLY_ROWS),
+        *edit_rows(with_empty_lists, places.AtRollout.EMPTY_CELLS),
+        *at_processor("__call__", in_two_parts, places.AtProcessor.TEXT_ONLY_ROWS),
+        *at_processor("apply_chat_template", with_turns_in_parts, places.AtProcessor.TEXT_ONLY_ROWS),
         at_scoring(
             split=score_apart, around=skip_the_tower, place=places.Scoring.TEXT_ONLY_ROWS, only_on=_WITH_TENSORS
         ),
@@ -158,6 +159,6 @@ FAULT = Fault(
             place=places.Scoring.TEXT_ONLY_ROWS,
             only_on=_WITH_TENSORS,
         ),
-        *media_route(cannot_be_scored_apart, place=places.Rollout.TEXT_ONLY_ROWS),
+        *media_route(cannot_be_scored_apart, place=places.AtRollout.TEXT_ONLY_ROWS),
     ],
 )

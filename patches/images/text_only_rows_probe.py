@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from vlfix._lab.case import Case, case
-from vlfix._lab.training import TAKES_IMAGE_LISTS, loss_error
+from vlfix._lab.installed_trl import TAKES_IMAGE_LISTS
+from vlfix._lab.steps.written import loss_error
 
 
 def cases() -> Iterator[Case]:

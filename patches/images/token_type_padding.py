@@ -10,8 +10,9 @@ from vlfix._engine.releases import matches
 from vlfix._engine.stack import detect, is_loaded_within
 from vlfix._seams import errors, places
 from vlfix._seams.subject import Subject
+from vlfix._seams.trainers.batch_forms import form_of
 from vlfix._seams.trainers.encodings import PER_TOKEN, token_fields, token_rows
-from vlfix._seams.trainers.parts import bare_model, carries_image_lists
+from vlfix._seams.trainers.parts import bare_model
 from vlfix._seams.trainers.rollout import Rollout, at_processor
 
 
@@ -23,7 +24,7 @@ def pad_left(rollout: Rollout, call: Call) -> object:
         output = call.run()
         if call.get("padding") and is_on_the_right and Subject(bare_model(rollout.trainer)).takes("token_type_ids"):
             # TRL 1.21 works the token types out from its own ids.
-            is_read = not carries_image_lists(rollout.trainer)
+            is_read = form_of(rollout.trainer).keeps_the_processors_tensors
             acted(__name__, earns_credit=is_read and any(not mask[0] for mask in output.get("attention_mask", ())))
         return output
     except ValueError as error:
@@ -70,5 +71,5 @@ FAULT = Fault(
         ),
     ],
     upstream=["https://github.com/huggingface/trl/issues/5785"],
-    fixes=[*at_processor("__call__", pad_left, places.Processor.LEFT_PADDING)],
+    fixes=[*at_processor("__call__", pad_left, places.AtProcessor.LEFT_PADDING)],
 )

@@ -5,15 +5,15 @@ from collections.abc import Iterator
 from vlfix._lab.case import Case, case, gap
 from vlfix._lab.families import present
 from vlfix._lab.samples import takes_kinds
-from vlfix._lab.training import RecordingTrainer
+from vlfix._lab.steps.written import WrittenStep
 
 
 def _padded_right(family: str) -> float:
     """Measures a run against the same one padded on the left, so that a second BOS shifts both alike."""
-    right, trainer = RecordingTrainer(family).run(), RecordingTrainer(family)
-    trainer.processing_class.tokenizer.padding_side = "right"
-    found = trainer.run().loss_logps
-    return max(gap(found[tokens], logps) for tokens, logps in right.loss_logps.items())
+    right, step = WrittenStep(family).run(), WrittenStep(family)
+    step.trainer.processing_class.tokenizer.padding_side = "right"
+    found = step.run().seen.loss
+    return max(gap(found[draw], logps) for draw, logps in right.seen.loss.items())
 
 
 def cases() -> Iterator[Case]:

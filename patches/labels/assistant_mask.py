@@ -147,7 +147,7 @@ FAULT = Fault(
         Wrap(
             "transformers.processing_utils:ProcessorMixin.apply_chat_template",
             around=mark_the_turns,
-            place=places.Processor.ASSISTANT_MASK,
+            place=places.AtProcessor.ASSISTANT_MASK,
         ),
         Wrap("transformers.utils.chat_template_utils:render_jinja_template", around=note_the_turns, needs=(_FLAG,)),
     ],

@@ -75,7 +75,7 @@ FAULT = Fault(
     requires=["text-alone"],
     fixes=[
         AtTrainer("dataset", prepare=tokenize_with_one_bos, place=places.Dataset.ONE_BOS),
-        *at_processor("__call__", at_a_processor, places.Processor.ONE_BOS),
+        *at_processor("__call__", at_a_processor, places.AtProcessor.ONE_BOS),
         Wrap(
             "transformers.tokenization_utils_base:PreTrainedTokenizerBase.__call__",
             prepare=at_a_tokenizer,

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from vlfix._lab import families
 from vlfix._lab.case import Case, case
 from vlfix._lab.families.parts import BOS
+from vlfix._lab.installed_trl import has_trl
 from vlfix._lab.models import build
-from vlfix._lab.training import has_trl
 
 
 def _templated_text(family: str, given: str) -> float:

@@ -43,7 +43,7 @@ def _has_holes(output: Mapping[str, Tensor]) -> bool:
     return bool((output["attention_mask"].diff().abs().sum(1) > 1).any())
 
 
-class _Processor:
+class _ProcessorStandIn:
     """Takes the place of the collator's processor for one batch."""
 
     def __init__(self, collation: Collation, written: list[Row], placed: list[Row] | None) -> None:
@@ -122,7 +122,9 @@ class _Processor:
             self._tokens[place] = {name: value[first:][:limit] for name, value in self._tokens[place].items()}
         real = batch["attention_mask"].bool()
         for name, filler in self._fillers.items():
-            batch[name] = _padded([own[mask][kept] for own, mask in zip(batch[name], real, strict=True)], filler, {})
+            batch[name] = _padded(
+                [row_values[mask][kept] for row_values, mask in zip(batch[name], real, strict=True)], filler, {}
+            )
 
     def complete(self, batch: Any, max_length: int | None) -> None:
         """Adds to TRL's batch all that was kept from it."""
@@ -205,7 +207,7 @@ def collate_with_all_media(call: Call) -> object:
         placed = [_examples.with_media_in_place(collation, row) for row in rows]
         rows = [_for_trl(collator, collation, row) for row in placed]
     call.args[0] = copy.copy(collator)
-    call.args[0].processor = processor = _Processor(collation, written, list[Row](placed) if placed else None)
+    call.args[0].processor = processor = _ProcessorStandIn(collation, written, list[Row](placed) if placed else None)
     call.set("examples", rows)
     batch = call.run()
     if collation.late_cut:

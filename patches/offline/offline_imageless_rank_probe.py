@@ -9,11 +9,11 @@ from torch.distributed import device_mesh, fsdp
 
 from vlfix._engine.stack import is_loaded_within
 from vlfix._lab.case import Case, case
+from vlfix._lab.installed_trl import has_trl
 from vlfix._lab.ranks import on_two_ranks
 from vlfix._lab.steps.alone import gradient_gap
 from vlfix._lab.steps.offline import OfflineStep, right_gradient, take_offline_step
 from vlfix._lab.steps.plan import Plan
-from vlfix._lab.training import has_trl
 
 
 def shard(trainer: Any) -> None:

@@ -28,7 +28,7 @@ def starts_from_text(text: Tensor, real: Tensor, has_mask: bool) -> Tensor:
 
 
 def starts_from_grid(positions: Tensor, real: Tensor, has_mask: bool, is_video: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Does the same for [3, rows, N] positions, and says whether that is in doubt, as it can be without `is_video`.
+    """Marks where samples start in [3, rows, N] positions, and says whether that is in doubt without `is_video`.
 
     A sample starts where t = h = w = 0, except inside a video that opens a sample and is still at time 0.
     """

@@ -25,7 +25,7 @@ def _padded_text(family: str, rows: int) -> float:
 
 def _past_the_first_step_of_a_scale(family: str) -> float:
     if family == "llama4_text":
-        own = {
+        changes = {
             "floor_scale": 4,
             "attn_scale": 1.0,
             "no_rope_layers": [1, 0],
@@ -34,8 +34,8 @@ def _past_the_first_step_of_a_scale(family: str) -> float:
         }
     else:
         rope = {"rope_type": "default", "rope_theta": 1e4, "original_max_position_embeddings": 4}
-        own = {"rope_parameters": rope | {"llama_4_scaling_beta": 1.0}}
-    config = transformers.AutoConfig.for_model(family, **text_settings(head_dim=12, **own))
+        changes = {"rope_parameters": rope | {"llama_4_scaling_beta": 1.0}}
+    config = transformers.AutoConfig.for_model(family, **text_settings(head_dim=12, **changes))
     model = randomise_weights(transformers.AutoModelForCausalLM.from_config(config)).to(Hardware.device).eval()
     ids = torch.tensor([[PAD, PAD, *range(FIRST_WORD, FIRST_WORD + 9)]] * 2)
     right = logits(model, {"input_ids": ids[:, 2:]})

@@ -8,21 +8,21 @@ import torch
 from vlfix._lab.case import Batch, Case, Unavailable, case, gap, refusal, relative_gap
 from vlfix._lab.families import present
 from vlfix._lab.models import Hardware, backward, build, logits
-from vlfix._lab.samples import ImageGrid, Sample, packed, samples
+from vlfix._lab.samples import ImageGrid, LaidOutSample, packed, samples
 from vlfix._seams.upstream import Module, Tensor
 
 
-def alone(model: Module, rows: Sequence[Sample]) -> Tensor:
+def alone(model: Module, rows: Sequence[LaidOutSample]) -> Tensor:
     return torch.cat([logits(model, row.inputs, position_ids=row.positions) for row in rows], 1)
 
 
-def pack_error(model: Module, rows: Sequence[Sample], pack: Batch) -> float:
+def pack_error(model: Module, rows: Sequence[LaidOutSample], pack: Batch) -> float:
     """Returns the larger of the error in logits and the relative error in gradients."""
     right, found = alone(model, rows), logits(model, pack)
     return max(gap(found, right), relative_gap(backward(model, found), backward(model, right)))
 
 
-def _rows(family: str) -> list[Sample]:
+def _rows(family: str) -> list[LaidOutSample]:
     return samples(family, [2, ImageGrid(2, 3), 3], [5], [ImageGrid(3, 1), 2])
 
 

@@ -74,7 +74,7 @@ FAULT = Fault(
     upstream=["https://github.com/unslothai/unsloth/issues/6157"],
     fixes=[
         Wrap(f"{_PROCESSOR}.from_pretrained", after=keep_the_sounds_own_side, needs=("pretrained_model_name_or_path",)),
-        Wrap(f"{_PROCESSOR}.__setattr__", after=hand_down, place=places.Processor.PADDING_SIDE),
-        Wrap(f"{_PROCESSOR}.save_pretrained", prepare=save_the_side, place=places.Processor.PADDING_SIDE),
+        Wrap(f"{_PROCESSOR}.__setattr__", after=hand_down, place=places.AtProcessor.PADDING_SIDE),
+        Wrap(f"{_PROCESSOR}.save_pretrained", prepare=save_the_side, place=places.AtProcessor.PADDING_SIDE),
     ],
 )

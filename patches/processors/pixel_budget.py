@@ -182,14 +182,14 @@ FAULT = Fault(
             for owner, releases in ((_PART, {}), (_VIDEO_PART, {"transformers": ">=4.52"}))
         ),
         EachClass("to_dict", target=_PART, around=save_the_budget),
-        EachClass("__call__", target=_PART, prepare=call_with_its_budget, place=places.Processor.PIXEL_BUDGET),
-        Wrap(f"{_PROCESSOR}.__setattr__", after=hand_down, place=places.Processor.PIXEL_BUDGET),
+        EachClass("__call__", target=_PART, prepare=call_with_its_budget, place=places.AtProcessor.PIXEL_BUDGET),
+        Wrap(f"{_PROCESSOR}.__setattr__", after=hand_down, place=places.AtProcessor.PIXEL_BUDGET),
         EachClass(
             "__call__",
             target=_PROCESSOR,
             around=pass_the_budget_on,
             after=refuse_an_unmet_budget,
-            place=places.Processor.PIXEL_BUDGET,
+            place=places.AtProcessor.PIXEL_BUDGET,
         ),
     ],
 )

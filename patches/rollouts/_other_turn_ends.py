@@ -107,7 +107,7 @@ OTHER_TURN_ENDS = (
     AtTrainer(
         "planning",
         around=end_a_rollout_funcs_completions,
-        place=places.Rollout.ROLLOUT_FUNC,
+        place=places.AtRollout.ROLLOUT_FUNC,
         only_on={"trl": ">=0.29,<1.14.2"},
     ),
     AtTrainer("pair sampling", around=end_each_pairs_completions),

@@ -59,7 +59,7 @@ def _layouts(inputs: dict[str, Any], is_marker: Tensor) -> dict[int, list[int]]:
         )
     layouts = {sum(counts): counts}
     if (grids := inputs.get("image_grid_thw")) is not None:
-        layouts |= {len(pixels): [int(own.prod(-1).sum()) for own in grids.split(counts)]}
+        layouts |= {len(pixels): [int(row_grids.prod(-1).sum()) for row_grids in grids.split(counts)]}
     return layouts
 
 
@@ -77,15 +77,15 @@ def repeat_each_rows_media(call: Call) -> object:
         of_videos = _layouts(renamed, ids == video)
         layouts |= {name: of_videos for name in inputs if "video" in name or name == "second_per_grid_ts"}
     ids, expanded = call.run()
-    for name, own in layouts.items():
-        if getattr(inputs[name], "ndim", 0) > 0 and (counts := own.get(len(inputs[name]))):
+    for name, by_rows in layouts.items():
+        if getattr(inputs[name], "ndim", 0) > 0 and (counts := by_rows.get(len(inputs[name]))):
             expanded[name] = _repeated_by_row(inputs[name], counts, times)
-    acted(__name__, any(max(counts) > 1 for own in layouts.values() for counts in own.values()))
+    acted(__name__, any(max(counts) > 1 for by_rows in layouts.values() for counts in by_rows.values()))
     return ids, expanded
 
 
 def repeat_each_rows_features(call: Call) -> object:
-    """Does the same on 5.18, which encodes the media first, and then repeats each one's features in their place."""
+    """Repeats a row's features together. 5.18 encodes the media first, and then repeats each one's in their place."""
     ids, outputs, times = call.get("input_ids"), call.get("mm_encoder_output"), call.get("expand_size")
     counts = {}
     for kind, output in outputs.items():
@@ -93,7 +93,7 @@ def repeat_each_rows_features(call: Call) -> object:
         if ids is None or marker is None or getattr(output, "pooler_output", None) is None:
             return DECLINED
         counts[kind] = _by_share((ids == marker).sum(1).tolist(), list(map(len, output.pooler_output)))
-    if None in counts.values() or all(max(own or ()) <= 1 for own in counts.values()):
+    if None in counts.values() or all(max(row_counts or ()) <= 1 for row_counts in counts.values()):
         return DECLINED
     import torch
 

@@ -29,7 +29,7 @@ FAULT = Fault(
     errors=["aten.embedding.default: got mixed torch.Tensor and DTensor"],
     feature=SEVERAL_RANKS,
     fixes=[
-        AtTrainer(step, check=gather_for_generate, place=places.Rollout.SHARDED_ADAPTERS)
+        AtTrainer(step, check=gather_for_generate, place=places.AtRollout.SHARDED_ADAPTERS)
         for step in ("rollout", "pairs")
     ],
 )

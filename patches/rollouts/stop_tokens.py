@@ -118,7 +118,9 @@ FAULT = Fault(
     harms=has_other_stops,
     upstream=["https://github.com/huggingface/trl/issues/7039"],
     fixes=[
-        AtTrainer("rollout", around=widen_the_trainers_eos, place=places.Rollout.STOP_TOKENS, only_on={"trl": "<0.24"}),
+        AtTrainer(
+            "rollout", around=widen_the_trainers_eos, place=places.AtRollout.STOP_TOKENS, only_on={"trl": "<0.24"}
+        ),
         AtTrainer("sampling", around=end_each_completion, only_on=BEFORE_TRLS_FIX),
         InOverrides("sampling", around=cut_a_subclasses_completions, only_on=BEFORE_TRLS_FIX),
         *OTHER_TURN_ENDS,

@@ -7,7 +7,7 @@ from vlfix._lab.case import Case, case
 from vlfix._lab.shrinking import tiny
 from vlfix._lab.shrinking.processors import with_tool_calls
 from vlfix._lab.steps.plan import Plan
-from vlfix._lab.steps.recorded import trainer_for
+from vlfix._lab.steps.trainers import trainer_for
 
 
 def _after_another_stop_token(family: str) -> float:

@@ -7,16 +7,17 @@ import torch
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision
 from transformers import GenerationMixin
 
-from vlfix._lab.case import Case, case, gap
+from vlfix._lab.case import Case, case
 from vlfix._lab.ranks import on_two_ranks
 from vlfix._lab.steps.plan import Plan
 from vlfix._lab.steps.rounding import MOST_TIMES_THE_ROUNDING, step_in_roundings
-from vlfix._lab.training import RecordingTrainer
+from vlfix._lab.steps.written import WrittenStep
 
 
 def _rollout_error(family: str, adapters: str | None, _rank: int) -> float:
     """Measures a rollout with the tower's blocks wrapped, which accelerate does only on an accelerator."""
-    trainer = RecordingTrainer(family, adapters=adapters, bf16=True, use_cpu=True, per_device_train_batch_size=4)
+    step = WrittenStep(family, adapters=adapters, bf16=True, use_cpu=True, per_device_train_batch_size=4)
+    trainer = step.trainer
     blocks = next(part for name, part in trainer.model.named_modules() if name.endswith("visual.blocks"))
     precision, cpu = MixedPrecision(torch.bfloat16, cast_root_forward_inputs=False), torch.device("cpu")
     for index, block in enumerate(blocks):
@@ -24,7 +25,7 @@ def _rollout_error(family: str, adapters: str | None, _rank: int) -> float:
     trainer.model._original_forward = trainer.model.forward
     trainer.model.forward = torch.autocast("cpu", torch.bfloat16)(trainer.model.forward)
     trainer._generate_and_score_completions([trainer.train_dataset[row] for row in (0, 0, 1, 1)])
-    return max(gap(trainer.rollout_logps[tokens], right) for tokens, right in trainer.alone())
+    return step.error_of(step.seen.rollout)
 
 
 def _mixed_precision(family: str, adapters: str | None = None) -> float:

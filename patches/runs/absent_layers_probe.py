@@ -4,9 +4,9 @@ import functools
 from collections.abc import Iterator
 
 from vlfix._lab.case import Case, case
+from vlfix._lab.installed_trl import TAKES_IMAGE_LISTS
 from vlfix._lab.stand_ins import sharding
 from vlfix._lab.steps.mixed_ranks import step_error, whole_weights
-from vlfix._lab.training import TAKES_IMAGE_LISTS
 
 
 def _adapters_under_fsdp1(family: str) -> float:

@@ -152,10 +152,14 @@ def measure_the_step(call: Call, result: Any) -> object:
     # Older releases also count each row's first label, which nothing predicts.
     has_trls_loss = home_of(trainer.compute_loss) == SFT.module
     is_recounted = has_trls_loss and find_spec(trainer) is SFT and torch.is_tensor(counted) and replicas == 1
-    sizes = [own for batch in batches if (is_split or is_recounted) and (own := _sizes_of(trainer, batch)) is not None]
+    sizes = [
+        of_a_batch
+        for batch in batches
+        if (is_split or is_recounted) and (of_a_batch := _sizes_of(trainer, batch)) is not None
+    ]
     if not sizes or len(sizes) < len(batches) or not _can_be_weighed(trainer):
         return result
-    state_of(trainer).counted = torch.stack([own.sum() for own in sizes])
+    state_of(trainer).counted = torch.stack([row_sizes.sum() for row_sizes in sizes])
     total = torch.cat(sizes).sum()
     total = trainer.accelerator.gather(total).sum() if _ranks_in_the_mean(trainer) > 1 else total
     state_of(trainer).step_size = (total, len(batches)) if is_split else None
@@ -223,7 +227,7 @@ def _weighed(
     divisor = 1 if trainer.model_accepts_loss_kwargs and not _counts_rows(trainer) else divisor
     size, times = sizes.sum(), means.times
     if loss.ndim:  # each replica of `DataParallel` has taken a mean, and `training_step` takes the mean of those
-        size = torch.stack([own.sum() for own in sizes.chunk(trainer.args.n_gpu)]) * len(loss)
+        size = torch.stack([on_one_gpu.sum() for on_one_gpu in sizes.chunk(trainer.args.n_gpu)]) * len(loss)
         loss, times = means.of_the_model, 1
     weight = (size * divisor * _ranks_in_the_mean(trainer) / (total.clamp(min=1) * times)).to(loss)
     if balancing is None:
@@ -272,7 +276,9 @@ def weigh_by_its_share(call: Call) -> object:
 
 def _has_unequal_means(trainer: Trainer, micro_batches: Sequence[Any]) -> bool:
     """Says whether this step's micro-batches differ in size, and yet each takes a mean of its own."""
-    sizes = [int(own.sum()) for inputs, _ in micro_batches if (own := _sizes_of(trainer, inputs)) is not None]
+    sizes = [
+        int(row_sizes.sum()) for inputs, _ in micro_batches if (row_sizes := _sizes_of(trainer, inputs)) is not None
+    ]
     sizes = from_all_ranks(trainer, sizes) if _ranks_in_the_mean(trainer) > 1 else sizes
     has_its_attributes = all(hasattr(trainer, name) for name in _OF_THE_TRAINER)
     if len(set(sizes)) < 2 or (has_its_attributes and not _can_be_weighed(trainer)):

@@ -7,7 +7,7 @@ import torch
 from vlfix._lab.case import Case, case
 from vlfix._lab.families.parts import WIDTH
 from vlfix._lab.models import Hardware, build
-from vlfix._lab.training import RecordingTrainer
+from vlfix._lab.steps.written import WrittenStep
 
 
 def _with_batch_norm(family: str) -> float:
@@ -17,7 +17,7 @@ def _with_batch_norm(family: str) -> float:
     norm = torch.nn.BatchNorm1d(WIDTH, eps=1e-9).to(Hardware.device)
     projector.add_module("norm", norm)
     projector.register_forward_hook(lambda _, __, output: norm(output.flatten(0, 1)).view_as(output))
-    return RecordingTrainer(family, model=model).run().loss_error(with_rollout=True)
+    return WrittenStep(family, model=model).run().loss_error(with_rollout=True)
 
 
 def cases() -> Iterator[Case]:

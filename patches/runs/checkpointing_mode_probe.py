@@ -10,7 +10,7 @@ import transformers
 from vlfix._lab.case import Case, case, relative_gap
 from vlfix._lab.families.parts import RELEASE
 from vlfix._lab.ranks import on_two_ranks
-from vlfix._lab.training import RecordingTrainer
+from vlfix._lab.steps.written import WrittenStep
 
 
 def _gradients(family: str, _rank: int) -> list[list[float]]:
@@ -20,7 +20,7 @@ def _gradients(family: str, _rank: int) -> list[list[float]]:
         settings: dict[str, Any] = {"gradient_checkpointing": is_on, "per_device_train_batch_size": 4, "use_cpu": True}
         settings |= {"gradient_checkpointing_kwargs": {"use_reentrant": True}} if RELEASE >= (5,) else {}
         transformers.set_seed(0)
-        found.append(RecordingTrainer(family, adapters="text", **settings).run().recorder.steps[0].tolist())
+        found.append(WrittenStep(family, adapters="text", **settings).run().gradients[0].tolist())
     return found
 
 

@@ -69,7 +69,7 @@ def swap_the_experts_axes(call: Call) -> None:
     shapes = dict(zip(_NAMES, ([2 * inner, width], [width, inner]), strict=True))
     for owner in {key.partition(".experts.")[0] + ".experts." for key in saved if ".experts." in key}:
         for name, keys in _in_the_old_order(saved, owner, text).items():
-            experts = [list(map(saved.pop, own)) for own in keys]
+            experts = [list(map(saved.pop, expert_keys)) for expert_keys in keys]
             swapped = _Swapped(experts, [text.num_experts, *shapes[name]])
             saved[owner + name] = swapped if hasattr(experts[0][0], "get_shape") else swapped[...]
             acted(__name__)

@@ -3,16 +3,17 @@
 from collections.abc import Iterator
 
 from vlfix._lab.case import Case, case
-from vlfix._lab.training import RecordingTrainer, dataset, has_trl, needing_a_kernel
+from vlfix._lab.installed_trl import has_trl, needing_a_kernel
+from vlfix._lab.steps.written import WrittenStep, dataset
 
 
 def _before_and_after_a_step(family: str) -> float:
     """The step changes no weight, so both evaluations must give one loss."""
     sizes = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2, "per_device_eval_batch_size": 8}
-    trainer = RecordingTrainer(family, loss_type="dr_grpo", **sizes)  # type: ignore[arg-type]
+    step = WrittenStep(family, loss_type="dr_grpo", **sizes)  # type: ignore[arg-type]
     with needing_a_kernel():
-        before = trainer.evaluate(dataset())["eval_loss"]
-    return float(abs(before / trainer.run().evaluate(dataset())["eval_loss"] - 1))
+        before = step.trainer.evaluate(dataset())["eval_loss"]
+    return float(abs(before / step.run().trainer.evaluate(dataset())["eval_loss"] - 1))
 
 
 def cases() -> Iterator[Case]:

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from vlfix._lab.case import Case, case
+from vlfix._lab.installed_trl import has_trl
 from vlfix._lab.steps.conditions import on_cards
 from vlfix._lab.steps.judge import judge
 from vlfix._lab.steps.plan import Plan
-from vlfix._lab.training import has_trl
 
 
 def _split_step(family: str, layout: str) -> float:

@@ -7,11 +7,11 @@ import torch
 
 from vlfix._lab.case import Case, case
 from vlfix._lab.families import present
+from vlfix._lab.installed_trl import has_trl
 from vlfix._lab.shrinking import tiny
 from vlfix._lab.steps.alone import checked_reference, gradient_gap
 from vlfix._lab.steps.plan import Plan, letters
 from vlfix._lab.steps.recorded import take_step
-from vlfix._lab.training import has_trl
 from vlfix._seams.upstream import Module, Tensor
 
 

@@ -17,10 +17,10 @@ from vlfix._seams.generate import GENERATE
 from vlfix._seams.models import beneath_peft, token_id, trains_its_tower
 from vlfix._seams.subject import Subject
 from vlfix._seams.trainers import tickets
+from vlfix._seams.trainers.batch_forms import form_of
 from vlfix._seams.trainers.binding import AtTrainer
 from vlfix._seams.trainers.encoder import encoder_of
 from vlfix._seams.trainers.image_log import JOIN_THE_IMAGE_LOG
-from vlfix._seams.trainers.media_route import with_tickets
 from vlfix._seams.trainers.parts import bare_model, sees_images
 from vlfix._seams.trainers.ranks import from_all_ranks, is_in_lockstep
 from vlfix._seams.trainers.redeeming import REDEEM
@@ -85,10 +85,10 @@ def _add_blank_rows(call: Call, trainer: Trainer, completion_length: int) -> tup
     import torch
 
     ids, stubs = call.get("input_ids"), _stubs_in(call, trainer)
-    own = {"image"} if stubs is None else {kind for stub in stubs for kind in stub.sample.kinds}
-    if not own and not tickets.are_tickets(media_of(call)) and _leaves_its_images_out(call, trainer):
+    on_this_rank = {"image"} if stubs is None else {kind for stub in stubs for kind in stub.sample.kinds}
+    if not on_this_rank and not tickets.are_tickets(media_of(call)) and _leaves_its_images_out(call, trainer):
         stubs = None
-    missing = set(from_all_ranks(trainer, list(own))) - own
+    missing = set(from_all_ranks(trainer, list(on_this_rank))) - on_this_rank
     if stubs is None or not (blanks := [_blank_row(trainer, kind) for kind in sorted(missing)]):
         return 0, 0
     acted(__name__)
@@ -103,7 +103,8 @@ def _add_blank_rows(call: Call, trainer: Trainer, completion_length: int) -> tup
         call.set(name, grown)
     if (support := call.get("sampling_mask")) is not None:
         call.set("sampling_mask", torch.cat([support, support.new_full((len(rows), *support.shape[1:]), -1)]))
-    with_tickets(call, trainer._prepare_input(tickets.tickets_for(stubs + [stub for stub, _ in blanks])))
+    issued = trainer._prepare_input(tickets.tickets_for(stubs + [stub for stub, _ in blanks]))
+    form_of(call.instance).give_tickets(call, issued)  # a model's `generate` takes tensors, whatever the trainer's form
     return len(rows), width - ids.shape[1]
 
 

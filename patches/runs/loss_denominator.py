@@ -84,7 +84,7 @@ FAULT = Fault(
     follows_copies=False,
     evidence=_counts_other_tokens,
     fixes=[
-        AtTrainer("rollout", after=count_what_is_trained_on, place=places.Rollout.LOSS_DENOMINATOR),
+        AtTrainer("rollout", after=count_what_is_trained_on, place=places.AtRollout.LOSS_DENOMINATOR),
         AtTrainer("loss", around=count_one_step, place=places.Loss.DENOMINATOR, reads=("loss_type",)),
     ],
 )

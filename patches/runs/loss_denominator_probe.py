@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from vlfix._lab.case import Case, case
-from vlfix._lab.formula import gradient_error
-from vlfix._lab.training import has_trl
+from vlfix._lab.installed_trl import has_trl
+from vlfix._lab.steps.formula import gradient_error
 
 _SETTINGS: dict[str, dict[str, Any]] = {
     "two-steps-a-rollout": {"per_device_train_batch_size": 4, "steps_per_generation": 2},

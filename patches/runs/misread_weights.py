@@ -18,10 +18,12 @@ from vlfix.patches.runs._saved_weights import without_containers
 _REVERT = "transformers.core_model_loading:revert_weight_conversion"
 
 
-def _are_half_renamed(model: Module, own: set[str], saved: set[str]) -> bool:
+def _are_half_renamed(model: Module, in_the_model: set[str], saved: set[str]) -> bool:
     """In the older form, no part of the inner model keeps its place under `model`."""
     parts = tuple(f"model.{name}." for name in getattr(model._modules.get("model"), "_modules", ()))
-    have_moved = not set(map(without_containers, saved - own)).isdisjoint(map(without_containers, own))
+    have_moved = not set(map(without_containers, saved - in_the_model)).isdisjoint(
+        map(without_containers, in_the_model)
+    )
     return have_moved and any(name.startswith(parts) for name in saved)
 
 

@@ -21,7 +21,7 @@ def _strange_names(family: str) -> float:
     model = tiny(family)[0]
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
-        saved, own = set(load_file(Path(folder) / "model.safetensors")), set(model.state_dict())
+        saved, in_the_model = set(load_file(Path(folder) / "model.safetensors")), set(model.state_dict())
 
     def as_released(name: str) -> str:
         pairs = _BEFORE_4_52.get(family, {}).items()
@@ -30,7 +30,7 @@ def _strange_names(family: str) -> float:
     def in_any_tower(names: Iterable[str]) -> set[str]:  # 5.6 has dropped this level
         return {name.replace(".vision_model.", ".") for name in names}
 
-    return min(len(in_any_tower(saved) - in_any_tower(form)) for form in (own, map(as_released, own)))
+    return min(len(in_any_tower(saved) - in_any_tower(form)) for form in (in_the_model, map(as_released, in_the_model)))
 
 
 def cases() -> Iterator[Case]:

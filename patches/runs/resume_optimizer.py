@@ -6,7 +6,9 @@ From 1.13 accelerate takes that for FSDP2, and then crashes on a weight that has
 
 import dataclasses
 import re
+from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
@@ -23,6 +25,7 @@ def load_its_state(call: Call) -> object:
     is_fsdp2 = getattr(plugin, "fsdp_version", 1) == 2
     if "SHARDED" not in str(plugin.state_dict_type) or optimizer.state or not (folder / ".metadata").exists():
         return call.run()
+    import torch
     from torch.distributed import checkpoint
     from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
 
@@ -41,22 +44,42 @@ def load_its_state(call: Call) -> object:
     checkpoint.load(
         {"optimizer": template}, checkpoint_id=folder, planner=checkpoint.DefaultLoadPlanner(allow_partial_load=True)
     )
+    # torch makes the template by a step with zero gradients, which Adam would count as these weights' first.
+    for name in template["state"].keys() - saved:
+        for value in filter(torch.is_tensor, template["state"][name].values()):
+            value.zero_()
     set_optimizer_state_dict(model, optimizer, template)
     return None
 
 
-def allow_weights_without_a_state(call: Call) -> None:
-    """torch refuses a whole state that has nothing for a weight, such as a projector's after steps on text alone."""
-    saved, optimizer, options = call.get("optim_state_dict"), call.get("optimizers"), call.get("options")
-    if not options or not hasattr(optimizer, "param_groups") or not {"state", "param_groups"} <= set(saved or ()):
-        return
+def _without_a_state(saved: Any, optimizer: Any, weights: Collection[str]) -> set[str]:
+    if not {"state", "param_groups"} <= set(saved or ()):
+        return set()
     names = [name for group in saved["param_groups"] for name in group.get("params", ())]
     # A weight that the saved optimizer never had is another matter, and stays refused.
     has_the_same_weights = len(names) == sum(len(group["params"]) for group in optimizer.param_groups)
-    is_of_this_model = {_WRAPPERS.sub("", name) for name, _ in call.get("model").named_parameters()} >= set(names)
-    if options.strict and has_the_same_weights and is_of_this_model and not set(names) <= saved["state"].keys():
-        acted(__name__, earns_credit=False)
-        call.set("options", dataclasses.replace(options, strict=False))
+    return set(names) - saved["state"].keys() if has_the_same_weights and set(names) <= set(weights) else set()
+
+
+def allow_weights_without_a_state(call: Call) -> object:
+    """torch refuses a whole state that has nothing for a weight, such as a projector's after steps on text alone."""
+    import torch
+
+    optimizer, options = call.get("optimizers"), call.get("options")
+    if not options or not options.strict or not hasattr(optimizer, "param_groups"):
+        return call.run()
+    weights = {_WRAPPERS.sub("", name): weight for name, weight in call.get("model").named_parameters()}
+    found = [_without_a_state(call.get("optim_state_dict"), optimizer, weights)]
+    if options.broadcast_from_rank0 and torch.distributed.is_initialized():  # only that rank has read the file
+        torch.distributed.broadcast_object_list(found)
+    if not found[0]:
+        return call.run()
+    acted(__name__, earns_credit=False)
+    call.set("options", dataclasses.replace(options, strict=False))
+    result = call.run()
+    for name in found[0]:  # torch has left them the state of a step with zero gradients
+        optimizer.state.pop(weights[name], None)
+    return result
 
 
 FAULT = Fault(
@@ -78,7 +101,7 @@ FAULT = Fault(
         ),
         Wrap(
             "torch.distributed.checkpoint.state_dict:set_optimizer_state_dict",
-            prepare=allow_weights_without_a_state,
+            around=allow_weights_without_a_state,
             needs=("model", "optimizers", "optim_state_dict", "options"),
             only_on={"torch": ">=2.10"},
         ),

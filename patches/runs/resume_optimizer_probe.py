@@ -8,12 +8,13 @@ from typing import Any
 import torch
 
 from vlfix._lab.case import Case, case, relative_gap
+from vlfix._lab.installed_trl import TAKES_IMAGE_LISTS
 from vlfix._lab.ranks import on_two_ranks
 from vlfix._lab.resuming import trainer_in
 from vlfix._lab.stand_ins import sharding
 from vlfix._lab.steps.mixed_ranks import whole_weights
 from vlfix._lab.steps.rounding import flat
-from vlfix._lab.training import TAKES_IMAGE_LISTS, saved_model
+from vlfix._lab.steps.written import saved_model
 
 
 def _move(family: str, kind: str, folder: str, checkpoint: str | None, _rank: int) -> list[float]:

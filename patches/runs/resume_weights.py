@@ -130,11 +130,11 @@ def load_an_adapter_under_fsdp1(call: Call) -> object:
 
     (names,) = broadcast_object_list([list(model.state_dict())])
     adapter = re.compile(rf"(\.modules_to_save)?\.{re.escape(model.active_adapter)}(?=\.|$)")
-    own = {adapter.sub("", name): name for name in names if adapter.search(name)}
-    if not saved.keys() <= {*own, *names}:  # a method whose saved names follow another rule
+    by_saved_name = {adapter.sub("", name): name for name in names if adapter.search(name)}
+    if not saved.keys() <= {*by_saved_name, *names}:  # a method whose saved names follow another rule
         return DECLINED
     acted(__name__)
-    return model.load_state_dict({own.get(name, name): value for name, value in saved.items()}, strict=False)
+    return model.load_state_dict({by_saved_name.get(name, name): value for name, value in saved.items()}, strict=False)
 
 
 FAULT = Fault(

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from vlfix._lab.case import Case, case
+from vlfix._lab.installed_trl import has_trl
 from vlfix._lab.resuming import resume_error, trainer_in
-from vlfix._lab.training import has_trl
 
 
 def _resumed(family: str, adapter: str) -> float:

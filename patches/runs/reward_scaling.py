@@ -36,5 +36,5 @@ FAULT = Fault(
     affects={"trl": ">=0.22.0,<0.22.2"},
     trainers=[GRPO.name],
     follows_copies=False,
-    fixes=[AtTrainer("rollout", around=scale_as_named, place=places.Rollout.REWARD_SCALING, reads=("_metrics",))],
+    fixes=[AtTrainer("rollout", around=scale_as_named, place=places.AtRollout.REWARD_SCALING, reads=("_metrics",))],
 )

@@ -31,17 +31,17 @@ def note_the_head(call: Call) -> object:
         return call.run()
 
 
+def _is_of_the_head(weight: Tensor) -> bool:
+    head = context.sharded_head
+    return head is not None and any(weight is of_the_head for of_the_head in head.parameters())
+
+
 def average_over_the_ranks(call: Call) -> None:
     import torch
 
-    head, weight = context.sharded_head, call.instance
-    if (
-        head is None
-        or call.get("grad_placements") is not None
-        or not (weight.requires_grad and torch.is_grad_enabled())
-    ):
-        return
-    if any(weight is own for own in head.parameters()):
+    weight = call.instance
+    takes_a_gradient = weight.requires_grad and torch.is_grad_enabled()
+    if takes_a_gradient and call.get("grad_placements") is None and _is_of_the_head(weight):
         from torch.distributed.tensor import Partial, Replicate
 
         axes = weight.device_mesh.mesh_dim_names or [None] * weight.device_mesh.ndim
@@ -50,8 +50,7 @@ def average_over_the_ranks(call: Call) -> None:
 
 def count_it(call: Call, whole: Tensor) -> Tensor:
     """A gradient of zero, as after clipping every token, is the same on stock."""
-    head = context.sharded_head
-    if head is not None and whole.requires_grad and any(call.instance is own for own in head.parameters()):
+    if whole.requires_grad and _is_of_the_head(call.instance):
         whole.register_hook(lambda gradient: acted(__name__, gradient.detach().any()))
     return whole
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from vlfix._lab.case import Case, case
+from vlfix._lab.installed_trl import has_trl
 from vlfix._lab.stand_ins import sharding
 from vlfix._lab.steps.mixed_ranks import step_error, whole_weights
-from vlfix._lab.training import has_trl
 
 
 def _settings() -> dict[str, object]:

@@ -6,10 +6,10 @@ import torch
 
 from vlfix._lab.case import Case, case
 from vlfix._lab.families import present
+from vlfix._lab.installed_trl import has_trl
 from vlfix._lab.steps.alone import Reference, gradient_gap
 from vlfix._lab.steps.plan import Plan
 from vlfix._lab.steps.recorded import take_step
-from vlfix._lab.training import has_trl
 from vlfix._seams.upstream import Tensor
 
 
@@ -25,7 +25,9 @@ def _one_sample_at_a_time(family: str) -> float:
     seen, reference, routed = take_step(plan), Reference(plan), list[Tensor]()
     for name, router in reference.bare.named_modules():
         if name.endswith("mlp.gate"):
-            router.register_forward_hook(lambda own, inputs, _: routed.append(inputs[0].flatten(0, -2) @ own.weight.T))
+            router.register_forward_hook(
+                lambda gate, inputs, _: routed.append(inputs[0].flatten(0, -2) @ gate.weight.T)
+            )
     logps, losses = {}, []
     for draw, row in seen.rows.items():
         routed.clear()

@@ -6,10 +6,10 @@ import tempfile
 from collections.abc import Iterator
 
 from vlfix._lab.case import Case, case
+from vlfix._lab.installed_trl import has_trl, needing_a_kernel
 from vlfix._lab.shrinking import tiny
 from vlfix._lab.steps.plan import Plan
-from vlfix._lab.steps.recorded import trainer_for
-from vlfix._lab.training import has_trl, needing_a_kernel
+from vlfix._lab.steps.trainers import trainer_for
 
 
 def _extra_rollouts(family: str) -> float:

@@ -4,10 +4,10 @@ import functools
 from collections.abc import Iterator
 
 from vlfix._lab.case import Case, case
+from vlfix._lab.installed_trl import has_trl
 from vlfix._lab.ranks import on_two_ranks
 from vlfix._lab.stand_ins import sharding
 from vlfix._lab.steps.tool_calls import tool_step
-from vlfix._lab.training import has_trl
 
 
 def _error_of_a_rank(family: str, rank: int) -> float:

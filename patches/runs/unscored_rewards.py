@@ -82,17 +82,19 @@ def leave_out_the_unscored(call: Call) -> object:
     rewards, state.rewards = state.rewards, None
     if rewards is None or rewards.ndim != 2 or not rewards.isnan().all(1).any() or "advantages" not in batch:
         return batch
-    own, ranks = batch["advantages"], trainer.accelerator
-    if own.ndim != 1 or len(own) * ranks.num_processes != len(rewards):
+    of_this_rank, ranks = batch["advantages"], trainer.accelerator
+    if of_this_rank.ndim != 1 or len(of_this_rank) * ranks.num_processes != len(rewards):
         return batch
     acted(__name__)
     size = trainer.num_generations if trainer.model.training else getattr(trainer, "num_generations_eval", None)
     rewards = rewards.unflatten(0, (-1, size or trainer.num_generations))
     if spec_of(trainer) is RLOO:
-        advantages = _of_rloo(trainer, ranks.gather(own), rewards.isnan().all(2))
+        advantages = _of_rloo(trainer, ranks.gather(of_this_rank), rewards.isnan().all(2))
     else:
         advantages = _of_grpo(trainer, rewards, rewards.isnan().all(2))
-    return batch | {"advantages": advantages.nan_to_num(0).view(ranks.num_processes, -1)[ranks.process_index].to(own)}
+    return batch | {
+        "advantages": advantages.nan_to_num(0).view(ranks.num_processes, -1)[ranks.process_index].to(of_this_rank)
+    }
 
 
 def _has_a_reward_of_none(trainer: Any, _: object) -> bool:
@@ -119,6 +121,6 @@ FAULT = Fault(
         AtTrainer("rewards", after=note_the_rewards, place=places.Rewards.UNSCORED),
         AtTrainer("rewards", around=go_past_the_warning, place=places.Rewards.UNSCORED, only_on={"trl": "<0.22"}),
         InOverrides("rewards", after=note_the_rewards, place=places.Rewards.UNSCORED),
-        AtTrainer("rollout", around=leave_out_the_unscored, place=places.Rollout.UNSCORED_REWARDS),
+        AtTrainer("rollout", around=leave_out_the_unscored, place=places.AtRollout.UNSCORED_REWARDS),
     ],
 )

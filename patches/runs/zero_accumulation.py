@@ -13,12 +13,16 @@ def go_on_with_the_sum(call: Call) -> object:
     zero = call.instance
     sums = getattr(zero, "all_grad_tensors", {})
     begun = {
-        group: own for group, own in sums.items() if own is not None and zero.averaged_gradients.get(group) is None
+        group: partial
+        for group, partial in sums.items()
+        if partial is not None and zero.averaged_gradients.get(group) is None
     }
     acted(__name__, bool(begun))
     zero.averaged_gradients.update(begun)
     result = call.run()
-    for group in [group for group, own in begun.items() if zero.averaged_gradients[group] is own]:  # not yet the last
+    for group in [
+        group for group, partial in begun.items() if zero.averaged_gradients[group] is partial
+    ]:  # not yet the last
         zero.averaged_gradients[group] = None
     return result
 

@@ -62,7 +62,7 @@ def announce_the_read(call: Call) -> None:
 
         # A checkpoint's replay ends early, and leaves its layers on this stack.
         running = parameter_offload.FWD_MODULE_STACK[-1]
-        if id(weight) not in running._external_params and any(weight is own for own in running.parameters()):
+        if id(weight) not in running._external_params and any(weight is held for held in running.parameters()):
             acted(__name__)
             register_external_parameter(running, weight)
         # DeepSpeed's record of the rollout lacks this weight, and it would raise at the next pass.
@@ -95,7 +95,7 @@ FAULT = Fault(
         ),
     ],
     fixes=[
-        AtTrainer("rollout", check=keep_them_gathered, place=places.Rollout.ZERO_DIRECT_READS),
+        AtTrainer("rollout", check=keep_them_gathered, place=places.AtRollout.ZERO_DIRECT_READS),
         *at_sampling(gather_them_for_each_turn, places.Generate.ZERO_DIRECT_READS),
         Wrap("trl.trainer.utils:maybe_gather_lm_head_ctx", check=announce_the_read, only_on={"trl": ">=1.15"}),
     ],

@@ -14,7 +14,7 @@ from vlfix.patches.speedups._prompts import Prompts, States
 
 
 @dataclass(frozen=True)
-class Span:
+class TokenRun:
     key: Hashable
     start: int
     end: int
@@ -34,7 +34,7 @@ class Layout:
 
     def __init__(
         self,
-        spans: Sequence[Span],
+        spans: Sequence[TokenRun],
         edge: int,
         width: int,
         prompts: list[int],
@@ -94,8 +94,8 @@ class Layout:
 
     def spread(self, tokens: Tensor) -> Tensor:
         """Turns [1, tokens, ...] into [rows, length, ...]. The places that this pass did not run get any value."""
-        own = self.index("own", tokens.device, lambda: (self.places - self._before).clip(0).ravel())
-        return tokens[0].index_select(0, own).unflatten(0, self.shape)
+        in_the_pass = self.index("own", tokens.device, lambda: (self.places - self._before).clip(0).ravel())
+        return tokens[0].index_select(0, in_the_pass).unflatten(0, self.shape)
 
     def with_the_held(self, name: Hashable, tokens: Tensor) -> Tensor:
         """Puts the held prompts' values of this name before these, [tokens, ...]. A pass of prompts keeps them."""

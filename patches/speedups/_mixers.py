@@ -170,11 +170,14 @@ def _before_linear_attention(module: Module, args: Any, kwargs: dict[str, Any]) 
 
     def finish(output: Tensor) -> Tensor:
         parts = []
-        for own in layout.blocks:
-            places = layout.index((own, "among"), output.device, lambda own=own: list(map(block.rows.index, own.rows)))  # type: ignore[misc]
-            part = output if own.rows == block.rows else output.index_select(0, places)
+        for inner in layout.blocks:
+            among = functools.partial(list, map(block.rows.index, inner.rows))
+            places = layout.index((inner, "among"), output.device, among)
+            part = output if inner.rows == block.rows else output.index_select(0, places)
             parts.append(
-                layout.unpadded(part[:, own.queries.start - columns.start : own.queries.stop - columns.start], own)
+                layout.unpadded(
+                    part[:, inner.queries.start - columns.start : inner.queries.stop - columns.start], inner
+                )
             )
         return torch.cat(parts)[None]
 

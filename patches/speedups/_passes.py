@@ -19,10 +19,10 @@ from vlfix._seams.trainers.tickets import are_tickets
 from vlfix._seams.upstream import Module, Tensor
 from vlfix.patches.speedups import _decoders
 from vlfix.patches.speedups._checksums import on_device
-from vlfix.patches.speedups._layout import Layout, Span
+from vlfix.patches.speedups._layout import Layout, TokenRun
 from vlfix.patches.speedups._mixers import InPlaceOfAMask, hook_the_mixers
 from vlfix.patches.speedups._prompts import Prompts
-from vlfix.patches.speedups._rows import Row
+from vlfix.patches.speedups._rows import RowSummary
 
 ID = "shared-prompt"
 _MOST_OF_THE_TOKENS = 0.9
@@ -41,17 +41,17 @@ class Carry:
 
 
 @dataclass
-class Scoring:
+class ScoringCall:
     """One call of the trainer's scoring method, which may cut its rows into several calls of the model."""
 
     decoder: Module
-    rows: list[Row]
+    rows: list[RowSummary]
     edge: int
     """The prompts' padded length."""
     has_two_passes: bool
     has_a_two_way_prompt: bool
     carry: Carry
-    next_rows: list[Row]
+    next_rows: list[RowSummary]
     """Those of the next micro-batch of this optimizer step."""
     must_reach_the_tower: bool
     """Rows that are left out would have given the tower a gradient of zero, and Adam or another rank needs it."""
@@ -65,8 +65,8 @@ def backbone_of(model: Module, decoder: Module) -> Module:
     return next(part for part in models if head not in submodules(part))
 
 
-class Passes:
-    def __init__(self, scoring: Scoring, chunk: Call) -> None:
+class SharedPasses:
+    def __init__(self, scoring: ScoringCall, chunk: Call) -> None:
         self._scoring, self._chunk, self._decoder = scoring, chunk.by_name(), scoring.decoder
         self._first, self._left = scoring.done, len(chunk.get("input_ids"))
         self._is_inside, self._tokens_run = False, 0
@@ -154,7 +154,7 @@ class Passes:
             scope.count("tokens", spared=tokens.shape[:2].numel() - self._tokens_run)
         return args, inputs
 
-    def _may_take_two_passes(self, inputs: Mapping[str, Any], rows: list[Row], live: list[int]) -> bool:
+    def _may_take_two_passes(self, inputs: Mapping[str, Any], rows: list[RowSummary], live: list[int]) -> bool:
         scoring = self._scoring
         skips_the_tower = any(row.media for row in rows) and not any(rows[at].media for at in live)
         if not scoring.has_two_passes or (skips_the_tower and scoring.must_reach_the_tower):
@@ -163,13 +163,15 @@ class Passes:
         is_late = any(rows[at].has_late_media for at in live)
         return inputs.get("input_ids") is not None and not has_an_empty_prompt and not is_late
 
-    def _in_one_pass(self, shape: Sequence[int], rows: list[Row], live: list[int], completion_length: int) -> None:
+    def _in_one_pass(
+        self, shape: Sequence[int], rows: list[RowSummary], live: list[int], completion_length: int
+    ) -> None:
         """Blank rows may follow the real ones, and may have widened the batch on the left."""
         edge = shape[1] - completion_length
         shift, is_whole = edge - self._scoring.edge, self._scoring.has_a_two_way_prompt
         keys: list[Hashable] = [(at,) if row.has_late_media else row.key for at, row in enumerate(rows)]
-        spans = [Span(key, row.start + shift, row.end + shift) for key, row in zip(keys, rows, strict=True)]
-        spans += [Span((at,), edge - 1, edge) for at in range(len(rows), shape[0])]
+        spans = [TokenRun(key, row.start + shift, row.end + shift) for key, row in zip(keys, rows, strict=True)]
+        spans += [TokenRun((at,), edge - 1, edge) for at in range(len(rows), shape[0])]
         # The prompt's last token gives the first log-prob, so it runs with the completion wherever it can.
         is_whole = is_whole or any(rows[at].has_late_media for at in live)
         edge -= not is_whole
@@ -184,9 +186,9 @@ class Passes:
         backbone: Module,
         inputs: dict[str, Any],
         first: int,
-        rows: list[Row],
+        rows: list[RowSummary],
         live: list[int],
-        later: list[Row],
+        later: list[RowSummary],
         carry: Carry,
     ) -> dict[str, Any]:
         shape, edge = inputs["input_ids"].shape, self._scoring.edge - 1
@@ -209,11 +211,11 @@ class Passes:
             images = sum(row.media for row in rows)
             scope.count("images", images, images - sum(rows[at].media for at in new.values()))
         held = self._take(carry, {rows[at].key for at in live}, later)
-        spans = [Span(row.key, row.start, row.end) for row in rows]
+        spans = [TokenRun(row.key, row.start, row.end) for row in rows]
         self._lay_out(Layout(spans, edge, shape[1], [], live, held) if live else _of_one_token(shape, edge), True)
         return _without_pixels(backbone, inputs)
 
-    def _take(self, carry: Carry, needed: set[int], later: list[Row]) -> list[Prompts]:
+    def _take(self, carry: Carry, needed: set[int], later: list[RowSummary]) -> list[Prompts]:
         """Returns the prompts that this call reads. They stay open if the next one reads them and has the room."""
         room = self._scoring.edge * len(self._scoring.next_rows or later)
         known = {key for each in carry.open for key in each.lengths}
@@ -229,7 +231,7 @@ class Passes:
         carry.open, carry.closed = still_open, [prompts for prompts in carry.closed if prompts.gathered()]
         return held
 
-    def _of_some_prompts(self, inputs: dict[str, Any], first: int, rows: list[Row], chosen: list[int]) -> Any:
+    def _of_some_prompts(self, inputs: dict[str, Any], first: int, rows: list[RowSummary], chosen: list[int]) -> Any:
         """Returns the model's inputs for these rows' prompts, or None where they cannot be told apart by row."""
         shape, edge = inputs["input_ids"].shape, self._scoring.edge
         media: Any = self._chunk.get("images", self._chunk.get("pixel_values"))
@@ -263,11 +265,13 @@ class Passes:
             selected["pixel_values"] = media[start : start + len(rows)].index_select(0, index)
         return selected | {"use_cache": False}
 
-    def _run_prompts(self, backbone: Module, inputs: dict[str, Any], rows: list[Row]) -> Prompts:
+    def _run_prompts(self, backbone: Module, inputs: dict[str, Any], rows: list[RowSummary]) -> Prompts:
         import torch
 
         edge = self._scoring.edge - 1
-        layout = Layout([Span(row.key, row.start, edge) for row in rows], edge, edge + 1, list(range(len(rows))), [])
+        layout = Layout(
+            [TokenRun(row.key, row.start, edge) for row in rows], edge, edge + 1, list(range(len(rows))), []
+        )
         layout.written, self._is_inside = (written := dict[Any, Any]()), True
         try:
             self._lay_out(layout, has_two_passes=True)
@@ -291,7 +295,7 @@ def _of_these_rows(values: Tensor, counts: Sequence[int], rows: list[int]) -> Te
 
 def _of_one_token(shape: Sequence[int], edge: int) -> Layout:
     """Nothing here is scored, but each weight must still get its gradient of zero."""
-    return Layout([Span((at,), edge, edge + 1) for at in range(shape[0])], edge, shape[1], [], [0])
+    return Layout([TokenRun((at,), edge, edge + 1) for at in range(shape[0])], edge, shape[1], [], [0])
 
 
 def _without_pixels(backbone: Module, inputs: dict[str, Any]) -> dict[str, Any]:

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 from vlfix._seams.models import token_id
 from vlfix._seams.trainers import tickets
-from vlfix._seams.trainers.parts import bare_model, carries_image_lists
+from vlfix._seams.trainers.batch_forms import form_of
+from vlfix._seams.trainers.parts import bare_model
 from vlfix._seams.trainers.pixels import PER_IMAGE, WITH_PIXELS, entries_by_row
 from vlfix._seams.trainers.samples import KINDS
 from vlfix._seams.upstream import Tensor, Trainer
@@ -18,7 +19,7 @@ from vlfix.patches.speedups import _checksums
 from vlfix.patches.speedups._repeats import content_of
 
 
-class Row(NamedTuple):
+class RowSummary(NamedTuple):
     key: int
     """It is the same for rows with the same prompt and media."""
     start: int
@@ -41,7 +42,7 @@ def _of_the_media(
     import torch
 
     pixels, grids, none = batch.get("pixel_values"), batch.get("image_grid_thw"), ids.new_zeros(len(ids))
-    images = batch.get("images") if carries_image_lists(trainer) else None
+    images = form_of(trainer).images_in(batch)
     if isinstance(images, list) and pixels is None:
         keys, counts = [hash(content_of(row or [])) for row in images], [len(row or ()) for row in images]
         return [_checksums.on_device(keys, ids.device)], _checksums.on_device(counts, ids.device), False
@@ -71,7 +72,7 @@ def are_placeholders(trainer: Trainer, ids: Tensor) -> Tensor:
 
 
 def described(trainer: Trainer, batch: Mapping[str, Any], ids: Tensor, mask: Tensor, completion_length: int) -> Tensor:
-    """Returns [rows, the fields of a `Row`], on the device. `batch` holds the media, and perhaps the advantages."""
+    """Returns [rows, the fields of a `RowSummary`], on the device. `batch` has the media, and any advantages."""
     import torch
 
     edge, real = ids.shape[1] - completion_length, mask.bool()
@@ -101,13 +102,13 @@ def is_a_batch(batch: object) -> bool:
     return isinstance(batch, Mapping) and all(getattr(batch.get(name), "ndim", 0) == 2 for name in names)
 
 
-def read(descriptions: Sequence[Tensor]) -> list[list[Row]]:
+def read(descriptions: Sequence[Tensor]) -> list[list[RowSummary]]:
     import torch
 
-    rows = map(Row._make, torch.cat(list(descriptions)).tolist())
+    rows = map(RowSummary._make, torch.cat(list(descriptions)).tolist())
     return [list(itertools.islice(rows, len(each))) for each in descriptions]
 
 
-def without_zero_advantages(rows: Sequence[Row], edge: int) -> list[Row]:
+def without_zero_advantages(rows: Sequence[RowSummary], edge: int) -> list[RowSummary]:
     """Returns the rows as they are once `zero-advantages` has masked those completions."""
     return [row._replace(end=edge, has_late_media=0) if row.has_no_advantage else row for row in rows]

@@ -24,7 +24,7 @@ _OF_EVERY_ROW = ("return_dict_in_generate", "prefill_chunk_size", "dola_layers")
 _BY_ROW = ("input_ids", "inputs_embeds", "per_layer_inputs", "attention_mask")
 
 
-class _Decoding:
+class _RowDropper:
     """Its hooks run in every decode step, so each makes as few calls as it can."""
 
     def __init__(self, scope: sharing.Scope, model: Module, decoder: Module, ids: Tensor, ends: list[int]) -> None:
@@ -119,7 +119,7 @@ def decode_only_unfinished_rows(call: Call) -> object:
     if reason or decoder is None:
         disable(ID, str(reason))
         return call.run()
-    with _Decoding(scope, model, decoder, ids, [ends] if isinstance(ends, int) else list(ends)).hooks:
+    with _RowDropper(scope, model, decoder, ids, [ends] if isinstance(ends, int) else list(ends)).hooks:
         return call.run()
 
 

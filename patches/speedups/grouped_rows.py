@@ -20,7 +20,7 @@ from vlfix._seams.upstream import Trainer
 from vlfix.patches.speedups import _decoders, _losses, _rows, zero_advantages
 from vlfix.patches.speedups._prompts import has_whole_weights
 from vlfix.patches.speedups._repeats import NEFTUNE, Repeats, has_neftune
-from vlfix.patches.speedups._rows import Row
+from vlfix.patches.speedups._rows import RowSummary
 
 ID = "grouped-rows"
 _DESCRIPTION = "vlfix_rows"
@@ -57,7 +57,7 @@ def _depends_on_the_split(trainer: Trainer, size: int) -> str | None:
     return of_the_loss or next((reason for reason, holds in reasons.items() if holds), None)
 
 
-def _cost(rows: list[Row], size: int, edge: int, width: int, carries: bool) -> float:
+def _cost(rows: list[RowSummary], size: int, edge: int, width: int, carries: bool) -> float:
     """Estimates the decoder's work in tokens. Its attention still pads each micro-batch to its longest row."""
     total, earlier = 0.0, set[int]()
     for first in range(0, len(rows), size):
@@ -70,7 +70,9 @@ def _cost(rows: list[Row], size: int, edge: int, width: int, carries: bool) -> f
     return total
 
 
-def _cheaper_order(trainer: Trainer, rows: list[Row], size: int, of_one_step: int, edge: int) -> list[int] | None:
+def _cheaper_order(
+    trainer: Trainer, rows: list[RowSummary], size: int, of_one_step: int, edge: int
+) -> list[int] | None:
     rows = _rows.without_zero_advantages(rows, edge) if zero_advantages.is_in_force(trainer) else rows
     groups = Repeats([row.key for row in rows]).source
     order = sorted(
@@ -128,7 +130,7 @@ FAULT = Fault(
             place=places.Batches.GROUPED_ROWS,
             reads=(*_losses.OF_THE_LOSS, "permute_sequence_dict"),
         ),
-        AtTrainer("rollout", after=describe_the_rows, place=places.Rollout.GROUPED_ROWS),
+        AtTrainer("rollout", after=describe_the_rows, place=places.AtRollout.GROUPED_ROWS),
         *(
             Wrap(
                 f"{spec.module}:split_tensor_dict",

@@ -23,17 +23,17 @@ from vlfix._seams.trainers.state import once_per_trainer
 from vlfix._seams.training import checkpointed_layers
 from vlfix._seams.upstream import Module, Tensor, Trainer
 from vlfix.patches.speedups import _decoders, _losses, _rows
-from vlfix.patches.speedups._passes import ID, Carry, Passes, Scoring, backbone_of
+from vlfix.patches.speedups._passes import ID, Carry, ScoringCall, SharedPasses, backbone_of
 from vlfix.patches.speedups._prompts import has_whole_weights
-from vlfix.patches.speedups._rows import Row
+from vlfix.patches.speedups._rows import RowSummary
 
 
 @dataclass
 class _MicroBatch:
     tensors: dict[str, tuple[Tensor, int]]
     """Each with its version, so that an edit shows without a look at any value."""
-    rows: list[Row]
-    next_rows: list[Row]
+    rows: list[RowSummary]
+    next_rows: list[RowSummary]
 
 
 @dataclass
@@ -46,7 +46,7 @@ class _Plans:
     carry: Carry = field(default_factory=Carry)
     run: object = None
     """The `TrainerState` of the call to `train` that the carry belongs to."""
-    scoring: Scoring | None = None
+    scoring: ScoringCall | None = None
 
 
 @once_per_trainer
@@ -133,7 +133,7 @@ def _obstacle(trainer: Trainer, model: Module) -> str | None:
     return None if is_causal or has_two_way_prefix(trainer.processing_class) else "a prompt attends to its completion"
 
 
-def _rows_of(call: Call, plans: _Plans, edge: int) -> tuple[list[Row], list[Row] | None]:
+def _rows_of(call: Call, plans: _Plans, edge: int) -> tuple[list[RowSummary], list[RowSummary] | None]:
     """Returns the call's rows and, if they are those of the planned micro-batch, the next one's."""
     trainer, planned = call.instance, plans.in_the_loss
     rows, next_rows = (planned.rows, planned.next_rows) if planned else ([], [])
@@ -161,7 +161,7 @@ def plan_the_call(call: Call) -> None:
     assert decoder is not None
     # The prompts that are kept are the policy's. A subclass may score a teacher with gradients too.
     is_planned = next_rows is not None and torch.is_grad_enabled() and decoder is _decoders.decoder_of(trainer.model)
-    plans.scoring = Scoring(
+    plans.scoring = ScoringCall(
         decoder,
         rows,
         width - kept,
@@ -178,7 +178,7 @@ def run_each_prompt_once(chunk: Call) -> object:
     if (scoring := plans.scoring) is None:
         return chunk.run()
     end = scoring.done + len(chunk.get("input_ids"))
-    with Passes(scoring, chunk).hooked(backbone_of(sharing.scored_model(chunk), scoring.decoder)):
+    with SharedPasses(scoring, chunk).hooked(backbone_of(sharing.scored_model(chunk), scoring.decoder)):
         result = chunk.run()
     scoring.done = end
     plans.scoring = scoring if end < len(scoring.rows) else None

@@ -42,9 +42,9 @@ def set_on(video_processor: Any) -> Options:
     cls = type(video_processor)
     if getattr(cls, "do_sample_frames", False) and not video_processor.do_sample_frames:
         return {}
-    own = {name: getattr(video_processor, name, None) for name in RATES}
-    own = {name: value for name, value in own.items() if value not in (None, getattr(cls, name, None))}
-    return own if len(own) == 1 else {}
+    configured = {name: getattr(video_processor, name, None) for name in RATES}
+    configured = {name: value for name, value in configured.items() if value not in (None, getattr(cls, name, None))}
+    return configured if len(configured) == 1 else {}
 
 
 def merged(places: Sequence[Options]) -> Options:

@@ -66,8 +66,8 @@ class RowClips:
             places[-1] |= {"sample_fps": rate}  # Qwen's way to say how fast the frames were taken
             places[-1] |= {} if "num_frames" in places[-1] else {"do_sample_frames": False}
         options = _options.merged([*self._shared, *places])
-        if not self._decodes and (own := _options.merged(places)):
-            raise _options.Unhonoured(f"`{min(own)}` of a row or a part needs transformers 4.56")
+        if not self._decodes and (asked := _options.merged(places)):
+            raise _options.Unhonoured(f"`{min(asked)}` of a row or a part needs transformers 4.56")
         if not is_a_file and not (options and self._decodes):
             return source
         if (key := (source if is_a_file else id(video), repr(options))) not in self._clips:

@@ -18,7 +18,9 @@ def _row_being_read(video: Any) -> int | None:
             numbers = [key] if isinstance(key, int) else key
             for number, row in zip(numbers, undecoded_rows(dataset.with_format(None), numbers), strict=True):  # type: ignore[union-attr]
                 if any(
-                    as_stored(own) == video for name in row.keys() & {"video", "videos"} for own in videos_in(row, name)
+                    as_stored(candidate) == video
+                    for name in row.keys() & {"video", "videos"}
+                    for candidate in videos_in(row, name)
                 ):
                     return number
     return None

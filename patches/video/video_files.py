@@ -97,7 +97,7 @@ def _joined(outputs: Sequence[Any]) -> Any:
         raise ValueError("vlfix: this model takes one `size` for all the videos of a batch. Set it on the processor.")
     for name, first in list(outputs[0].items()):
         values = [output[name] for output in outputs]
-        outputs[0][name] = torch.cat(values) if torch.is_tensor(first) else [each for own in values for each in own]
+        outputs[0][name] = torch.cat(values) if torch.is_tensor(first) else [each for value in values for each in value]
     return outputs[0]
 
 
@@ -151,7 +151,7 @@ FAULT = Fault(
         ErrorPattern("`num_frames` and `fps` are mutually exclusive arguments"),
     ],
     fixes=[
-        *edit_rows(load_the_rows_videos, places.Rollout.VIDEO_FILES),
+        *edit_rows(load_the_rows_videos, places.AtRollout.VIDEO_FILES),
         *edit_examples(load_an_examples_videos, places.Collator.VIDEO_FILES),
         EachClass(
             "preprocess",
@@ -165,7 +165,7 @@ FAULT = Fault(
             "__call__",
             target="transformers.processing_utils:ProcessorMixin",
             after=pace_by_the_frames_taken,
-            place=places.Processor.VIDEO_PACE,
+            place=places.AtProcessor.VIDEO_PACE,
         ),
         Wrap(
             "datasets.features.video:Video.decode_example",

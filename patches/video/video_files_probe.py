@@ -7,9 +7,9 @@ import datasets
 
 from vlfix._lab.case import Case, case
 from vlfix._lab.families.parts import RELEASE
+from vlfix._lab.installed_trl import has_trl
 from vlfix._lab.shrinking import tiny
 from vlfix._lab.steps.offline import as_they_are
-from vlfix._lab.training import has_trl
 from vlfix._lab.videos import (
     asking,
     encoded_alone,

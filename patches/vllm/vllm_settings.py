@@ -88,6 +88,6 @@ FAULT = Fault(
     requires=["vllm-prompts"],
     fixes=[
         *at_the_engine(send_the_image_settings, places.Vllm.SETTINGS),
-        AtTrainer("planning", around=refuse_what_a_server_cannot_get, place=places.Rollout.VLLM_SETTINGS),
+        AtTrainer("planning", around=refuse_what_a_server_cannot_get, place=places.AtRollout.VLLM_SETTINGS),
     ],
 )

@@ -66,11 +66,15 @@ def _tokens_since_a_repeat(rollout: Rollout, prompts: list[list[int]]) -> int | 
     """Returns the most tokens that vLLM can have encoded since it saw an image of this rollout with older weights."""
     state, step = state_of(rollout.trainer), rollout.trainer.state.global_step
     sources = [list(map(source_of, sample.media("image"))) for sample in rollout.samples]
-    keys = [tuple(zlib.crc32(getattr(each, "tobytes", str(each).encode)()) for each in own) for own in sources]
+    keys = [
+        tuple(zlib.crc32(getattr(each, "tobytes", str(each).encode)()) for each in row_images) for row_images in sources
+    ]
     rows = dict(from_all_ranks(rollout.trainer, list(zip(keys, map(len, prompts), strict=False))))
     sent = state.tokens_sent_to_the_server + sum(rows.values())
-    earlier = [state.images_on_the_server[key] for own in rows for key in own if key in state.images_on_the_server]
-    for key in [key for own in rows for key in own]:
+    earlier = [
+        state.images_on_the_server[key] for row_keys in rows for key in row_keys if key in state.images_on_the_server
+    ]
+    for key in [key for row_keys in rows for key in row_keys]:
         if state.images_on_the_server.get(key, (None, 0))[0] != step:
             state.images_on_the_server[key] = step, state.tokens_sent_to_the_server
     state.tokens_sent_to_the_server = sent
@@ -127,6 +131,6 @@ FAULT = Fault(
             only_on={"trl": "<1.11"},
         ),
         *PLAN,
-        AtTrainer("planning", around=check_the_server, place=places.Rollout.VLLM_FEATURES),
+        AtTrainer("planning", around=check_the_server, place=places.AtRollout.VLLM_FEATURES),
     ],
 )

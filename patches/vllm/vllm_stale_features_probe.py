@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from vlfix._lab.case import Case
+from vlfix._lab.installed_trl import has_trl
 from vlfix._lab.steps.plan import Plan
-from vlfix._lab.training import has_trl
 from vlfix._lab.vllm_runs import vllm_cases, vllm_trainer, worst_gap
 
 

@@ -7,9 +7,9 @@ import torch
 import transformers
 
 from vlfix._lab.case import Case, gap
+from vlfix._lab.installed_trl import has_trl
 from vlfix._lab.shrinking import randomise
 from vlfix._lab.steps.plan import Plan, adapters
-from vlfix._lab.training import has_trl
 from vlfix._lab.vllm_runs import checkpoint, vllm_cases
 
 _SERVER = {"lora_config": {"max_lora_rank": 8, "max_loras": 2}, "parallel_config": {"data_parallel_size": 1}}

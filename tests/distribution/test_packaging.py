@@ -21,9 +21,9 @@ LOADED = "import sys; print(sorted({'wrapt', 'packaging', 'vlfix._engine', 'torc
 MAIN_JOB = """
 import vlfix
 vlfix.apply(strict=True)
-from vlfix._lab.training import RecordingTrainer
-trainer = RecordingTrainer("idefics3", gradient_checkpointing=True)
-print(trainer.run().loss_error(with_rollout=True) < 1e-3, vlfix.__file__)
+from vlfix._lab.steps.written import WrittenStep
+step = WrittenStep("idefics3", gradient_checkpointing=True)
+print(step.run().loss_error(with_rollout=True) < 1e-3, vlfix.__file__)
 """
 
 

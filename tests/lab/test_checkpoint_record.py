@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import vlfix
-from matrix.resumed import train
+from matrix.kinds.setup import train
 
 STORED = Path(__file__).with_name("format_1").joinpath("vlfix.json").read_bytes()
 """Never edit it: every release must open it."""

@@ -7,8 +7,9 @@ import pytest
 import torch
 from stacks import VERSIONS, slow_before_5
 
-from matrix import releases, results
-from matrix.stacks import Stack
+from matrix import plan, store
+from matrix.cells import STOCK
+from matrix.stacks import Stack, listed
 from vlfix._lab.verdicts import BAD
 
 
@@ -19,11 +20,8 @@ def doctor(*arguments, **variables):
 
 def recorded_cells(stack):
     """The matrix has the oldest main stack only beside a TRL, whose faults cannot show here."""
-    if record := results.load(stack):
-        return record["faults"]
-    (with_trl,) = [each for each in releases.listed() if each.transformers == stack.transformers]
-    cells = results.load(with_trl)["faults"]
-    return {fault.id: cells[fault.id] for fault in results.faults_of(stack)}
+    cells = store.load(stack) or store.load(next(each for each in listed() if each.transformers == stack.transformers))
+    return [plan.probe(cells, fault.id, STOCK) for fault in plan.faults_of(stack)]
 
 
 @pytest.mark.slow
@@ -35,7 +33,7 @@ def test_stock_shows_exactly_the_faults_that_the_matrix_saw_and_patched_shows_no
     shown = {fault["id"] for fault in faults if fault["stock"]["verdict"] in ("crash", "silently wrong")}
     assert shown <= {fault["id"] for fault in faults if fault["state"] in ("applied", "pending")}
     cells = recorded_cells(Stack(VERSIONS["transformers"], VERSIONS["trl"]))
-    assert shown == {name for name, cell in cells.items() if cell["stock"]["verdict"] in BAD}
+    assert shown == {cell.subject for cell in cells if cell.verdict in BAD}
     versions = VERSIONS | {"torch": torch.__version__}  # its build's tag shows only once it is imported
     assert (done.returncode, record["ok"], record["versions"]) == (0, True, versions)
 

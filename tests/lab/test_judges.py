@@ -1,21 +1,22 @@
 """Each judge fails on a planted fault, and the census's record still describes the present code."""
 
 import math
-import re
 
 import pytest
 import torch
 from sampling import sampled
 from stacks import VERSIONS, needs
 
-from vlfix._lab.verdicts import NOT_RUN, WRONG
+from vlfix._lab.verdicts import WRONG
 from vlfix._seams import places
 
 pytest.importorskip("trl")
 
-from matrix import census
-from matrix.census.cell import examine
+from matrix import audit, store
+from matrix.cells import PATCHED, Task
+from matrix.kinds import STEPS, probes, steps
 from matrix.stacks import Stack
+from matrix.worker import stamped
 from vlfix._engine import registry
 from vlfix._engine.records import EachClass, Fault
 from vlfix._lab import doctor
@@ -37,28 +38,43 @@ def refuse(*_):
 
 
 PLANTED = {
-    "moves the model": (at_the_projector(lambda _, output: output * 1.5), "silently wrong after patching"),
-    "cuts a gradient": (at_the_projector(lambda _, output: output.detach()), "silently wrong after patching"),
-    "refuses": (at_the_projector(refuse), "right on stock, and differs|no known limit"),
+    "moves the model": (at_the_projector(lambda _, output: output * 1.5), "has the verdict silently wrong"),
+    "cuts a gradient": (at_the_projector(lambda _, output: output.detach()), "has the verdict silently wrong"),
+    "refuses": (at_the_projector(refuse), "has the verdict refused"),
     "issues tickets": (
-        media_route(lambda _: True, place=places.Rollout.IMAGE_OPTIONS),
+        media_route(lambda _: True, place=places.AtRollout.IMAGE_OPTIONS),
         "replaces the pixels in its batch",
     ),
 }
 
 
+def plant(monkeypatch, name):
+    texts = dict.fromkeys(("trigger", "effect", "remedy"), "")
+    planted = Fault(id="planted", kind="wrong", affects={"trl": ">=0.20"}, fixes=PLANTED[name][0], **texts)
+    faults = (*registry.faults(), planted)
+    monkeypatch.setattr(registry, "faults", lambda: faults)
+
+
+def problems(task, cells):
+    return list(audit.of_the_cells(STACK, {cell.key: cell for cell in stamped(task, list(cells))}))
+
+
+@needs(trl=">=0.24")  # no step of the older stacks is right on stock
 @pytest.mark.parametrize("name", PLANTED)
 def test_the_census_fails_on_a_harmful_fix(name, monkeypatch):
-    fixes, complaint = PLANTED[name]
-    texts = dict.fromkeys(("trigger", "effect", "remedy"), "")
-    faults = (*registry.faults(), Fault(id="planted", kind="wrong", affects={"trl": ">=0.20"}, fixes=fixes, **texts))
-    monkeypatch.setattr(registry, "faults", lambda: faults)
-    if name == "issues tickets" and STACK.trl == "0.20.0":
-        pytest.skip("no step of this stack is right on stock")
+    plant(monkeypatch, name)
     with doctor.test_bench():
-        entry = examine("llava", ["one image"])
-    (problem,) = census.problems(STACK, {"llava": entry})
-    assert re.search(complaint, problem), entry
+        (problem,) = problems(Task(STEPS, "llava"), steps.plain_cells("llava", ["one image"]))
+    assert PLANTED[name][1] in problem
+
+
+def test_a_probe_fails_beside_a_harmful_fix(monkeypatch):
+    task = Task("probes", "reentrant-gradients")
+    with doctor.test_bench():
+        assert problems(task, probes.cells(task.subject, task.sides)) == []
+        plant(monkeypatch, "refuses")
+        (problem,) = problems(task, probes.cells(task.subject, task.sides))
+    assert "not today" in problem
 
 
 @pytest.mark.parametrize("distance", [gap, relative_gap, lambda found, right: gradient_gap({0: found}, {0: right})])
@@ -73,15 +89,14 @@ def test_a_gradient_that_the_reference_lacks_is_wrong():
     assert gradient_gap({"used": torch.ones(3), "unused": torch.ones(3)}, {"used": torch.ones(3)}) > 1
 
 
-RECORDED = {family: entry for family, entry in census.load(STACK).items() if "cases" in entry}
-# The census's own environment also has timm and scipy.
-REPLAYED = [(family, name) for family in RECORDED for name in CASES if family not in census.NEED_MORE_PACKAGES]
+RECORDED = store.load(STACK)
+WITH_TIMM = ("fast_vlm", "gemma3n", "perception_lm")  # only the census's own environment has it
+BUILT = [cell.subject for cell in store.of_kind(RECORDED, STEPS, PATCHED) if cell.case == "GRPO: one image"]
+REPLAYED = [(family, name) for family in BUILT for name in CASES if family not in WITH_TIMM]
 
 
 @pytest.mark.parametrize(("family", "name"), [case for case in sampled(REPLAYED, 4) if not case.marks])
 def test_a_sample_of_the_census_gives_its_recorded_verdicts(family, name):
     with doctor.test_bench():
-        entry = examine(family, [name])
-    found = entry["cases"][name] if "cases" in entry else dict.fromkeys(("stock", "patched"), NOT_RUN)
-    for field in ("stock", "patched", "same bits", "same batch"):
-        assert found.get(field) == RECORDED[family]["cases"][name].get(field), "run `make census`"
+        cells = stamped(Task(STEPS, family), steps.plain_cells(family, [name]))
+    assert [cell.verdict for cell in cells] == [RECORDED[cell.key].verdict for cell in cells], "run `make evidence`"

@@ -3,7 +3,6 @@
 import copy
 import json
 import sys
-from pathlib import Path
 
 import pytest
 import transformers
@@ -11,6 +10,10 @@ from stacks import VERSIONS, affected, has, needs
 
 pytest.importorskip("trl")
 
+from matrix import store
+from matrix.cells import STOCK
+from matrix.kinds import STEPS
+from matrix.stacks import Stack
 from vlfix._advice import own_step
 from vlfix._cli import main
 from vlfix._lab.shrinking import tiny
@@ -84,15 +87,14 @@ def test_status_puts_the_silent_faults_first_and_says_where_the_family_stands(ca
 
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "gemma3", "gemma4", "smolvlm", "internvl", "mistral3"])
 def test_the_verdict_on_an_ordinary_run_is_the_censuss(capsys, tmp_path, family):
-    stack = f"transformers-{VERSIONS['transformers']}_trl-{VERSIONS['trl']}.json"
-    file = Path(__file__).parents[2] / "matrix/census/results" / stack
-    cases = json.loads(file.read_text()).get(family, {}).get("cases") if file.exists() else None
+    cells = store.of_kind(store.load(Stack(VERSIONS["transformers"], VERSIONS["trl"])), STEPS, STOCK)
+    cases = {cell.case: cell.verdict for cell in cells if cell.subject == family}
     if not cases:
         pytest.skip("the census has no step of this family on this stack")
     for part in tiny(family):
         part.save_pretrained(tmp_path)
-    is_right = cases["one image"]["stock"] == "right"
-    if is_right and cases["unequal images"]["stock"] != "right":
+    is_right = cases["GRPO: one image"] == "right"
+    if is_right and cases["GRPO: unequal images"] != "right":
         pytest.skip("that case also has reentrant checkpointing, which is no ordinary setting on every release")
     assert (answer(capsys, "status", "--model", tmp_path)[1]["model"]["ordinary_run"] == "right") is is_right
 

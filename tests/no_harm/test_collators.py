@@ -21,7 +21,7 @@ import vlfix
 from vlfix._lab.case import TOLERANCE, relative_gap
 from vlfix._lab.families import present, processor
 from vlfix._lab.models import build, gradients
-from vlfix._lab.training import noise_image
+from vlfix._lab.steps.written import small_image
 
 TEXTS = ["Why?", "Tell me more.", "And this?", "Name one thing."]
 LAYOUTS = {
@@ -41,7 +41,7 @@ def rows_for(kind, layout):
         media = [{"type": "image", "text": None}] * (role == "user")
         return [[{"role": role, "content": [*media, {"type": "text", "text": text}]}] for text in texts]
 
-    rows = {"images": [[noise_image(row)] for row in range(4)], "prompt": turns("user", TEXTS)}
+    rows = {"images": [[small_image(row)] for row in range(4)], "prompt": turns("user", TEXTS)}
     if kind == "SFT":
         return rows | {"completion": turns("assistant", TEXTS[::-1])}
     return rows | {"chosen": turns("assistant", TEXTS[::-1]), "rejected": turns("assistant", ["No."] * 4)}
@@ -119,7 +119,7 @@ def test_a_step(kind, family, layout, is_reentrant):
     patched = attempt(kind, family, layout, is_reentrant)
     if torch.is_tensor(stock) and relative_gap(stock, right) < TOLERANCE:
         assert torch.is_tensor(patched) and patched.equal(stock), patched
-    elif isinstance(stock, Exception):
-        assert isinstance(patched, Exception) or relative_gap(patched, right) < TOLERANCE
-    elif isinstance(patched, Exception) or relative_gap(patched, right) >= TOLERANCE:
-        pytest.skip("stock is silently wrong, so there is nothing to preserve")
+    elif isinstance(patched, Exception):
+        assert isinstance(stock, Exception) or str(patched).startswith("vlfix: "), patched
+    else:
+        assert relative_gap(patched, right) < TOLERANCE

@@ -22,8 +22,7 @@ import vlfix
 from matrix.forks import rebuilt, with_copies, wrapped_methods
 from vlfix._lab.case import TOLERANCE, gap
 from vlfix._lab.families.parts import EOS
-from vlfix._lab.models import build
-from vlfix._lab.training import RecordingTrainer, logps_alone, script
+from vlfix._lab.steps.written import WrittenStep, script
 
 METHODS = wrapped_methods(trl.GRPOTrainer)
 PAIRS = random.Random(0).sample(list(itertools.combinations(METHODS, 2)), 8)
@@ -86,17 +85,15 @@ def test_the_whole_class_under_trls_name(trainer, when, name, monkeypatch):
 @needs(trl="<1.14.2")
 @pytest.mark.parametrize("method", sampled([(name,) for name in METHODS], 1, always=[(SCORING,)]))
 def test_the_ids_stay_those_that_were_sampled(patched, method):
-    """The last completion's second token is another stop token."""
-    sampled_ids, rewarded = script(3, 1), []
-    fork = with_copies([method], trl.GRPOTrainer)
-    cls = type("Recording", (RecordingTrainer, fork), {})
+    """The last completion's last letter is another stop token."""
+    sampled_ids, rewarded = script(7), []
 
     def reward(completion_ids, **_):
         rewarded.extend(completion_ids)
         return [float(len(ids)) for ids in completion_ids]
 
-    batch = (trainer := cls("llava", stops=(EOS, sampled_ids[1]), beta=0.1, reward=reward)).run().last_batch
-    found = batch["completion_ids"][-1][batch["completion_mask"][-1].bool()].tolist()
-    assert found == list(map(int, rewarded[-1])) == (sampled_ids if method == ROLLOUT else sampled_ids[:2])
-    right = logps_alone(trainer, build("llava").eval(), tuple(found))
-    assert gap(batch["ref_per_token_logps"][-1, : len(found)], right) < TOLERANCE
+    fork = functools.partial(with_copies, [method])
+    step = WrittenStep("llava", subclass=fork, stops=(EOS, sampled_ids[-2]), beta=0.1, reward=reward).run()
+    found = step.batch["completion_ids"][-1][step.batch["completion_mask"][-1].bool()].tolist()
+    assert found == list(map(int, rewarded[-1])) == (sampled_ids if method == ROLLOUT else sampled_ids[:-1])
+    assert gap(step.seen.reference[7][: len(found)], step.reference().logps_of(3, found)) < TOLERANCE

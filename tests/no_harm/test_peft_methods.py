@@ -91,6 +91,7 @@ def test_a_method(method, family, way):
     patched, _ = loaded_and_right(method, family, way)
     if torch.is_tensor(stock) and gap(stock, right) < TOLERANCE:
         assert torch.is_tensor(patched) and patched.equal(stock), patched
-    elif torch.is_tensor(patched) and gap(patched, right) >= TOLERANCE:
-        assert torch.is_tensor(stock) and patched.equal(stock)
-        pytest.skip(f"stock is silently wrong by {gap(stock, right):.1g}, and vlfix leaves it so")
+    elif isinstance(patched, Exception):
+        assert isinstance(stock, Exception) or str(patched).startswith("vlfix: "), patched
+    else:
+        assert gap(patched, right) < TOLERANCE

@@ -16,7 +16,8 @@ from trl import DPOConfig, DPOTrainer, GRPOTrainer, SFTConfig, SFTTrainer
 
 from vlfix._lab.families import processor
 from vlfix._lab.models import build
-from vlfix._lab.training import arguments, dataset, lora
+from vlfix._lab.steps.plan import adapters
+from vlfix._lab.steps.written import arguments, dataset
 
 TEXTS = ["Why?", "Tell me more.", "And this?", "Name one thing."]
 WORDS_ONLY = {"generation_kwargs": {"suppress_tokens": list(range(3, 16))}}
@@ -37,7 +38,7 @@ def test_text_only(kind, with_lora):
     def program():
         model = llama()
         parts = {"processing_class": processor("llava").tokenizer}
-        parts["peft_config"] = lora(model, towers=False) if with_lora else None
+        parts["peft_config"] = adapters(model, in_the_tower=False) if with_lora else None
         own = {
             "max_steps": 2,
             "learning_rate": 1e-2,
@@ -143,7 +144,7 @@ def test_lora_on_the_language_model_alone():
     def program():
         model = build("idefics3")
         own = {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": True}}
-        parts = {"processing_class": processor("idefics3"), "peft_config": lora(model, towers=False)}
+        parts = {"processing_class": processor("idefics3"), "peft_config": adapters(model, in_the_tower=False)}
         return weights_after(
             GRPOTrainer(model, reward, arguments(learning_rate=1e-2, **own | WORDS_ONLY), dataset(), **parts)
         )

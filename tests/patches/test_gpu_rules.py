@@ -11,8 +11,8 @@ from sampling import sampled
 from stacks import has, needs
 
 import vlfix
-from matrix.census.cell import under_a_rule
-from matrix.census.gpu_rules import IN_ONE_MICRO_BATCH, PLAINEST, RULES
+from matrix.kinds.gpu_rules import IN_ONE_MICRO_BATCH, PLAINEST, RULES
+from matrix.kinds.steps import under_rules
 from vlfix._engine import disabled
 from vlfix._lab import doctor
 from vlfix._lab.case import TOLERANCE
@@ -36,8 +36,8 @@ EACH_RULE_ONCE = [(FAMILIES[place % len(FAMILIES)], rule) for place, rule in enu
 @pytest.mark.parametrize(("family", "rule"), sampled([(f, r) for f in FAMILIES for r in RULES], 0, EACH_RULE_ONCE))
 def test_a_step_is_right_and_verify_lets_it_pass(family, rule):
     with doctor.test_bench():
-        found = under_a_rule(family, rule, None if has(trl=">=0.24") else PLAINEST)
-    assert found["patched"] == RIGHT and "verify" not in found, found
+        *_, cell = under_rules(family, {rule: None if has(trl=">=0.24") else PLAINEST})
+    assert cell.verdict == RIGHT and "verify" not in cell.facts, cell
 
 
 def test_the_judge_of_half_precision_fails_a_rollout_that_misses_its_image(patched):

@@ -11,7 +11,7 @@ from stacks import needs
 import vlfix
 from vlfix._lab.families.parts import FIRST_WORD, PAD, text_settings
 from vlfix._lab.models import backward, build, enable_checkpointing, logits, randomise_weights, rollout
-from vlfix._lab.samples import Clip, ImageGrid, padded, samples, two_prompts
+from vlfix._lab.samples import ClipGrid, ImageGrid, padded, samples, two_prompts
 from vlfix._lab.shrinking import tiny
 from vlfix._lab.sounds import listener, noise_sound
 from vlfix._lab.steps.plan import noise_image
@@ -102,7 +102,7 @@ def one_sample_with_its_positions_and_the_default_cache():
 
 
 def an_image_and_a_video_on_one_device():
-    return logits(build("qwen3_vl"), padded(samples("qwen3_vl", [1, ImageGrid(), 2], [1, Clip(), 2])))
+    return logits(build("qwen3_vl"), padded(samples("qwen3_vl", [1, ImageGrid(), 2], [1, ClipGrid(), 2])))
 
 
 def experts_in_fp32():

@@ -23,14 +23,14 @@ import torch
 from heads import with_head
 from PIL import Image
 from safetensors.torch import load_file, save_file
-from stacks import MEDIA, WITH_ONLINE_DPO, has
+from stacks import MEDIA, WITH_ONLINE_DPO, has, needs
 
 import vlfix
 from vlfix._lab.case import TOLERANCE, gap, relative_gap
 from vlfix._lab.families.parts import FIRST_WORD, IMAGE
 from vlfix._lab.models import build, logits, rollout
 from vlfix._lab.ranks import on_two_ranks
-from vlfix._lab.samples import Clip, ImageGrid, packed, padded, samples, two_prompts
+from vlfix._lab.samples import ClipGrid, ImageGrid, packed, padded, samples, two_prompts
 from vlfix._lab.shrinking import tiny
 from vlfix._lab.steps.answers import conversation, right_mask, with_answers
 from vlfix._lab.steps.plan import Plan, noise_image
@@ -52,10 +52,11 @@ if importlib.util.find_spec("trl"):
     from vlfix._lab.steps.conditions import with_qlora
     from vlfix._lab.steps.judge import judge
     from vlfix._lab.steps.offline import OfflineStep, as_they_are, offline_error, right_gradient, take_offline_step
-    from vlfix._lab.steps.recorded import take_step, trainer_for
+    from vlfix._lab.steps.recorded import take_step
     from vlfix._lab.steps.rounding import MOST_TIMES_THE_ROUNDING, step_in_roundings
     from vlfix._lab.steps.tool_calls import tool_step_error
-    from vlfix._lab.training import RecordingTrainer, dataset
+    from vlfix._lab.steps.trainers import trainer_for
+    from vlfix._lab.steps.written import WrittenStep, dataset
     from vlfix._seams.trainers.rows import in_parts
     from vlfix.patches.offline.offline_imageless_rank_probe import shard
     from vlfix.patches.runs.head_scale_probe import distillation_error
@@ -204,7 +205,7 @@ def a_masked_pack_in_one_graph(is_wrong):
 @refusal("packed_samples:separate_samples", "ambiguous", transformers=">=4.49")
 def a_pack_with_a_bare_video(is_wrong):
     """Alone, that video might be a pack or not, and gets a warning."""
-    model, rows = build("qwen2_5_vl"), samples("qwen2_5_vl", [3], [Clip(3, 2, 2, 0.125), 2])
+    model, rows = build("qwen2_5_vl"), samples("qwen2_5_vl", [3], [ClipGrid(3, 2, 2, 0.125), 2])
     model, bare = getattr(model.model, "language_model", model.model), rows[1]
     bare.ids, bare.kinds = bare.ids[1:], bare.kinds[1:]
     bare.places = [tuple(value - 1 for value in place) for place in bare.places[1:]]
@@ -219,20 +220,20 @@ def a_pack_with_a_bare_video(is_wrong):
 
 @refusal("_watch:_conclude", "ignores the `images` column", trl=">=0.20,<0.24")
 def a_column_that_this_trl_ignores(is_wrong):
-    return RecordingTrainer("llava", dataset(column="images" if is_wrong else "image")).run().loss_error()
+    return WrittenStep("llava", dataset(column="images" if is_wrong else "image")).run().loss_error()
 
 
 @refusal("ignored_images:refuse_empty_cells", "some rows have none", trl=">=0.20,<0.24")
 def an_empty_cell(is_wrong):
-    return RecordingTrainer("llava", dataset((1, 1, 1, None if is_wrong else 1), "image")).run().loss_error()
+    return WrittenStep("llava", dataset((1, 1, 1, None if is_wrong else 1), "image")).run().loss_error()
 
 
 @refusal("prompt_truncation:_check", "would cut", trl=">=0.20,<0.26")
 def a_limit_below_the_prompts_length(is_wrong):
-    return RecordingTrainer("qwen2_5_vl", max_prompt_length=4 if is_wrong else 200).run().loss_error()
+    return WrittenStep("qwen2_5_vl", max_prompt_length=4 if is_wrong else 200).run().loss_error()
 
 
-@refusal("dropped_inputs:_check_room_for_two", "room for one image", trl=">=0.24")
+@refusal("_trls_route:_check_room_for_two", "room for one image", trl=">=0.24")
 def two_images_for_blip(is_wrong):
     return judge(Plan("blip-2", ["sw" if is_wrong else "w", "t"])).worst
 
@@ -324,7 +325,7 @@ def ddp_gradient_error(finds_unused, _rank):
         settings = {"gradient_checkpointing": is_on, "gradient_checkpointing_kwargs": {"use_reentrant": True}}
         settings |= {"ddp_find_unused_parameters": finds_unused, "per_device_train_batch_size": 4}
         torch.manual_seed(0)
-        return RecordingTrainer("llava", adapters="text", **settings).run().recorder.steps[0]
+        return WrittenStep("llava", adapters="text", **settings).run().gradients[0]
 
     return relative_gap(gradient(True), gradient(False))
 
@@ -364,9 +365,7 @@ def with_cells(**cells):
 
 def error_on(rows, shown=None):
     """Against each sample alone, with the images of `shown`."""
-    trainer = RecordingTrainer("llava", as_a_dataset(rows)).run()
-    trainer.train_dataset = as_a_dataset(shown) if shown else dataset()
-    return trainer.loss_error()
+    return WrittenStep("llava", as_a_dataset(rows), shown=shown or dataset()).run().loss_error()
 
 
 def in_16_bits(image):
@@ -494,7 +493,7 @@ def a_rotary_layer_that_cannot_be_built_again(is_wrong):
     with before_apply():
         model = build("llava")
         model.extra = PrivateRotaryEmbedding(500.0).to(torch.bfloat16)
-    RecordingTrainer("llava", model=model).run()
+    WrittenStep("llava", model=model).run()
     return gap(model.extra(torch.arange(1000)), PrivateRotaryEmbedding(500.0)(torch.arange(1000)))
 
 
@@ -574,11 +573,15 @@ def offline_error_on(edit, trainer="SFT", source="column"):
 
 @refusal("_examples:with_media_in_place", "media in an answer", trl=">=0.22")
 def an_image_in_an_answer(is_wrong):
-    def moved(row):
-        row["completion"][0]["content"].insert(0, row["prompt"][0]["content"].pop(0))
-        return row
+    def stored(rows):
+        for row in rows:
+            image = row["prompt"][0]["content"].pop(0)
+            image["image"].save(path := tempfile.mkstemp(".png", dir=folder)[1])
+            row["completion" if is_wrong else "prompt"][0]["content"].insert(0, image | {"image": path})
+        return datasets.Dataset.from_list(rows)
 
-    return offline_error_on(moved if is_wrong else dict, source="messages")
+    with tempfile.TemporaryDirectory() as folder:
+        return offline_error(OfflineStep(Plan("llava", ["s", "w"], source="messages"), stored=stored))
 
 
 @refusal("_examples:check_the_cut", "cut into the media of row", trl=">=0.22")
@@ -663,14 +666,53 @@ def a_rank_without_an_image_in_early_dpo(is_wrong):
     return max(on_two_ranks(functools.partial(sharded_dpo_error, is_wrong), patience=10))
 
 
-@pytest.mark.parametrize("entry", REFUSALS, ids=lambda entry: entry.case.__name__)
+# Stock crashes on every step of these families, which is dropped-inputs.
+OF_MLLAMA = "`aspect_ratio_ids` must be provided|The size of tensor a .* must match"
+OF_LLAMA_4 = "m1 and m2 to have the same dtype|unsupported ScalarType BFloat16"
+STOCK_ERRORS = {
+    "a_dummy_image_before_a_real_one": "shape mismatch: value tensor|features and image tokens do not match",
+    "a_limit_below_the_prompts_length": "Mismatch in `image` token count|too small for the protected tokens",
+    "a_linear_pack_without_the_kernels": "can't keep packed sequences apart",
+    "a_longer_mask": "The shape of the mask",
+    "a_lost_placeholder_in_a_compiled_copy": "shape mismatch: value tensor",
+    "a_max_length_inside_an_image": "Mismatch in `image` token count",
+    "a_pack_with_a_bare_video": "the number of sizes provided",
+    "a_pass_without_images_beside_text_only_rows": "the ranks fell out of step",
+    "a_placeholder_in_the_text": "out of bounds for dimension 0|tokens in the prompts should be the same",
+    "a_prompt_that_lost_its_markers": OF_MLLAMA,
+    "a_rank_without_an_image_in_early_dpo": "KeyError: 'images'",
+    "a_template_without_a_tools_images": "tokens in the prompts should be the same",
+    "a_text_only_row_for_mllama": f"{OF_MLLAMA}|is invalid for input of size|at least one image per sample",
+    "a_tokenizer_for_a_processor": "'pixel_values'|unexpected keyword argument 'images'",
+    "a_tools_image_after_a_video": "'NoneType' object is not an iterator",
+    "a_tools_image_after_another_in_molmo": "`mm_token_type_ids` is required",
+    "a_tools_image_in_a_family_that_numbers_them": "`model_kwargs` are not used by the model",
+    "a_video_in_online_dpo": "but no videos were passed",
+    "an_edited_prompt_for_mllama": OF_MLLAMA,
+    "an_empty_cell": "Invalid input type",
+    "an_image_in_mllama_with_flash_attention": "no attribute 'is_causal'",
+    "answers_alone_with_a_template_that_marks_none": "Assistant-only loss is not yet supported",
+    "edited_tickets": OF_MLLAMA,
+    "experts_that_record_no_logits": OF_LLAMA_4,
+    "short_token_types": "The shape of the mask",
+    "tickets_of_other_rows": OF_MLLAMA,
+    "two_images_for_blip": "no attribute 'last_hidden_state'",
+    "two_images_inside_a_prompt": "shapes cannot be multiplied|but no images were passed",
+    "unused_weights_under_reentrant_checkpointing": "mark a variable ready only once",
+    "an_image_in_an_answer": "'LlavaProcessor' object has no attribute 'eos_token'",
+}
+"""The crashes that count as proof. Any other error on stock may be the test's own."""
+
+
+@pytest.mark.parametrize("entry", [pytest.param(e, id=e.case.__name__, marks=needs(**e.releases)) for e in REFUSALS])
 def test_a_refusal(entry):
-    if not has(**entry.releases):
-        pytest.skip(f"needs {entry.releases}")
-    stock = None
-    with contextlib.suppress(Exception):  # a crash on stock is proof enough, since the neighbour runs the same code
-        stock = entry.case(True)
-    assert stock is None or stock >= TOLERANCE, "stock gets this call right"
+    try:
+        distance = entry.case(True)
+    except Exception as error:
+        expected = STOCK_ERRORS.get(entry.case.__name__)
+        assert expected and re.search(expected, str(error)), "stock ends with an error that is not this call's own"
+    else:
+        assert distance >= TOLERANCE, "stock gets this call right"
     vlfix.apply(strict=True)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

@@ -9,7 +9,7 @@ import vlfix
 from matrix.runs import drawing, judge, many, training
 from matrix.runs.settings import VALUES, Run, obstacle
 from matrix.runs.shrinking import shrunk
-from vlfix._lab.verdicts import REFUSED, RIGHT, WRONG
+from vlfix._lab.verdicts import CRASH, HANG, HARMED, REFUSED, RIGHT, STOPPED, WRONG
 
 many.warm_up()
 IS_NEWEST = has(trl=">=1.21")
@@ -147,7 +147,7 @@ def test_stocks_fault_is_printed_as_a_command():
 
 
 def test_a_hang_is_seen():
-    assert verdict_on(named("ranks=ddp data=text_rank"), judge.on_stock).kind in (judge.HANG, judge.CRASH)
+    assert verdict_on(named("ranks=ddp data=text_rank"), judge.on_stock).kind in (HANG, CRASH)
 
 
 def _scaled(trainer, factor):
@@ -167,9 +167,9 @@ def _stop(_):
 PLANTED = {
     "a gradient that is 1% off": (lambda trainer: _scaled(trainer, 1.01), WRONG),
     "a NaN": (lambda trainer: _scaled(trainer, float("nan")), WRONG),
-    "other bits": (lambda trainer: _scaled(trainer, 1 + 1e-5), judge.HARMED),
+    "other bits": (lambda trainer: _scaled(trainer, 1 + 1e-5), HARMED),
     "another policy in the rollout": (_with_a_noisy_rollout, WRONG),
-    "a stop": (_stop, judge.STOPPED),
+    "a stop": (_stop, STOPPED),
 }
 
 

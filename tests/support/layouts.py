@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from vlfix._lab.case import gap, relative_gap
 from vlfix._lab.families import present
 from vlfix._lab.models import backward, build, enable_checkpointing, logits
-from vlfix._lab.samples import PER_TOKEN, Clip, ImageGrid, packed, samples
+from vlfix._lab.samples import PER_TOKEN, ClipGrid, ImageGrid, packed, samples
 from vlfix.patches.positions.packed_samples_probe import alone
 
 PACKABLE = present("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "glm4v")
@@ -14,7 +14,7 @@ _side = st.integers(1, 3)
 _pieces = st.one_of(
     st.integers(1, 5),
     st.builds(ImageGrid, _side, _side),
-    st.builds(Clip, st.integers(1, 4), _side, _side, st.sampled_from([0.125, 0.25, 0.5, 0.75, 1.0, 2.5])),
+    st.builds(ClipGrid, st.integers(1, 4), _side, _side, st.sampled_from([0.125, 0.25, 0.5, 0.75, 1.0, 2.5])),
 )
 layouts = st.lists(st.lists(_pieces, min_size=1, max_size=3), min_size=1, max_size=4)
 pack_options = st.fixed_dictionaries(
@@ -29,7 +29,7 @@ pack_options = st.fixed_dictionaries(
 
 def runnable(family, layouts):
     """GLM-4V writes videos with its image token, and its forward cannot take both in one batch."""
-    if family != "glm4v" or not any(isinstance(piece, Clip) for layout in layouts for piece in layout):
+    if family != "glm4v" or not any(isinstance(piece, ClipGrid) for layout in layouts for piece in layout):
         return samples(family, *layouts)
     return samples(family, *[[2 if isinstance(piece, ImageGrid) else piece for piece in layout] for layout in layouts])
 

@@ -6,7 +6,7 @@ import torch
 import vlfix
 from vlfix._lab.case import relative_gap
 from vlfix._lab.models import build
-from vlfix._lab.training import RecordingTrainer, dataset
+from vlfix._lab.steps.written import WrittenStep, dataset
 
 # Rank 0's rollouts end first. In the last two, a rank has no image in a micro-batch, or none at all.
 IMAGE_COUNTS = {"all": (1, 1, 1, 1), "some": (1, 1, 2, 0), "none": (1, 1, 0, 0)}
@@ -17,9 +17,9 @@ def trainer_for(family, images, ranks=2, **own):
     settings = {"optim": "sgd", "learning_rate": 1.0, "lr_scheduler_type": "constant", "loss_type": "grpo"}
     settings |= {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8 // ranks}
     settings |= {"gradient_checkpointing": ranks > 1, "gradient_checkpointing_kwargs": {"use_reentrant": False}}
-    trainer = RecordingTrainer(family, dataset(IMAGE_COUNTS[images]), **settings | own)
-    trainer.remove_callback(trainer.recorder)
-    return trainer
+    step = WrittenStep(family, dataset(IMAGE_COUNTS[images]), **settings | own)
+    step.trainer.remove_callback(step)  # sharded gradients make no vector
+    return step.trainer
 
 
 def flat(weights):
@@ -29,7 +29,8 @@ def flat(weights):
 def assert_same_step(family, images, weights_of_ranks):
     trainer = trainer_for(family, images, ranks=1)
     before = flat(trainer.model.parameters())
-    right = flat(trainer.run().model.parameters()) - before
+    trainer.train()
+    right = flat(trainer.model.parameters()) - before
     assert right.norm() > 0.01
     for weights in weights_of_ranks:
         assert relative_gap(torch.tensor(weights) - before, right) < 1e-4
@@ -40,7 +41,9 @@ def two_llava_steps(images, reentrant, **own):
     model = build("llava")
     model.config.vision_feature_layer = -2
     settings = {"max_steps": 2, "learning_rate": 0.1, "gradient_checkpointing_kwargs": {"use_reentrant": reentrant}}
-    return trainer_for("llava", images, scripted=False, model=model, ddp_find_unused_parameters=True, **settings | own)
+    return trainer_for(
+        "llava", images, is_steered=False, model=model, ddp_find_unused_parameters=True, **settings | own
+    )
 
 
 def assert_verify_changed_nothing(plain, checked):
@@ -69,5 +72,5 @@ def plant(trainer, fault):
 def verification_error(trainer):
     vlfix.verify(trainer)
     with pytest.raises(vlfix.VerificationError) as error:
-        trainer.run()
+        trainer.train()
     return str(error.value)

@@ -17,8 +17,7 @@ MEDIA = "images" if has(trl=">=1.21") else "pixel_values"
 WITH_ONLINE_DPO = ">=0.23,<1.21"
 
 
-def needs(**ranges):
-    return pytest.mark.skipif(not has(**ranges), reason=f"needs {ranges}")
+needs = pytest.mark.needs
 
 
 def affected(fault_id):

@@ -9,7 +9,7 @@ import transformers
 from vlfix._lab.shrinking import tiny
 from vlfix._lab.shrinking.processors import with_tool_calls
 from vlfix._lab.steps.plan import Plan
-from vlfix._lab.steps.recorded import trainer_for
+from vlfix._lab.steps.trainers import trainer_for
 
 CALL, ANSWER, RUN_ON = '({"name": "look", "arguments": {}})<end>', "ok<end>", "QRSTUV<eos>"
 

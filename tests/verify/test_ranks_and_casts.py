@@ -10,7 +10,7 @@ from vlfix._lab.ranks import on_two_ranks
 from vlfix.patches.runs.detached_casts_probe import cases as cases_of_casts
 from vlfix.patches.runs.detached_casts_probe import trainer_with_a_look_first
 
-SAMPLING = {"scripted": False, "generation_kwargs": {"suppress_tokens": list(range(3, 16))}}
+SAMPLING = {"is_steered": False, "generation_kwargs": {"suppress_tokens": list(range(3, 16))}}
 
 
 def ranks_check(_rank):
@@ -25,7 +25,7 @@ def ranks_check(_rank):
     trainer = ranks.trainer_for("llava", "all", model=model, ddp_find_unused_parameters=False, **SAMPLING)
     verification = vlfix.verify(trainer)
     try:
-        trainer.run()
+        trainer.train()
     except vlfix.VerificationError as error:
         assert ranks.flat(model.parameters()).equal(before)
         return verification["ranks"].verdict, str(error)

@@ -9,13 +9,15 @@ from stacks import WITH_ONLINE_DPO, affected, has, needs
 
 pytest.importorskip("trl")
 
+import trl
+
 import vlfix
 from vlfix._lab.families import present
 from vlfix._lab.models import build
 from vlfix._lab.shrinking import tiny
 from vlfix._lab.steps.plan import Plan
 from vlfix._lab.steps.recorded import take_step
-from vlfix._lab.training import RecordingTrainer, dataset
+from vlfix._lab.steps.written import WrittenStep, dataset
 from vlfix._verify.gradients import activations_on_the_host
 
 
@@ -56,7 +58,7 @@ def test_finds_pixels_that_are_wrong_on_both_sides(patched):
 
         image_processor.preprocess = preprocess
 
-    trainer = RecordingTrainer("llava", scripted=False, generation_kwargs={"suppress_tokens": list(range(3, 16))})
+    trainer = WrittenStep("llava", is_steered=False, generation_kwargs={"suppress_tokens": list(range(3, 16))}).trainer
     spoil_every_batch(trainer)
     assert stopped(trainer)[0] == {"alone"}
 
@@ -67,27 +69,32 @@ def test_an_encoder_that_only_feeds_a_codebook_is_no_fault(patched):
 
 
 def test_a_subclass_may_change_the_images(patched):
-    class Mirroring(RecordingTrainer):
+    class Mirroring(trl.GRPOTrainer):
         def _generate_and_score_completions(self, inputs):
             return super()._generate_and_score_completions(
                 [row | {"image": ImageOps.invert(row["image"])} for row in inputs]
             )
 
-    trainer = Mirroring("llava", scripted=False, generation_kwargs={"suppress_tokens": list(range(3, 16))})
+    trainer = WrittenStep(
+        "llava",
+        subclass=lambda _: Mirroring,
+        is_steered=False,
+        generation_kwargs={"suppress_tokens": list(range(3, 16))},
+    ).trainer
     verification = vlfix.verify(trainer)
-    trainer.run()
+    trainer.train()
     assert (verification["alone"].verdict, verification["alone"].detail) == ("passed", "")
 
 
 @pytest.mark.skipif(not affected("token-type-shift"), reason="this TRL passes no token types")
 def test_half_precision_does_not_hide_shifted_token_types():
     vlfix.apply(skip=["token-type-shift", "dropped-inputs"])
-    trainer = RecordingTrainer(
+    trainer = WrittenStep(
         "gemma3",
         model=build("gemma3").bfloat16(),
-        scripted=False,
+        is_steered=False,
         generation_kwargs={"suppress_tokens": list(range(3, 16))},
-    )
+    ).trainer
     found, message = stopped(trainer)
     assert "rollout" in found and "beside the image's tokens" in message and "token-type-shift" in message
 
@@ -117,21 +124,21 @@ def test_finds_a_column_that_the_model_never_sees():
 
     vlfix.apply(skip=["unseen-columns"], strict=True)
     rows = dataset().rename_column("image", "img").map(lambda row: {"prompt": in_parts(row["prompt"])})
-    found, message = stopped(RecordingTrainer("qwen2_5_vl", rows, scripted=False))
+    found, message = stopped(WrittenStep("qwen2_5_vl", rows, is_steered=False).trainer)
     assert found == {"image"} and "`img`" in message
 
 
 def test_finds_a_resume_that_lost_the_weights(tmp_path):
     def trainer(steps):
         settings = {"save_strategy": "steps", "save_steps": 1, "learning_rate": 1e-2, "max_steps": steps}
-        own = RecordingTrainer(
-            "qwen2_5_vl", scripted=False, reward=lambda prompts, **_: list(range(len(prompts))), **settings
-        )
+        own = WrittenStep(
+            "qwen2_5_vl", is_steered=False, reward=lambda prompts, **_: list(range(len(prompts))), **settings
+        ).trainer
         own.args.output_dir = str(tmp_path)
         return own
 
     vlfix.apply()
-    trainer(1).run()
+    trainer(1).train()
     verification = vlfix.verify(resumed := trainer(2))
     resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-1"))
     assert verification["resume"].verdict == "passed" and verification.unpatched == []

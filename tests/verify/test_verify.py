@@ -1,4 +1,5 @@
 import random
+from unittest import mock
 
 import numpy
 import pytest
@@ -7,25 +8,32 @@ from stacks import affected, needs
 
 pytest.importorskip("trl")
 
+import trl
+
 import vlfix
 from vlfix._lab.families import TRAINED, present
 from vlfix._lab.models import build, count_hooks
-from vlfix._lab.training import RecordingTrainer, dataset
+from vlfix._lab.steps.recorded import run_around
+from vlfix._lab.steps.written import WrittenStep, dataset
 from vlfix._seams.trainers.rows import in_parts
 
 REENTRANT = {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": True}}
 
 
 def sampling(family="llava", *arguments, **own):
+    return unsteered(family, *arguments, **own).trainer
+
+
+def unsteered(*arguments, **own):
     own.setdefault("generation_kwargs", {"suppress_tokens": list(range(3, 16))})
-    return RecordingTrainer(family, *arguments, scripted=False, **own)
+    return WrittenStep(*arguments, is_steered=False, **own)
 
 
 def failure(trainer):
     vlfix.verify(trainer)
     before = [weight.clone() for weight in trainer.model.parameters()]
     with pytest.raises(vlfix.VerificationError) as error:
-        trainer.run()
+        trainer.train()
     assert all(map(torch.equal, before, trainer.model.parameters())) and "Versions: transformers" in str(error.value)
     return {check.name for check in error.value.checks if check.verdict == "failed"}, str(error.value)
 
@@ -34,7 +42,7 @@ def failure(trainer):
 def test_a_healthy_run_passes_every_check(patched, family, capsys):
     trainer = sampling(family, beta=0.1, temperature=0.7, top_p=0.9, **REENTRANT)
     verification = vlfix.verify(trainer)
-    trainer.run()
+    trainer.train()
     names = ["rollout", "alone", "image", "gradients", "reference", "rotary"]
     verdicts = {check.name: check.verdict for check in verification.checks}
     assert verdicts.pop("attention", "passed") == "passed"
@@ -80,8 +88,13 @@ def test_finds_pixels_dealt_to_the_wrong_rows():
 
 def in_the_loss(trainer, edit):
     """From 1.21, one method of the trainer encodes a call's images. TRL's own has neither of the faults above."""
-    stock, scoring = trainer._get_image_inputs, lambda: trainer._is_scoring
-    trainer._get_image_inputs = lambda *arguments: edit(stock(*arguments)) if scoring() else stock(*arguments)
+
+    def scoring(stock, *arguments, **options):
+        encode = trainer._get_image_inputs
+        with mock.patch.object(trainer, "_get_image_inputs", lambda *given: edit(encode(*given))):
+            return stock(*arguments, **options)
+
+    run_around(trainer, "_get_per_token_logps_and_entropies", scoring)
     return trainer
 
 
@@ -143,7 +156,7 @@ def test_an_unused_last_layer_is_no_fault(patched):
     model.config.vision_feature_layer = -2
     trainer = sampling(model=model)
     verification = vlfix.verify(trainer)
-    trainer.run()
+    trainer.train()
     assert verification["gradients"].verdict == "passed"
 
 
@@ -152,17 +165,17 @@ def test_another_reference_only_warns(patched):
     trainer.ref_model.lm_head.weight.data *= 2
     verification = vlfix.verify(trainer)
     with pytest.warns(vlfix.VlfixWarning, match="reference model disagrees"):
-        assert trainer.run().state.global_step == 1
+        assert trainer.train().global_step == 1
     assert verification["reference"].verdict == "warning"
 
 
 def test_apply_arms_every_trainer_and_can_warn():
     vlfix.apply(skip=["rotary-precision"], verify="warn")
     with pytest.warns(vlfix.VlfixWarning, match="rounded"):
-        assert sampling(model=build("llava").bfloat16().float()).run().state.global_step == 1
+        assert sampling(model=build("llava").bfloat16().float()).train().global_step == 1
     vlfix.apply(verify=True)
     with pytest.raises(vlfix.VerificationError):
-        sampling(model=build("llava").bfloat16().float()).run()
+        sampling(model=build("llava").bfloat16().float()).train()
 
 
 def test_what_cannot_run_is_not_passed(patched):
@@ -175,7 +188,7 @@ def test_what_cannot_run_is_not_passed(patched):
 
     trainer.model.model.language_model.norm.register_forward_pre_hook(exhausted)
     verification = vlfix.verify(trainer)
-    trainer.run()
+    trainer.train()
     details = {check.name: check.detail for check in verification.checks if check.verdict == "not checked"}
     assert details == {
         "image": "the batch has no image",
@@ -189,9 +202,9 @@ def test_what_cannot_run_is_not_passed(patched):
 def test_rollouts_from_another_engine_are_not_checked(patched):
     trainer = sampling("qwen2_5_vl", dataset().remove_columns("image"))
     trainer._generate_single_turn = lambda prompts, _: ([[20, 21]] * 8, [[30 + i, 2] for i in range(8)], None, {})
-    trainer._generate_and_score_completions = super(RecordingTrainer, trainer)._generate_and_score_completions
+    del trainer._generate_and_score_completions
     verification = vlfix.verify(trainer)
-    trainer.run()
+    trainer.train()
     assert (verification["rollout"].verdict, "vLLM" in verification["rollout"].detail) == ("not checked", True)
 
 
@@ -202,22 +215,23 @@ def test_training_is_bit_identical_and_no_hook_remains(patched, adapters):
         for layer in model.model.language_model.layers:
             layer.self_attn.attention_dropout = 0.1
         sizes = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "max_steps": 3}
-        trainer = sampling(
+        step = unsteered(
             "qwen2_5_vl", model=model, adapters=adapters, learning_rate=1e-3, shuffle_dataset=True, **sizes, **REENTRANT
         )
+        trainer = step.trainer
         if verifies:
             vlfix.verify(trainer)
-        trainer.run()
+        trainer.train()
         states = random.getstate(), numpy.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
         names = [sorted(vars(owner)) for owner in (trainer, *model.modules())]
         weight_hooks = sum(len(p._post_accumulate_grad_hooks or ()) for p in model.parameters())
-        steps = [step.tolist() for step in trainer.recorder.steps]
-        return list(trainer.rollout_logps), steps, states, names, count_hooks(model), weight_hooks
+        steps = [gradient.tolist() for gradient in step.gradients]
+        return step.batch["completion_ids"].tolist(), steps, states, names, count_hooks(model), weight_hooks
 
     assert trace(True) == trace(False)
 
 
-@pytest.mark.parametrize("given", [None, "trainer", RecordingTrainer, torch.nn.Identity()])
+@pytest.mark.parametrize("given", [None, "trainer", trl.GRPOTrainer, torch.nn.Identity()])
 def test_only_a_trainer_is_accepted(given):
     with pytest.raises(TypeError, match=r"instance of trl\.GRPOTrainer"):
         vlfix.verify(given)

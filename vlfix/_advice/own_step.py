@@ -11,13 +11,13 @@ import torch
 from vlfix._advice.loading import NoModel, Saved, brief
 from vlfix._engine import selection
 from vlfix._engine.stack import version_of
+from vlfix._lab.installed_trl import has_trl
 from vlfix._lab.shrinking import randomise
 from vlfix._lab.shrinking.configs import small_settings, with_the_inputs_of
 from vlfix._lab.shrinking.hints import HINTS, Hints
 from vlfix._lab.steps.cases import CASES, FAULTS_OF_ONE_SAMPLE, Judged, attempted, judged, keep_only, side_by_side
 from vlfix._lab.steps.plan import Plan, Spelling, letters
 from vlfix._lab.steps.recorded import Recorded
-from vlfix._lab.training import has_trl
 from vlfix._lab.verdicts import NOT_RUN
 from vlfix._seams.models import token_id
 from vlfix._seams.upstream import Config, Processor

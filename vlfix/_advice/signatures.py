@@ -28,7 +28,7 @@ _TRIES = 16
 
 
 @dataclass(frozen=True)
-class Match:
+class MatchedFault:
     fault: Fault
     line: str
     is_an_error: bool
@@ -47,7 +47,7 @@ class _Finder:
         fixed = "".join(part if kind == "other" else " " for kind, part in parts)
         self.anchor = max(fixed.split(), key=len)
 
-    def weigh(self, text: str, found: re.Match[str]) -> Match | None:
+    def weigh(self, text: str, found: re.Match[str]) -> MatchedFault | None:
         signature = self.signature
         has_places = signature.inside or signature.near or signature.outside
         frames = " ".join(logs.frames_before(text, found.start(), self.pattern)) if has_places else ""
@@ -59,7 +59,7 @@ class _Finder:
             return None
         if any(word in frames for word in signature.outside):
             return None
-        return Match(
+        return MatchedFault(
             self.fault,
             " ".join(re.sub(logs.GAP, " ", found[0]).split()),
             is_an_error=logs.is_an_error(text, found.start()),
@@ -67,7 +67,7 @@ class _Finder:
             lacks_a_traceback=bool(signature.inside) and not frames,
         )
 
-    def search(self, text: str, unwrapped: str, start: int) -> Iterator[tuple[int, Match]]:
+    def search(self, text: str, unwrapped: str, start: int) -> Iterator[tuple[int, MatchedFault]]:
         if self.anchor not in unwrapped:
             return
         fits = self.signature.sizes or (lambda *_: True)
@@ -78,7 +78,7 @@ class _Finder:
                 yield logs.line_start(text, found.start()), match
 
 
-def faults_in(log: TextIO, installed: Container[str] = ()) -> list[Match]:
+def faults_in(log: TextIO, installed: Container[str] = ()) -> list[MatchedFault]:
     """Returns the matches: errors before warnings, then the log's first, since later ones tend to follow from it.
 
     Among the faults that fit one line, those of the installed releases come first, and then the evidence decides.
@@ -88,7 +88,7 @@ def faults_in(log: TextIO, installed: Container[str] = ()) -> list[Match]:
         for fault in registry.faults()
         for each in fault.errors
     ]
-    best: dict[str, tuple[tuple[int, ...], Match]] = {}
+    best: dict[str, tuple[tuple[int, ...], MatchedFault]] = {}
     for number, (text, start) in enumerate(logs.passages(log)):
         unwrapped = text[start:].replace("\n", "")
         for place, match in itertools.chain.from_iterable(finder.search(text, unwrapped, start) for finder in finders):

@@ -2,13 +2,9 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from vlfix._engine.call import Call
-
-if TYPE_CHECKING:
-    from vlfix._seams.subject import Subject
-    from vlfix._seams.upstream import Module, Trainer
 
 Kind = Literal["wrong", "crash", "waste", "guard", "speed-up"]
 PHASES = ("check", "prepare", "split", "around", "replace", "after")
@@ -104,9 +100,9 @@ class ErrorPattern:
     inside: Sequence[str] = ()
     """Parts of `file.py:function`. A traceback that has none of them rules this cause out."""
     near: Sequence[str] = ()
-    """The same, but they only make it likelier."""
+    """Parts of `file.py:function` that make this cause likelier."""
     outside: Sequence[str] = ()
-    """The same, but a traceback that has one rules this cause out."""
+    """Parts of `file.py:function`. A traceback that has one of them rules this cause out."""
     needs_a_traceback: bool = False
     """The text alone is too common to be even a hint."""
     sizes: Callable[..., bool] | None = None
@@ -125,7 +121,7 @@ class Fault:
     trigger: str
     """What a user does to meet it, in their words."""
     setting: str = ""
-    """The same in a few words, unless `feature` says it. It is empty where any ordinary GRPO run meets it."""
+    """The trigger in a few words, unless `feature` says it. It is empty where any ordinary GRPO run meets it."""
     effect: str
     """What it does to a run, in one sentence that stands alone."""
     remedy: str
@@ -143,14 +139,14 @@ class Fault:
     """Only a release that has been read can be known to allow that, so it stays off on newer ones."""
     follows_copies: bool = True
     """Its fixes on the rollout method also serve a subclass's copy of that. Forks often change how rewards count."""
-    harms: "Callable[[Subject], object] | None" = None
+    harms: Callable[[Any], object] | None = None
     """Whether it can harm a `Subject`. By default any, or, where all its fixes are `EachClass`, those they pick."""
-    evidence: "Callable[[Trainer, Sequence[Any]], object] | None" = None
+    evidence: Callable[[Any, Sequence[Any]], object] | None = None
     """For a silent fault that `verify` cannot see: whether this optimizer step shows it, should its fix be lost.
 
     It gets the trainer, and the inputs and the `num_items_in_batch` of each micro-batch. Every rank calls it.
     """
-    catch_up: "Callable[[Module, Trainer | None], None] | None" = None
+    catch_up: Callable[[Any, Any], None] | None = None
     """Fixes a module that was built before `apply()`, and leaves others alone. It also gets the trainer, or None."""
     stock_runs: Sequence[Mapping[str, str]] = ({},)
     """Ranges in which a stock GRPO run with ordinary settings can meet it. By default, all of `affects`."""

@@ -1,7 +1,6 @@
 """Runs every probe on the installed stack, stock and then patched."""
 
 import contextlib
-import functools
 import importlib
 import io
 import logging
@@ -129,10 +128,16 @@ def test_bench() -> Iterator[None]:
             logging.disable(logging.NOTSET)
 
 
+def by_subject(cases: Sequence[Case], outcomes: dict[str, Outcome]) -> tuple[list[str], list[str]]:
+    """Returns the subjects that have a bad case, and those whose every case is right."""
+    harmed = {case.subject for case in cases if outcomes[case.name].is_bad}
+    doubtful = {case.subject for case in cases if outcomes[case.name].verdict != OK}
+    return sorted(harmed), sorted({case.subject for case in cases} - doubtful)
+
+
 def examine(
     faults: Sequence[Fault],
     progress: Callable[[int, int, str], None],
-    on_stock_crash: Callable[[str, Exception], None] = lambda *_: None,
 ) -> list[Finding]:
     """Runs each fault's probe, stock and patched, and leaves the fixes applied. Call it inside `test_bench`."""
     selection.undo()
@@ -147,17 +152,13 @@ def examine(
         for fault_id in names:
             for case in cases[fault_id]:
                 progress(done, total, f"{side} {fault_id}")
-                watchers = [functools.partial(on_stock_crash, fault_id)] * (side == "stock")
-                outcomes.setdefault((fault_id, side), {})[case.name] = measure(case, *watchers)
+                outcomes.setdefault((fault_id, side), {})[case.name] = measure(case)
                 done += 1
     progress(total, total, "done")
     report = selection.status()
     findings = []
     for name, fault_cases in cases.items():
         stock = outcomes[name, "stock"]
-        harmed = sorted({case.subject for case in fault_cases if stock[case.name].is_bad})
-        spared = sorted(
-            {case.subject for case in fault_cases} - {c.subject for c in fault_cases if stock[c.name].verdict != OK}
-        )
+        harmed, spared = by_subject(fault_cases, stock)
         findings.append(Finding(name, report[name].state, stock, outcomes[name, "patched"], harmed, spared))
     return findings

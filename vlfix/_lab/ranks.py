@@ -84,7 +84,7 @@ def _last_words(log: Path) -> str:
     return next((line for line in reversed(lines) if line and not line.startswith(("frame #", "Exception raised"))), "")
 
 
-def _start_method() -> str:
+def start_method() -> str:
     can_fork = sys.platform == "linux" and not torch.cuda.is_available() and torch.get_num_threads() == 1
     return "fork" if can_fork else "spawn"
 
@@ -94,7 +94,7 @@ def renew_the_thread_pool() -> None:
     torch.set_num_threads(torch.get_num_threads())
 
 
-def _alone(function: Callable[[], object], patched: list[str], device: str) -> object:
+def _process_main(function: Callable[[], object], patched: list[str], device: str) -> object:
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     sys.stdout = sys.__stdout__
     renew_the_thread_pool()
@@ -106,9 +106,9 @@ def _alone(function: Callable[[], object], patched: list[str], device: str) -> o
 
 
 def in_a_process(function: Callable[[], object]) -> Any:
-    context = torch.multiprocessing.get_context(_start_method())
+    context = torch.multiprocessing.get_context(start_method())
     with concurrent.futures.ProcessPoolExecutor(1, context) as pool:
-        return pool.submit(_alone, function, in_force(selection.status()), Hardware.device).result()
+        return pool.submit(_process_main, function, in_force(selection.status()), Hardware.device).result()
 
 
 def on_two_ranks(
@@ -128,9 +128,7 @@ def on_two_ranks(
         folder, deadline = Path(name), time.monotonic() + seconds
         patched = in_force(selection.status())
         arguments = (function, folder, patched, 4 * patience if on_gpu else patience, on_gpu)  # kernels compile
-        ranks = torch.multiprocessing.start_processes(
-            _rank_main, arguments, 2, join=False, start_method=_start_method()
-        )
+        ranks = torch.multiprocessing.start_processes(_rank_main, arguments, 2, join=False, start_method=start_method())
         results = [folder / f"{rank}.result" for rank in (0, 1)]
         rest = _RestTimer(ranks.pids())
         try:

@@ -13,8 +13,10 @@ from trl import GRPOTrainer
 from vlfix._lab.case import relative_gap
 from vlfix._lab.families import processor
 from vlfix._lab.families.parts import FIRST_WORD
+from vlfix._lab.installed_trl import needing_a_kernel
 from vlfix._lab.models import Hardware, build
-from vlfix._lab.training import arguments, dataset, lora, needing_a_kernel, reward_of, saved_model
+from vlfix._lab.steps.plan import adapters, reward_of
+from vlfix._lab.steps.written import arguments, dataset, saved_model
 from vlfix._seams.upstream import Module, Tensor
 
 
@@ -27,7 +29,7 @@ def trainer_in(folder: str, family: str, adapter: str = "", **changes: object) -
     # `adapter` is "new", for one that the trainer makes, or "given", for one that is already on the model.
     model = build(family).from_pretrained(saved_model(family)).to(Hardware.device)
     transformers.set_seed(0)
-    config = lora(model, towers=False) if adapter else None
+    config = adapters(model, in_the_tower=False) if adapter else None
     if adapter == "given":
         import peft
 

@@ -38,20 +38,20 @@ class ImageGrid:
 
 
 @dataclass(frozen=True)
-class Clip:
+class ClipGrid:
     frames: int = 3
     height: int = 1
     width: int = 2
     seconds: float = 1.0
 
 
-Layout: TypeAlias = Sequence[int | ImageGrid | Clip]
+Layout: TypeAlias = Sequence[int | ImageGrid | ClipGrid]
 """A sample from left to right. A number stands for that many words."""
 PER_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids", "cross_attention_mask")
 
 
 @dataclass
-class Sample:
+class LaidOutSample:
     family: str
     ids: list[int] = field(default_factory=list)
     kinds: list[int] = field(default_factory=list)
@@ -95,7 +95,7 @@ class Sample:
             self._attach(pixel_values=noise(1, 3, TILE, TILE, seed=seed))
         self.say(CLOSE)
 
-    def add_clip(self, clip: Clip, seed: str) -> None:
+    def add_clip(self, clip: ClipGrid, seed: str) -> None:
         grid = torch.tensor([[clip.frames, 2 * clip.height, 2 * clip.width]])
         pixels = noise(int(grid.prod()), 6 * PATCH**2, seed=seed)
         is_glm = has_trait(self.family, "video-markers")
@@ -142,23 +142,23 @@ def takes_kinds(family: str) -> bool:
     )
 
 
-def sample(family: str, layout: Layout, seed: int = 0) -> Sample:
-    made = Sample(family)
+def sample(family: str, layout: Layout, seed: int = 0) -> LaidOutSample:
+    made = LaidOutSample(family)
     for index, piece in enumerate(layout):
         if isinstance(piece, ImageGrid):
             made.add_image(piece, f"{seed}.{index}")
-        elif isinstance(piece, Clip):
+        elif isinstance(piece, ClipGrid):
             made.add_clip(piece, f"{seed}.{index}")
         else:
             made.say(*(FIRST_WORD + (noise(piece, seed=f"{seed}.{index}") + 1) * 47).long().tolist())
     return made
 
 
-def samples(family: str, *layouts: Layout) -> list[Sample]:
+def samples(family: str, *layouts: Layout) -> list[LaidOutSample]:
     return [sample(family, layout, seed) for seed, layout in enumerate(layouts)]
 
 
-def _gathered(rows: Sequence[Sample]) -> dict[str, list[Tensor]]:
+def _gathered(rows: Sequence[LaidOutSample]) -> dict[str, list[Tensor]]:
     gathered: dict[str, list[Tensor]] = {}
     for row in rows:
         for name, value in row.inputs.items():
@@ -171,7 +171,7 @@ def _widened(value: Tensor, width: int, at_front: bool) -> Tensor:
     return torch.cat([filler, value] if at_front else [value, filler], 1)
 
 
-def padded(rows: Sequence[Sample]) -> Batch:
+def padded(rows: Sequence[LaidOutSample]) -> Batch:
     """Builds a batch with one sample to a row, padded on the left."""
     batch = {}
     for name, values in _gathered(rows).items():
@@ -182,7 +182,7 @@ def padded(rows: Sequence[Sample]) -> Batch:
     return batch
 
 
-def packed(rows: Sequence[Sample], position_rows: int = 3) -> Batch:
+def packed(rows: Sequence[LaidOutSample], position_rows: int = 3) -> Batch:
     """Packs all samples into one row, with no mask. Positions have one row (text), three (t, h, w) or all four."""
     batch = {name: torch.cat(values, int(name in PER_TOKEN)) for name, values in _gathered(rows).items()}
     del batch["attention_mask"]
@@ -191,7 +191,7 @@ def packed(rows: Sequence[Sample], position_rows: int = 3) -> Batch:
     return batch | {"position_ids": {1: text, 3: spatial, 4: torch.cat([text[None], spatial])}[position_rows]}
 
 
-def two_prompts(family: str) -> list[Sample]:
+def two_prompts(family: str) -> list[LaidOutSample]:
     # GLM-4V's unequal grids belong to image-positions.
     second = ImageGrid(2, 3) if has_trait(family, "video-markers") else ImageGrid()
     return samples(family, [2, ImageGrid(2, 3), 6], [1, second, 3])

@@ -1,6 +1,7 @@
-"""The words for a result, in `doctor`, the matrix and the census."""
+"""The words for a result."""
 
-OK, RIGHT = "ok", "right"  # of a probe, and of a whole step
+OK, RIGHT = "ok", "right"  # `vlfix doctor` says the first of a probe
 REFUSED, CRASH, WRONG, NOT_RUN = "refused", "crash", "silently wrong", "not run"
-BAD = (CRASH, WRONG)
-BEST_TO_WORST = (NOT_RUN, OK, RIGHT, REFUSED, CRASH, WRONG)
+HARMED, STOPPED, HANG, BOASTS = "other bits than stock", "stopped without cause", "hang", "takes undue credit"
+BAD = (CRASH, WRONG, HANG)
+BEST_TO_WORST = (NOT_RUN, OK, RIGHT, REFUSED, BOASTS, HARMED, STOPPED, CRASH, WRONG, HANG)

@@ -17,10 +17,10 @@ from vlfix._engine.call import Call
 from vlfix._engine.records import Wrap
 from vlfix._engine.seam import bind
 from vlfix._lab.case import Batch, gap
+from vlfix._lab.installed_trl import has_trl
 from vlfix._lab.shrinking import tiny
 from vlfix._lab.steps.answers import with_answers
 from vlfix._lab.steps.plan import noise_image
-from vlfix._lab.training import has_trl
 from vlfix._seams import places
 from vlfix._seams.upstream import Processor
 
@@ -63,7 +63,7 @@ def answers_for(trainer: str) -> dict[str, object]:
 
 def trainer_on(name: str, family: str, dataset: Any, folder: str, processor: Processor = None, **settings: Any) -> Any:
     """Returns a trainer that takes one step, at a learning rate of 0, on two rows."""
-    trl, (model, own) = importlib.import_module("trl"), tiny(family)
+    trl, (model, default_processor) = importlib.import_module("trl"), tiny(family)
     is_online = name in ("GRPO", "RLOO")
     config, rewards = getattr(trl, f"{name}Config"), settings.pop("reward_funcs", None)
     defaults: dict[str, object] = {"use_cpu": True, "bf16": False, "max_steps": 1, "learning_rate": 0.0}
@@ -74,7 +74,7 @@ def trainer_on(name: str, family: str, dataset: Any, folder: str, processor: Pro
     known = {key: value for key, value in (_QUIET | defaults).items() if key in config.__dataclass_fields__}
     more: dict[str, Any] = {} if is_online or name == "SFT" else {"ref_model": tiny(family)[0]}
     more |= {"reward_funcs": rewards or (lambda prompts, **_: [0.0] * len(prompts))} if is_online else {}
-    processor = with_answers(processor or own, has_an_end=name != "DPO" or has_trl(">=0.29"))
+    processor = with_answers(processor or default_processor, has_an_end=name != "DPO" or has_trl(">=0.29"))
     arguments = config(folder, **known | settings)
     return getattr(trl, f"{name}Trainer")(
         model, args=arguments, train_dataset=dataset, processing_class=processor, **more
@@ -120,11 +120,11 @@ def error_in(call: Batch, rights: Sequence[Batch]) -> float:
     for row in call["input_ids"].tolist():
         text = "".join(map(chr, row))
         fitting = [right for right in rights if "".join(map(chr, right["input_ids"][0].tolist())) in text]
-        candidates = [own for own in map(pixels_of, fitting) if len(own) <= len(pixels)]
+        candidates = [nearest for nearest in map(pixels_of, fitting) if len(nearest) <= len(pixels)]
         if not candidates:
             return torch.inf
-        own = min(candidates, key=lambda own: gap(pixels[: len(own)], own))
-        worst, pixels = max(worst, gap(pixels[: len(own)], own)), pixels[len(own) :]
+        nearest = min(candidates, key=lambda nearest: gap(pixels[: len(nearest)], nearest))
+        worst, pixels = max(worst, gap(pixels[: len(nearest)], nearest)), pixels[len(nearest) :]
     return torch.inf if len(pixels) else worst
 
 

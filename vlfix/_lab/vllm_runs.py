@@ -21,7 +21,7 @@ from vlfix._lab.ranks import in_a_process
 from vlfix._lab.shrinking import tiny
 from vlfix._lab.shrinking.configs import EOS, VOCABULARY
 from vlfix._lab.steps.plan import Plan
-from vlfix._lab.steps.recorded import trainer_for
+from vlfix._lab.steps.trainers import trainer_for
 
 _SCRATCH = tempfile.TemporaryDirectory(prefix="vlfix-")
 ONLY_BYTES = dict.fromkeys(range(EOS + 1, VOCABULARY), -100.0)

@@ -46,12 +46,12 @@ def _sample_with_generate(trainer: Trainer) -> None:
     """Servers and environments are outside the process, so a call of them could not be taken back."""
     from transformers import GenerationConfig
 
-    own = vars(trainer)
+    attributes = vars(trainer)
     off = {"use_vllm", "use_transformers_paged", "use_transformers_continuous_batching"}
     off |= {"rollout_func", "environment_factories", "environments"}
-    own.update(dict.fromkeys(own.keys() & off))
-    own["generation_config"] = own.get("generation_config") or GenerationConfig()
-    own.setdefault("generation_kwargs", {})
+    attributes.update(dict.fromkeys(attributes.keys() & off))
+    attributes["generation_config"] = attributes.get("generation_config") or GenerationConfig()
+    attributes.setdefault("generation_kwargs", {})
     state_of(trainer).rows_as_loaded = []  # or the first row would get the errors of those that are read ahead
 
 

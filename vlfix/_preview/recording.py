@@ -125,8 +125,8 @@ class Recorder:
                 whole = call.run()
         record.ids += [list(ids) if isinstance(ids, list) else ids.tolist() for ids in whole.get("input_ids", ())]
         for kind in ("image", "video") if len(texts) > 1 else ():
-            own = [medium for medium in record.media if medium.kind == kind]
-            repeats = set(map(id, own[max(len(own) // len(texts), 1) :]))
+            of_this_kind = [medium for medium in record.media if medium.kind == kind]
+            repeats = set(map(id, of_this_kind[max(len(of_this_kind) // len(texts), 1) :]))
             record.media = [medium for medium in record.media if id(medium) not in repeats]
         return output
 

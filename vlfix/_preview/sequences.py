@@ -44,12 +44,12 @@ def sequences_in(batch: Mapping[str, Any], is_an_encoder_decoder: bool) -> list[
     # KTO's second pass pairs the prompt with another row's answer.
     prefixes = [prefix for prefix in prefixes if not prefix.startswith(("KL_", "decoder_"))]
     found = {prefix: _with_prefix(batch, prefix, is_an_encoder_decoder) for prefix in prefixes}
-    if marked := [each for own in found.values() for each in own if each.trained is not None]:
+    if marked := [each for sequences in found.values() for each in sequences if each.trained is not None]:
         return marked
     if found.keys() >= {"prompt_", "chosen_", "rejected_"}:  # DPO joins these in its loss, before TRL 0.29
         prompt, answers = found["prompt_"][0].ids, [found[prefix][0].ids for prefix in ("chosen_", "rejected_")]
         return [Tokens(prompt + answer, [False] * len(prompt) + [True] * len(answer)) for answer in answers]
-    return [each for own in found.values() for each in own]
+    return [each for sequences in found.values() for each in sequences]
 
 
 def pieces_of(tokens: Tokens, placeholders: Container[int], tokenizer: Any) -> list[Piece]:

@@ -20,7 +20,7 @@ def names_used(cls: type, method: str) -> set[str]:
 
 
 def names_beneath(cls: type, method: str) -> set[str]:
-    """Does the same for a method that only hands its call to a function, as in Unsloth's copies of the layers."""
+    """Returns what a method mentions, with what the one function does to which it hands its call, as Unsloth's do."""
     function = stock_function(beneath_opaque_wrappers(vars(cls).get(method), cls, method))
     names: tuple[str, ...] = getattr(getattr(function, "__code__", None), "co_names", ())
     return names_in(stock_function(function.__globals__.get(names[0])) if len(names) == 1 else None) | names_in(

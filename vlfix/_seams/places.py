@@ -7,7 +7,7 @@ so an earlier `around` encloses a later one.
 from enum import IntEnum, auto
 
 
-class Rollout(IntEnum):
+class AtRollout(IntEnum):
     """`_generate_and_score_completions`, `_generate` within it, and online DPO's `training_step`.
 
     They share one order, since before TRL 0.24, and in online DPO, one method does the work of both.
@@ -52,7 +52,7 @@ class Rollout(IntEnum):
     LOSS_DENOMINATOR = auto()
 
 
-class Processor(IntEnum):
+class AtProcessor(IntEnum):
     """The processor's `__call__`, `apply_chat_template` and `__setattr__`."""
 
     ONE_BOS = auto()  # the tickets keep the options that it sets

@@ -77,7 +77,7 @@ def _score(call: Call) -> object:
 
 FOLLOW = (
     *FOLLOW_ROLLOUTS,
-    AtTrainer("rollout", around=_roll_out, place=places.Rollout.SHARING),
+    AtTrainer("rollout", around=_roll_out, place=places.AtRollout.SHARING),
     AtTrainer("scoring", around=_score, place=places.Scoring.SHARING),
     AtTrainer("hidden states", around=_score, place=places.Scoring.SHARING),
     Wrap(GENERATE, around=_generate, place=places.Generate.SHARING),

@@ -184,7 +184,7 @@ class Sight:
             return False  # some families have one id for both
         for ids in [ids for ids, _ in self.passes if getattr(ids, "ndim", 0) == 2]:
             assert ids is not None
-            is_marker, is_opener = (_is_among(ids, own) for own in (markers, openers))
+            is_marker, is_opener = (_is_among(ids, tokens) for tokens in (markers, openers))
             found = is_marker | is_opener if counts_one else is_marker[:, 1:] & (is_marker | is_opener)[:, :-1]
             if found.any():
                 return True

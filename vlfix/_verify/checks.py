@@ -16,9 +16,9 @@ from vlfix._verify.attention import eager_attention, kernels_in_use
 from vlfix._verify.calls import ModelCall, Scores, Targets, media_in, score, with_other_pixels
 from vlfix._verify.gradients import cut_off, distance, is_checkpointed, named, sampled_gradients, without_checkpointing
 from vlfix._verify.online import Online
-from vlfix._verify.passes import Passes
+from vlfix._verify.passes import ExtraPasses
 from vlfix._verify.precision import LOGP_TOLERANCE, precision_of
-from vlfix._verify.rollout import Match, Rollouts, Turn
+from vlfix._verify.rollout import MatchedTurn, Rollouts, Turn
 from vlfix._verify.rows import opening_of
 from vlfix._verify.spans import Span, hides_an_image
 from vlfix._verify.verdicts import FAILED, NOT_CHECKED, PASSED, WARNING, CannotCheck, Check, at_most
@@ -29,7 +29,7 @@ _GRADIENT_TOKENS = 8
 
 @dataclass
 class Checks:
-    passes: Passes
+    passes: ExtraPasses
     rollouts: Rollouts
     online: Online | None = None
     has_media_in_every_row: bool = False
@@ -58,7 +58,7 @@ class Checks:
         """Returns the mean difference between the batch's log-probs and those of its worst turn, if it holds any."""
         scores, is_at_the_head = self.passes.scores, self.passes.batch.is_at_the_head
 
-        def gap(span: Span, match: Match) -> float:
+        def gap(span: Span, match: MatchedTurn) -> float:
             logps = (is_at_the_head and match.turn.head_logps) or match.turn.logps
             pairs = [
                 (logps[step], scores[at])

@@ -34,7 +34,7 @@ def check_the_copies(policy: Policy, is_reduced: bool) -> Check:
         return Check("ranks", NOT_CHECKED, detail="the checks ended before the gradients were reduced")
     weights = [pair for pair in ddp.module.named_parameters() if pair[0] not in ddp.parameters_to_ignore]
     found = of_all_ranks({name: _summary(weight.grad) for name, weight in weights if weight.requires_grad})
-    gaps = {name: _gap([own.get(name, []) for own in found]) for name in found[0]}
+    gaps = {name: _gap([of_a_rank.get(name, []) for of_a_rank in found]) for name in found[0]}
     differing = [name for name, gap in gaps.items() if gap > _TOLERANCE]
     detail = f"They differ in {len(differing)} of {len(gaps)} weights, such as {differing[0]}." if differing else ""
     # A communication hook may mean to keep them apart, as local SGD does.

@@ -18,7 +18,7 @@ from vlfix._verify.checks import Checks
 from vlfix._verify.gradients import named
 from vlfix._verify.labels import Labels
 from vlfix._verify.online import Online
-from vlfix._verify.passes import Passes
+from vlfix._verify.passes import ExtraPasses
 from vlfix._verify.policy import Policy
 from vlfix._verify.precision import check_rotary
 from vlfix._verify.rollout import Rollouts
@@ -79,7 +79,7 @@ class Examination:
         self._check(call)
         self.arrival.end_micro_batch(None)
 
-    def _traits(self, passes: Passes) -> set[str]:
+    def _traits(self, passes: ExtraPasses) -> set[str]:
         turns = 0 if "later turn" in self._seen else max(map(len, map(passes.matches, passes.spans)), default=0)
         has_padding = any(len(span.columns) < passes.call.shape[1] for span in passes.spans)
         found = {"media": media_in(passes.call.inputs), "padding": has_padding, "turn": turns, "later turn": turns > 1}
@@ -96,7 +96,7 @@ class Examination:
             self.note(Check("gradients", FAILED, detail=f"{named(detached)} {cause}"))
         if self.policy.is_in_lockstep and len(self._calls) > 1:  # only the first is sure to be made on every rank
             return None
-        passes = Passes(self.policy, call, self.rollouts.turns, self.rollouts.pads)
+        passes = ExtraPasses(self.policy, call, self.rollouts.turns, self.rollouts.pads)
         new = set[str]().union(*self.policy.of_each_rank(self._traits(passes))) - self._seen
         self._seen |= new
         names = [name for name in self._names if any(name in _WORTH_ANOTHER_LOOK[trait] for trait in new)]

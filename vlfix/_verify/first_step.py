@@ -142,8 +142,8 @@ class FirstStep:
         self.disarm()
         if is_reduced:
             examination.labels.end_the_step(of_all_ranks)
-        own = [*examination.finish(getattr(self.trainer, "ref_model", None), obstacle), *self._resume]
+        of_this_rank = [*examination.finish(getattr(self.trainer, "ref_model", None), obstacle), *self._resume]
         if self._makes_every_check and self.trainer.accelerator.num_processes > 1 and not obstacle:
-            own.append(check_the_copies(examination.policy, is_reduced))
-        self.verification.checks = [worst(same) for same in zip(*of_all_ranks(own), strict=False)]
+            of_this_rank.append(check_the_copies(examination.policy, is_reduced))
+        self.verification.checks = [worst(same) for same in zip(*of_all_ranks(of_this_rank), strict=False)]
         self._tell(examination.policy)

@@ -159,7 +159,8 @@ class Labels:
             total, counts = summed(targets), [int((targets >= 0).sum()), inputs.get("num_items_in_batch")]
             rights = [total / float(count) for count in counts if count is not None and float(count)]
             return min(
-                (as_distance(abs(own - right) / max(right, 1e-2)) for own in found for right in rights), default=1.0
+                (as_distance(abs(loss_found - right) / max(right, 1e-2)) for loss_found in found for right in rights),
+                default=1.0,
             )
 
         precision = precision_of(self._policy.model, self._policy.mixed_precision)

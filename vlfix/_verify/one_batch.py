@@ -14,7 +14,7 @@ from vlfix._seams.upstream import Module
 from vlfix._verify.calls import ModelCall, media_in
 from vlfix._verify.conclusion import conclude
 from vlfix._verify.examination import Examination
-from vlfix._verify.passes import Passes
+from vlfix._verify.passes import ExtraPasses
 from vlfix._verify.policy import Policy
 from vlfix._verify.verdicts import Verification, worst
 
@@ -41,11 +41,11 @@ def verify_batch(model: Module, batch: Mapping[str, object], on_failure: str) ->
             examination.look_at_a_batch(call)
     if inputs.get("labels") is not None and (not policy.obstacle or policy.is_an_encoder_decoder):
         call = ModelCall(model if policy.is_sharded else policy.model, inputs)
-        with torch.no_grad(), Passes(policy, call).without_a_trace(with_noise=False):
+        with torch.no_grad(), ExtraPasses(policy, call).without_a_trace(with_noise=False):
             output = call.module(**tree_map_only(torch.Tensor, torch.clone, inputs))
         examination.labels.see(inputs, output, has_them=True)
         examination.labels.end_the_step(policy.of_each_rank)
-    own = examination.finish(obstacle=policy.obstacle)
-    verification = Verification([worst(same) for same in zip(*policy.of_each_rank(own), strict=True)])
+    checks = examination.finish(obstacle=policy.obstacle)
+    verification = Verification([worst(same) for same in zip(*policy.of_each_rank(checks), strict=True)])
     conclude(verification, policy, None, on_failure)
     return verification

@@ -18,7 +18,7 @@ from vlfix._seams.trainers.rows import images_of
 from vlfix._seams.trainers.samples import Sample, sample_of
 from vlfix._seams.upstream import Processor, Tensor, Trainer
 from vlfix._verify.calls import ModelCall, Targets
-from vlfix._verify.rollout import Match
+from vlfix._verify.rollout import MatchedTurn
 from vlfix._verify.spans import Span
 from vlfix._verify.verdicts import CannotCheck
 
@@ -107,7 +107,7 @@ def _placed(trainer: Trainer, inputs: dict[str, object]) -> dict[str, Any]:
 
 
 def call_for(
-    trainer: Trainer, sample: Sample, call: ModelCall, span: Span, match: Match, targets: Targets
+    trainer: Trainer, sample: Sample, call: ModelCall, span: Span, match: MatchedTurn, targets: Targets
 ) -> tuple[ModelCall, Span, Targets, int]:
     """Returns a sample's call, its span and targets, and how many pads the trainer's prompt has beyond the processor's.
 

@@ -28,12 +28,12 @@ def _text_of(inputs: Mapping[str, Any]) -> str:
     return as_text((ids[mask[0].bool()] if torch.is_tensor(mask) and mask.ndim == 2 else ids)[1:].tolist())
 
 
-def _places(lines: Tensor, own: Tensor) -> tuple[int, float] | None:
+def _places(lines: Tensor, of_one_image: Tensor) -> tuple[int, float] | None:
     """Returns where the first copy of these lines is among the batch's, and how many copies there are."""
-    if torch.isin(own, lines).float().mean() < _FOUND:
+    if torch.isin(of_one_image, lines).float().mean() < _FOUND:
         return None
-    hits = torch.isin(lines, own).nonzero()[:, 0]
-    return int(hits[: len(own)].median()), len(hits) / len(own)
+    hits = torch.isin(lines, of_one_image).nonzero()[:, 0]
+    return int(hits[: len(of_one_image)].median()), len(hits) / len(of_one_image)
 
 
 def has_swapped_images(samples: Sequence[Mapping[str, Any]], batch: Mapping[str, Any]) -> bool:
@@ -52,10 +52,10 @@ def has_swapped_images(samples: Sequence[Mapping[str, Any]], batch: Mapping[str,
     for tokens, sums in distinct:
         others = [key for key in distinct if key != (tokens, sums)]
         shared = {0}.union(*(other_sums for _, other_sums in others))
-        own = [each for each in sums if each not in shared]
-        if not own or tokens not in text or any(tokens in other for other, _ in others):
+        unshared = [each for each in sums if each not in shared]
+        if not unshared or tokens not in text or any(tokens in other for other, _ in others):
             continue
-        if (places := _places(lines, torch.tensor(own, device="cpu"))) is None:
+        if (places := _places(lines, torch.tensor(unshared, device="cpu"))) is None:
             is_one_missing = True
         else:
             found.append((text.find(tokens), places[0]))

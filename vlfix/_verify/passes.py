@@ -20,7 +20,7 @@ from vlfix._verify.calls import ModelCall, Scored, Scores, Targets, media_in, sc
 from vlfix._verify.evidence import watching_patch_positions, watching_token_types
 from vlfix._verify.policy import Policy
 from vlfix._verify.precision import GRADIENT_TOLERANCE, LOGP_TOLERANCE, precision_of
-from vlfix._verify.rollout import Match, Turn, turns_in
+from vlfix._verify.rollout import MatchedTurn, Turn, turns_in
 from vlfix._verify.rows import sample_alone
 from vlfix._verify.spans import MOST_TARGETS, Span, spans_of, spread, targets_of
 from vlfix._verify.state import (
@@ -38,7 +38,7 @@ _FEWEST_IN_HALF_PRECISION = 4
 
 
 @dataclass
-class Passes:
+class ExtraPasses:
     policy: Policy
     call: ModelCall
     turns: Sequence[Turn] = ()
@@ -64,7 +64,7 @@ class Passes:
         except CannotCheck as reason:  # this rank must still make the passes that the others make
             return [], str(reason)
 
-    def matches(self, span: Span, turns: Sequence[Turn] | None = None) -> list[list[Match]]:
+    def matches(self, span: Span, turns: Sequence[Turn] | None = None) -> list[list[MatchedTurn]]:
         pads = self.fillers | {each for each in [self.policy.special_id("pad")] if each is not None}
         return turns_in(span, self.turns if turns is None else turns, pads)
 
@@ -179,13 +179,17 @@ class Passes:
             inputs = call_of(made).inputs
             has_tickets = are_tickets(inputs.get("pixel_values"))
             kinds = stubs_of(inputs["pixel_values"])[0].sample.kinds if has_tickets else media_in(inputs)
-            own: object = sorted(kinds)
+            of_this_rank: object = sorted(kinds)
         except Exception as error:
-            own = error
-        found = self.policy.of_each_rank(None if isinstance(own, Exception) else own)
-        if isinstance(own, Exception):
-            raise own if isinstance(own, CannotCheck) else CannotCheck(f"no sample can be taken out ({own})")
-        if any(other != own for other in found):
+            of_this_rank = error
+        found = self.policy.of_each_rank(None if isinstance(of_this_rank, Exception) else of_this_rank)
+        if isinstance(of_this_rank, Exception):
+            raise (
+                of_this_rank
+                if isinstance(of_this_rank, CannotCheck)
+                else CannotCheck(f"no sample can be taken out ({of_this_rank})")
+            )
+        if any(other != of_this_rank for other in found):
             raise CannotCheck("the ranks' samples have different kinds of media, and must run together")
         return made
 

@@ -35,14 +35,14 @@ class Turn:
 
 
 @dataclass(frozen=True)
-class Match:
+class MatchedTurn:
     turn: Turn
     steps: dict[int, int]
     """For each column of the sample, the step of the turn that drew it."""
     has_the_prompt: bool
 
 
-def _matches(span: Span, turn: Turn, pads: set[int]) -> Iterator[Match]:
+def _matches(span: Span, turn: Turn, pads: set[int]) -> Iterator[MatchedTurn]:
     columns = [column for column, token in zip(span.columns, span.tokens, strict=True) if token not in pads]
     steps = [step for step, token in enumerate(turn.tokens) if token not in pads]
     text, prompt, drawn = (
@@ -57,21 +57,21 @@ def _matches(span: Span, turn: Turn, pads: set[int]) -> Iterator[Match]:
         has_the_prompt = not prompt and start + len(drawn) >= len(text)  # it was given as embeddings
     length = sum(itertools.takewhile(bool, map(operator.eq, text[start:], drawn))) if start > 0 else 0
     if length and (length >= min(len(drawn), _TELLING_LENGTH) or start + length == len(text)):
-        yield Match(turn, dict(zip(columns[start : start + length], steps, strict=False)), has_the_prompt)
+        yield MatchedTurn(turn, dict(zip(columns[start : start + length], steps, strict=False)), has_the_prompt)
 
 
-def turns_in(span: Span, turns: Sequence[Turn], pads: set[int]) -> list[list[Match]]:
+def turns_in(span: Span, turns: Sequence[Turn], pads: set[int]) -> list[list[MatchedTurn]]:
     """Returns the sample's turns. Each is a list, since rows with equal ids may have had different images."""
     found = [match for turn in turns for match in _matches(span, turn, pads)]
     found = [match for match in found if match.has_the_prompt] or found
-    by_start: dict[int, list[Match]] = {}
+    by_start: dict[int, list[MatchedTurn]] = {}
     for match in sorted(found, key=lambda match: -len(match.steps)):
         equals = by_start.setdefault(min(match.steps), [])
         equals += [match] * (not equals or len(match.steps) == len(equals[0].steps))
     return [by_start[start] for start in sorted(by_start)]
 
 
-class _Sampling:
+class _GenerateCall:
     """One call to `generate`. It keeps no more than one step's logits."""
 
     def __init__(self, policy: Policy) -> None:
@@ -147,7 +147,7 @@ class Rollouts:
         self.calls += 1
         self.pads |= {pad} if isinstance(pad := setting("pad_token_id"), int) else set()
         self.first_inputs = self.first_inputs or dict(zip(["input_ids"], args, strict=False)) | options
-        sampling = _Sampling(policy)
+        sampling = _GenerateCall(policy)
         criteria = StoppingCriteriaList([*(options.get("stopping_criteria") or ()), sampling.see_tokens])
         with contextlib.ExitStack() as stack:
             for side, module in enumerate((model, policy.head)):

@@ -82,8 +82,8 @@ def _media_of(policy: Policy, group: dict[str, Any], spans: Sequence[Span], inde
 
 def _positions(positions: Tensor, span: Span, rows: int) -> Tensor:
     """Returns a sample's positions, less what the padding or the samples before it have added."""
-    own = positions.expand(*positions.shape[:-2], rows, -1)[..., span.row : span.row + 1, span.columns]
-    return own - min(int(own[..., 0].min()), span.columns[0])
+    of_the_span = positions.expand(*positions.shape[:-2], rows, -1)[..., span.row : span.row + 1, span.columns]
+    return of_the_span - min(int(of_the_span[..., 0].min()), span.columns[0])
 
 
 def sample_alone(policy: Policy, call: ModelCall, spans: Sequence[Span], span: Span) -> ModelCall:

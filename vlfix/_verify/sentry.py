@@ -15,7 +15,7 @@ from vlfix._verify.checks import Checks
 from vlfix._verify.evidence import are_misplaced
 from vlfix._verify.examination import Examination
 from vlfix._verify.first_step import FirstStep
-from vlfix._verify.passes import Passes
+from vlfix._verify.passes import ExtraPasses
 from vlfix._verify.policy import Policy
 from vlfix._verify.verdicts import FAILED, PASSED, Check
 from vlfix._verify.watch import watching_the_loss
@@ -43,7 +43,7 @@ class _Signs(Examination):
         self._calls.append(call)
         if self._has_looked_closer or (self.policy.is_in_lockstep and len(self._calls) > 1):
             return
-        passes, image_id = Passes(self.policy, call), token_id(self.policy.core.config, "image")
+        passes, image_id = ExtraPasses(self.policy, call), token_id(self.policy.core.config, "image")
         has_sign = {
             "token types": bool(media_in(call.inputs) and are_misplaced(call.inputs, image_id)),
             "pads": any("pad tokens" in span.complaint for span in passes.spans),
@@ -82,7 +82,7 @@ class _Sentry(FirstStep):
             )
 
 
-def post_a_sentry(trainer: Trainer, left_open: Sequence[FaultStatus]) -> None:
+def stop_at_their_signs(trainer: Trainer, left_open: Sequence[FaultStatus]) -> None:
     causes = {sign: [entry for entry in left_open if entry.id in ids] for sign, ids in _SIGNS.items()}
     if causes := {sign: entries for sign, entries in causes.items() if entries}:
         until_the_end(trainer).callback(_Sentry(trainer, causes).disarm)

@@ -51,8 +51,8 @@ def _mask_of(call: ModelCall) -> list[list[int]]:
     if mask is None:
         return [[1] * width] * rows
     if getattr(mask, "ndim", 0) == 4 and mask.shape[-2:] == (width, width):
-        own = mask[:, 0].diagonal(dim1=1, dim2=2).expand(rows, -1)
-        return (own == 0 if own.is_floating_point() else own).long().tolist()
+        diagonal = mask[:, 0].diagonal(dim1=1, dim2=2).expand(rows, -1)
+        return (diagonal == 0 if diagonal.is_floating_point() else diagonal).long().tolist()
     if getattr(mask, "shape", None) != (rows, width):
         raise CannotCheck("the attention mask has a form that cannot be split by row")
     return mask.long().tolist()

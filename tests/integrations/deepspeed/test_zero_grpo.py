@@ -12,12 +12,13 @@ import vlfix
 from matrix.on_device import runs
 from vlfix._lab.models import build
 from vlfix._lab.ranks import on_two_ranks
-from vlfix._lab.training import saved_model
+from vlfix._lab.steps.written import saved_model
 
 
 def step(family, images, gathers, rank):
     options = {"model": build(family), "use_cpu": False, "ds3_gather_for_generation": gathers}
-    trainer = trainer_for(family, images, deepspeed=zero.config(3), **options).run()
+    trainer = trainer_for(family, images, deepspeed=zero.config(3), **options)
+    trainer.train()
     assert trainer.model_wrapped.zero_optimization_stage() == 3
     return zero.whole_weights(trainer.model)
 
@@ -31,7 +32,7 @@ def test_without_the_fix_an_imageless_rank_leaves_the_other_waiting():
 def two_steps(stage, reentrant, verifies, rank):
     trainer = ranks.two_llava_steps("none", reentrant, deepspeed=zero.config(stage), use_cpu=False)
     verification = vlfix.verify(trainer) if verifies else None
-    trainer.run()
+    trainer.train()
     assert "step" not in vars(trainer.deepspeed)
     return zero.whole_weights(trainer.model), verification
 
@@ -48,7 +49,7 @@ def test_verify_changes_nothing(patched, stage, reentrant):
 def planted(fault, rank):
     """With no accumulation, DeepSpeed changes the weights inside the call that makes the backward pass."""
     options = {"model": build("llava"), "use_cpu": False, "gradient_accumulation_steps": 1}
-    trainer = trainer_for("llava", "all", deepspeed=zero.config(3), scripted=False, **options)
+    trainer = trainer_for("llava", "all", deepspeed=zero.config(3), is_steered=False, **options)
     before = ranks.flat(trainer.model.parameters()).tolist()
     ranks.plant(trainer, fault)
     message = ranks.verification_error(trainer)

@@ -9,7 +9,7 @@ import vlfix
 from vlfix._engine import disabled
 from vlfix._lab.case import relative_gap
 from vlfix._lab.models import build
-from vlfix._lab.training import RecordingTrainer
+from vlfix._lab.steps.written import WrittenStep
 
 
 @needs(trl=">=0.20")
@@ -17,7 +17,7 @@ from vlfix._lab.training import RecordingTrainer
 def test_the_speed_ups_give_the_same_step(family):
     def step(speedups):
         vlfix.apply(strict=True, speedups=speedups)
-        trainer = RecordingTrainer(family, model=build(family, "flash_attention_2"), gradient_checkpointing=True).run()
-        return trainer.recorder.steps[0], torch.cat(list(trainer.rollout_logps.values()))
+        taken = WrittenStep(family, model=build(family, "flash_attention_2"), gradient_checkpointing=True).run()
+        return taken.gradients[0], torch.cat(list(taken.seen.rollout.values()))
 
     assert max(map(relative_gap, *map(step, (False, True)))) < 1e-5 and disabled.reasons == {}

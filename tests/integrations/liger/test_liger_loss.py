@@ -9,9 +9,10 @@ from stacks import needs
 
 import vlfix
 from vlfix._lab.case import relative_gap
+from vlfix._lab.installed_trl import has_trl
 from vlfix._lab.models import build
 from vlfix._lab.ranks import on_two_ranks
-from vlfix._lab.training import RecordingTrainer, dataset, has_trl
+from vlfix._lab.steps.written import WrittenStep, dataset
 
 HAS_LIGERS_LOSS = needs(trl="<1.14")  # on later ones the switch only patches the model's layers
 SWITCH = "use_liger_kernel" if has_trl(">=0.25") else "use_liger_loss"
@@ -21,10 +22,8 @@ def gradient_gap(family, counts, loss_type, ranks, _rank=0):
     settings = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8 // ranks, "loss_type": loss_type}
     settings["liger_kernel_config"] = dict.fromkeys(("rope", "rms_norm", "layer_norm", "swiglu", "geglu"), False)
     with torch.compiler.set_stance("force_eager"):
-        runs = [
-            RecordingTrainer(family, dataset(counts), **{SWITCH: is_on}, **settings).run() for is_on in (True, False)
-        ]
-    return relative_gap(*(run.recorder.steps[0] for run in runs))
+        runs = [WrittenStep(family, dataset(counts), **{SWITCH: is_on}, **settings).run() for is_on in (True, False)]
+    return relative_gap(*(run.gradients[0] for run in runs))
 
 
 @pytest.mark.parametrize(("family", "loss_type"), [("qwen2_5_vl", "dapo"), ("idefics3", "grpo"), ("gemma3", "grpo")])

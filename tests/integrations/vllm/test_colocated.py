@@ -16,7 +16,7 @@ from stacks import needs
 import vlfix
 from vlfix._lab.ranks import in_a_process
 from vlfix._lab.steps.plan import Plan, noise_image
-from vlfix._lab.steps.recorded import trainer_for
+from vlfix._lab.steps.trainers import trainer_for
 from vlfix._lab.vllm_runs import ONLY_BYTES, _engine, checkpoint, sampling_gaps, vllm_trainer, worst_gap
 from vlfix.patches.images.image_loading_probe import on_a_transparent_page
 

@@ -21,9 +21,9 @@ from row_sets import as_a_dataset
 import vlfix
 from vlfix._lab.case import TOLERANCE
 from vlfix._lab.ranks import on_two_ranks
-from vlfix._lab.steps.plan import noise_image
+from vlfix._lab.steps.plan import noise_image, reward_of
 from vlfix._lab.steps.tool_calls import tool_step_error
-from vlfix._lab.training import RecordingTrainer, dataset, reward_of
+from vlfix._lab.steps.written import WrittenStep, dataset
 from vlfix._seams.trainers.loader import Loader
 from vlfix.patches.images.image_loading_probe import on_a_transparent_page
 
@@ -77,9 +77,7 @@ def test_any_form_in_any_place(tmp_path_factory, kinds, form, is_inline):
         rows.append(inline if is_inline else row | {"image": cell})
         shown.append(row | {"image": view})
     vlfix.apply(strict=True)
-    trainer = RecordingTrainer("llava", as_a_dataset(rows)).run()
-    trainer.train_dataset = as_a_dataset(shown)
-    assert trainer.loss_error(with_rollout=True) < TOLERANCE
+    assert WrittenStep("llava", as_a_dataset(rows), shown=shown).run().loss_error(with_rollout=True) < TOLERANCE
 
 
 @pytest.mark.parametrize("form", ["path", "base64", "data", "object"])
@@ -126,7 +124,7 @@ def test_the_rewards_get_the_cells_as_written(patched, tmp_path):
     cells = [stored_as("Path", file_and_view("RGBA", row["image"])[0], tmp_path / f"{row['row']}.png") for row in ROWS]
     given = []
     rows = as_a_dataset([row | {"image": cell} for row, cell in zip(ROWS, cells, strict=True)])
-    RecordingTrainer("llava", rows, reward=lambda image, **others: given.extend(image) or reward_of(**others)).run()
+    WrittenStep("llava", rows, reward=lambda image, **others: given.extend(image) or reward_of(**others)).run()
     assert set(given) == set(cells) and all(isinstance(cell, Path) for cell in given)
 
 
@@ -140,7 +138,7 @@ def stop_of_this_rank(_rank):
     deep = Image.fromarray(numpy.full((16, 16), 40000, "uint16"))
     rows = as_a_dataset([*ROWS[:3], ROWS[3] | {"image": deep}])
     with pytest.raises(ValueError) as caught:
-        RecordingTrainer("llava", rows, per_device_train_batch_size=4).run()
+        WrittenStep("llava", rows, per_device_train_batch_size=4).run()
     return str(caught.value)
 
 

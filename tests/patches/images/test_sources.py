@@ -10,6 +10,7 @@ from stacks import MEDIA, WITH_ONLINE_DPO, has, needs, slow_before_5
 
 pytest.importorskip("trl")
 
+import trl
 from both_sides import assert_no_harm, steps_of, verdicts
 
 import vlfix
@@ -19,7 +20,7 @@ from vlfix._lab.steps.alone import Reference, checked_reference
 from vlfix._lab.steps.judge import compare, judge
 from vlfix._lab.steps.plan import Plan
 from vlfix._lab.steps.recorded import take_step
-from vlfix._lab.training import RecordingTrainer, dataset
+from vlfix._lab.steps.written import WrittenStep, dataset
 from vlfix._seams.trainers.tickets import are_tickets
 from vlfix.patches.images.image_options_probe import options_error
 
@@ -127,7 +128,7 @@ def test_apply_verifies_another_trainer_too(capsys):
 
 @needs(trl=">=0.29.1")
 def test_a_dataset_with_no_image_column(patched):
-    assert RecordingTrainer("qwen2_5_vl", dataset((0, 0, 0, 0)).remove_columns("images")).run().loss_error() < TOLERANCE
+    assert WrittenStep("qwen2_5_vl", dataset((0, 0, 0, 0)).remove_columns("images")).run().loss_error() < TOLERANCE
 
 
 @needs(trl=">=0.24")
@@ -179,7 +180,7 @@ def test_a_processor_that_takes_no_blank_image_is_judged_by_its_real_output(patc
 
 @needs(trl=">=0.24")
 def test_rows_that_trade_whole_tiles_stop_a_trainer():
-    class Trading(RecordingTrainer):
+    class Trading(trl.GRPOTrainer):
         def _compute_loss(self, model, inputs):
             ids = inputs["prompt_ids"].clone()
             marker = self.model.config.image_token_id
@@ -188,11 +189,11 @@ def test_rows_that_trade_whole_tiles_stop_a_trainer():
             return super()._compute_loss(model, inputs | {"prompt_ids": ids})
 
     vlfix.apply(skip=["merger-mismatch"], strict=True)
-    assert Trading("idefics3", dataset((2, 2, 2, 2))).run().loss_error() > TOLERANCE
+    assert WrittenStep("idefics3", dataset((2, 2, 2, 2)), subclass=lambda _: Trading).run().loss_error() > TOLERANCE
     vlfix.apply(only=["merger-mismatch"], strict=True)
-    assert RecordingTrainer("idefics3", dataset((2, 2, 2, 2))).run().loss_error() < TOLERANCE
+    assert WrittenStep("idefics3", dataset((2, 2, 2, 2))).run().loss_error() < TOLERANCE
     with pytest.raises(ValueError, match="image tiles"):
-        Trading("idefics3", dataset((2, 2, 2, 2))).run()
+        WrittenStep("idefics3", dataset((2, 2, 2, 2)), subclass=lambda _: Trading).run()
 
 
 @needs(trl=">=0.24,<1.21")

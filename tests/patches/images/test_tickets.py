@@ -21,7 +21,8 @@ from vlfix._lab.case import TOLERANCE, gap
 from vlfix._lab.shrinking import tiny
 from vlfix._lab.steps.judge import judge
 from vlfix._lab.steps.plan import Plan
-from vlfix._lab.steps.recorded import take_step, trainer_for
+from vlfix._lab.steps.recorded import take_step
+from vlfix._lab.steps.trainers import trainer_for
 from vlfix._seams.trainers import tickets
 from vlfix._seams.trainers.encoder import Encoder
 from vlfix._seams.trainers.samples import Sample

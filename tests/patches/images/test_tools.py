@@ -7,8 +7,8 @@ pytest.importorskip("trl")
 
 from sampling import sampled
 
-from matrix.census.cell import with_a_tool
-from matrix.census.tools import TOOL_CASES
+from matrix.kinds.step_trials import TOOL_CASES, with_a_tool
+from matrix.kinds.trials import cells_of
 from vlfix._lab.case import TOLERANCE
 from vlfix._lab.steps.tool_calls import tool_step_error
 from vlfix._lab.verdicts import RIGHT
@@ -19,7 +19,8 @@ FAMILIES = ("qwen2_5_vl", "gemma3", "idefics3", "llava", "mistral3", "llama4")
 
 @pytest.mark.parametrize(("family", "name"), sampled([(f, name) for f in FAMILIES for name in TOOL_CASES], 4))
 def test_each_turn_equals_that_sample_alone(family, name):
-    assert with_a_tool(family, name) == {"patched": RIGHT}
+    *_, cell = cells_of(family, {name: with_a_tool(family, TOOL_CASES[name])})
+    assert cell.verdict == RIGHT, cell
 
 
 @pytest.mark.parametrize("family", sampled([(family,) for family in FAMILIES], 2))

@@ -28,14 +28,14 @@ import vlfix
 from vlfix._lab.families import present
 from vlfix._lab.ranks import on_two_ranks
 from vlfix._lab.shrinking import tiny
-from vlfix._lab.steps.plan import Plan
-from vlfix._lab.steps.recorded import trainer_for
-from vlfix._lab.training import RecordingTrainer, dataset, noise_image, reward_of
+from vlfix._lab.steps.plan import Plan, reward_of
+from vlfix._lab.steps.trainers import trainer_for
+from vlfix._lab.steps.written import WrittenStep, dataset, small_image
 from vlfix._seams.trainers.columns import telling_rows
 from vlfix._seams.trainers.rows import in_parts
 from vlfix._seams.trainers.unseen import ALONE, BESIDE, FURTHER, columns_of_media
 
-ONE, OTHER, CLIP = noise_image(0), noise_image(4), numpy.zeros((4, 16, 16, 3), "uint8")
+ONE, OTHER, CLIP = small_image(0), small_image(4), numpy.zeros((4, 16, 16, 3), "uint8")
 ONE.save(_file := io.BytesIO(), "PNG")
 PNG = _file.getvalue()
 ONE.save(FILE := f"{SCRATCH.name}/no ending", "PNG")
@@ -128,7 +128,7 @@ def test_a_column_that_a_reward_reads_keeps_stocks_bits(how):
     def gradient():
         with warnings.catch_warnings():
             warnings.simplefilter("error", vlfix.VlfixWarning)
-            return RecordingTrainer("llava", rows_with(target=ONE), reward=REWARDS[how]).run().recorder.steps[0]
+            return WrittenStep("llava", rows_with(target=ONE), reward=REWARDS[how]).run().gradients[0]
 
     vlfix.apply(skip=["unseen-columns"], strict=True)
     before = gradient()
@@ -148,21 +148,21 @@ def test_an_ordinary_run_calls_the_rewards_as_they_are(patched):
 
 
 def test_verify_alone_also_sees_a_reward_read_its_column():
-    trainer = RecordingTrainer("llava", rows_with(target=ONE), scripted=False, reward=REWARDS["through a helper"])
+    trainer = WrittenStep("llava", rows_with(target=ONE), is_steered=False, reward=REWARDS["through a helper"]).trainer
     verification = vlfix.verify(trainer)
-    assert trainer.run().state.global_step == 1 and verification["image"].verdict == "not checked"
+    assert trainer.train().global_step == 1 and verification["image"].verdict == "not checked"
 
 
 @slow_before_5
 def test_a_subclass_that_brings_the_column_itself(patched):
-    class Mapped(RecordingTrainer):
+    class Mapped(trl.GRPOTrainer):
         def _generate_and_score_completions(self, inputs):
             plain = dataset()
             return super()._generate_and_score_completions([row | plain[row["row"]] for row in inputs])
 
-    trainer = Mapped("llava", rows_with(img=OTHER)).run()
-    trainer.train_dataset = dataset()
-    assert trainer.loss_error() < 1e-3
+    assert (
+        WrittenStep("llava", rows_with(img=OTHER), shown=dataset(), subclass=lambda _: Mapped).run().loss_error() < 1e-3
+    )
 
 
 @slow_before_5

@@ -8,7 +8,7 @@ import vlfix
 from vlfix._lab.case import gap
 from vlfix._lab.families import present
 from vlfix._lab.models import build, logits
-from vlfix._lab.samples import Clip, ImageGrid, packed, padded, sample, samples, two_prompts
+from vlfix._lab.samples import ClipGrid, ImageGrid, packed, padded, sample, samples, two_prompts
 from vlfix.patches.positions import _packs
 from vlfix.patches.positions.packed_samples_probe import alone, pack_error
 
@@ -50,7 +50,7 @@ def test_the_text_model_called_directly(patched):
 
 @pytest.mark.parametrize("family", present("qwen2_5_vl"))
 def test_a_sample_that_opens_with_a_video(patched, family):
-    rows = samples(family, [3], [Clip(3, 2, 2, 0.125), 2])
+    rows = samples(family, [3], [ClipGrid(3, 2, 2, 0.125), 2])
     bare = rows[1]
     bare.ids, bare.kinds = bare.ids[1:], bare.kinds[1:]
     bare.places = [tuple(value - 1 for value in place) for place in bare.places[1:]]

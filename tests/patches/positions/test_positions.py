@@ -9,7 +9,7 @@ from vlfix._lab.case import gap
 from vlfix._lab.families import M_ROPE, TILED, present
 from vlfix._lab.models import build, logits, rollout
 from vlfix._lab.references import index_error
-from vlfix._lab.samples import Clip, ImageGrid, padded, sample, samples
+from vlfix._lab.samples import ClipGrid, ImageGrid, padded, sample, samples
 from vlfix._seams.rope_index import rope_index
 from vlfix.patches.positions.patch_positions_probe import patch_ids
 
@@ -21,7 +21,7 @@ def computed_positions(family, batch):
 
 
 def test_the_rule_on_known_values():
-    row = sample("qwen2_vl", [1, ImageGrid(2, 3), Clip(3, 1, 1), 1])
+    row = sample("qwen2_vl", [1, ImageGrid(2, 3), ClipGrid(3, 1, 1), 1])
     right = [
         [0, 1, 2, 2, 2, 2, 2, 2, 5, 6, 7, 8, 9, 10, 11],
         [0, 1, 2, 2, 2, 3, 3, 3, 5, 6, 7, 7, 7, 10, 11],
@@ -47,7 +47,7 @@ def test_any_layout_gets_its_known_positions(patched, family, layouts):
 def test_rollout_and_training_use_the_known_positions(patched, family, use_cache):
     model = build(family)
     rollout(model, sample(family, [ImageGrid(3, 3), 1]).inputs)
-    rows = runnable(family, [[1, Clip(5, 1, 2, 0.75), 2], [ImageGrid(1, 3), 1, ImageGrid(), 9], [3]])
+    rows = runnable(family, [[1, ClipGrid(5, 1, 2, 0.75), 2], [ImageGrid(1, 3), 1, ImageGrid(), 9], [3]])
     tokens, sampled = rollout(model, padded(rows), use_cache=use_cache)
     for row, new in zip(rows, tokens.tolist(), strict=True):
         row.say(*new)

@@ -80,9 +80,9 @@ def test_no_host_read_is_added_to_a_decode_step(family):
 
 @needs(trl=">=0.20,<1.14.2")
 def test_the_users_stop_tokens_win_over_the_checkpoints(patched):
-    from vlfix._lab.training import RecordingTrainer, script
+    from vlfix._lab.steps.written import WrittenStep, script
 
-    declared, chosen = script(3, 1)[1:3]
-    trainer = RecordingTrainer("llava", stops=(2, declared), generation_kwargs={"eos_token_id": [2, chosen]}).run()
-    ids, mask = (trainer.last_batch[f"completion_{part}"][-1] for part in ("ids", "mask"))
-    assert ids[mask.bool()].tolist() == script(3, 1)[:3]
+    declared, chosen = script(7)[1:3]
+    step = WrittenStep("llava", stops=(2, declared), generation_kwargs={"eos_token_id": [2, chosen]}).run()
+    ids, mask = (step.batch[f"completion_{part}"][-1] for part in ("ids", "mask"))
+    assert ids[mask.bool()].tolist() == script(7)[:3]

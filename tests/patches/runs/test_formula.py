@@ -10,7 +10,7 @@ pytest.importorskip("trl")
 from trl import GRPOConfig
 
 import vlfix
-from vlfix._lab.formula import gradient_error
+from vlfix._lab.steps.formula import gradient_error
 
 ADDED_IN = {"grpo": "0.20", "bnpo": "0.20", "dr_grpo": "0.20", "dapo": "0.22", "cispo": "0.26", "sapo": "0.26"}
 ADDED_IN |= {"luspo": "1.10"}  # its formula was another before

@@ -52,7 +52,8 @@ def step(make_trainer, wrapping, verifies, rank):
     trainer = make_trainer()
     wrap(trainer, wrapping)
     verification = vlfix.verify(trainer) if verifies else None
-    model = trainer.run().model
+    trainer.train()
+    model = trainer.model
     with FullyShardedDataParallel.summon_full_params(model):
         weights = flat(p.full_tensor() if wrapping == "fsdp2" else p for p in model.parameters()).tolist()
     return weights, verification
@@ -103,7 +104,7 @@ def test_ranks_with_speed_ups(wrapping):
 
 
 def planted(wrapping, fault, rank):
-    trainer = trainer_for("llava", "all", scripted=False)
+    trainer = trainer_for("llava", "all", is_steered=False)
     if rank == 1 or fault == "detached":  # ranks with different graphs would fall out of step by themselves
         ranks.plant(trainer, fault)
     wrap(trainer, wrapping)
@@ -120,14 +121,14 @@ def test_a_failure_is_raised_on_both_ranks(patched, wrapping, fault):
 
 
 def severed_tower(rank):
-    trainer = trainer_for("llava", "all", scripted=False, gradient_checkpointing_kwargs={"use_reentrant": True})
+    trainer = trainer_for("llava", "all", is_steered=False, gradient_checkpointing_kwargs={"use_reentrant": True})
     trainer.model.model.vision_tower.get_input_embeddings().register_forward_hook(lambda _, __, output: output.detach())
     for name, weight in trainer.model.model.vision_tower.named_parameters():
         weight.requires_grad_("layers" in name)
     trainer.model.enable_input_require_grads = lambda: None
     wrap(trainer, "fsdp2")
     verification = vlfix.verify(trainer, on_failure="warn")
-    trainer.run()
+    trainer.train()
     return verification["gradients"]
 
 

@@ -15,7 +15,7 @@ import vlfix
 from vlfix._lab.ranks import on_two_ranks
 from vlfix._lab.resuming import resume_error, trainer_in, weights
 from vlfix._lab.stand_ins import sharding
-from vlfix._lab.training import saved_model
+from vlfix._lab.steps.written import saved_model
 
 pytestmark = needs(trl=">=0.20")
 RUN = {"max_steps": 3, "save_steps": 1, "shuffle_dataset": True, "gradient_checkpointing": True}

@@ -11,8 +11,8 @@ import vlfix
 from vlfix._lab.case import gap, relative_gap
 from vlfix._lab.families import TRAINED, present
 from vlfix._lab.families.parts import FIRST_WORD, IMAGE
-from vlfix._lab.models import count_hooks, in_tower, noise
-from vlfix._lab.training import RecordingTrainer, dataset
+from vlfix._lab.models import count_hooks, in_tower
+from vlfix._lab.steps.written import WrittenStep, dataset
 
 FAMILIES = present(*TRAINED)
 
@@ -22,15 +22,14 @@ FAMILIES = present(*TRAINED)
 def test_rollout_loss_and_reference_agree_with_each_sample_alone(patched, family, adapters):
     data = dataset((2, None, 1, 3) if has(trl=">=0.24") else (1, 1, 1, 1))
     sizes = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4}
-    trainer = RecordingTrainer(family, data, adapters=adapters, beta=0.1, gradient_checkpointing=True, **sizes)
-    trainer.processing_class.tokenizer.padding_side = "right"
-    assert trainer.run().loss_error(with_rollout=True) < 1e-3
-    batch = trainer.last_batch
-    for ids, mask, logps in zip(
-        batch["completion_ids"], batch["completion_mask"].bool(), batch["ref_per_token_logps"], strict=True
-    ):
-        assert gap(logps[mask], trainer.loss_logps[tuple(ids[mask].tolist())]) < 1e-3
-    assert trainer.processing_class.tokenizer.padding_side == "right"
+    step = WrittenStep(family, data, adapters=adapters, beta=0.1, gradient_checkpointing=True, **sizes)
+    step.trainer.processing_class.tokenizer.padding_side = "right"
+    assert step.run().loss_error(with_rollout=True) < 1e-3
+    base = step.reference()
+    assert (
+        max(gap(step.seen.reference[draw], base.of_the_base(row, draw)) for draw, row in step.seen.rows.items()) < 1e-3
+    )
+    assert step.trainer.processing_class.tokenizer.padding_side == "right"
 
 
 @needs(trl=">=0.24")
@@ -42,21 +41,17 @@ def test_rollout_loss_and_reference_agree_with_each_sample_alone(patched, family
 @pytest.mark.slow
 def test_any_image_layout(patched, family, counts, micro_batch, column):
     sizes = {"per_device_train_batch_size": micro_batch, "gradient_accumulation_steps": 8 // micro_batch}
-    assert RecordingTrainer(family, dataset(counts, column), **sizes).run().loss_error(with_rollout=True) < 1e-3
+    assert WrittenStep(family, dataset(counts, column), **sizes).run().loss_error(with_rollout=True) < 1e-3
 
 
 @needs(trl=">=1.20,<1.21")
 def test_without_pixel_routing_rows_get_each_others_images():
     vlfix.apply(skip=["pixel-routing", "merger-mismatch"])
-    assert RecordingTrainer("idefics3", dataset((2, 0, 2, 0))).run().loss_error() > 0.1
+    assert WrittenStep("idefics3", dataset((2, 0, 2, 0))).run().loss_error() > 0.1
 
 
 def last_gradient(family, adapters, **own):
-    trainer = RecordingTrainer(family, adapters=adapters, max_steps=2, **own)
-    for name, weight in trainer.model.named_parameters():
-        if "lora_" in name:
-            weight.data = noise(*weight.shape, seed=name) / 10
-    return trainer.run().recorder.steps[-1]
+    return WrittenStep(family, adapters=adapters, max_steps=2, **own).run().gradients[-1]
 
 
 @pytest.mark.parametrize("adapters", [pytest.param(None, marks=pytest.mark.slow), "all"])
@@ -70,9 +65,9 @@ def test_checkpointing_changes_no_gradient(patched, family, adapters):
 
 
 def test_where_stock_is_right_gradients_keep_their_bits():
-    stock = RecordingTrainer("llava").run().recorder.steps[0]
+    stock = WrittenStep("llava").run().gradients[0]
     vlfix.apply()
-    assert RecordingTrainer("llava").run().recorder.steps[0].equal(stock)
+    assert WrittenStep("llava").run().gradients[0].equal(stock)
 
 
 @slow_before_5
@@ -84,10 +79,10 @@ def test_a_hundred_steps_add_no_hook_and_spare_the_frozen_tower(patched):
         return list(map(float, range(len(completions))))
 
     options = {"max_steps": 100, "max_completion_length": 1, "per_device_train_batch_size": 2}
-    trainer = RecordingTrainer("idefics3", adapters="text", reward=reward, gradient_checkpointing=True, **options)
+    trainer = WrittenStep("idefics3", adapters="text", reward=reward, gradient_checkpointing=True, **options).trainer
     layer = next(module for name, module in trainer.model.named_modules() if in_tower(name) and name.endswith(".0"))
     layer.register_forward_pre_hook(lambda _, inputs: tracked.append(inputs[0].requires_grad))
-    trainer.run()
+    trainer.train()
     assert len(counts) == 100 and len(set(counts)) == 1
     assert set(tracked) == {False}
 
@@ -95,37 +90,40 @@ def test_a_hundred_steps_add_no_hook_and_spare_the_frozen_tower(patched):
 def test_the_marker_guard_joins_the_users_list_and_is_logged_once(patched, caplog):
     own = FIRST_WORD + 95
     for favourite in (own, IMAGE):
-        trainer = RecordingTrainer(
-            "qwen2_5_vl", max_steps=2, max_completion_length=2, generation_kwargs={"suppress_tokens": [own]}
+        step = WrittenStep(
+            "qwen2_5_vl",
+            favourite=favourite,
+            max_steps=2,
+            max_completion_length=2,
+            generation_kwargs={"suppress_tokens": [own]},
         )
-        trainer.favourite = favourite
         caplog.clear()
         with caplog.at_level(logging.INFO, "vlfix"):
-            assert favourite not in trainer.run().last_batch["completion_ids"]
+            assert favourite not in step.run().batch["completion_ids"]
         assert sum("vision markers" in message for message in caplog.messages) == 1
-        assert trainer.generation_config.suppress_tokens == [own]
+        assert step.trainer.generation_config.suppress_tokens == [own]
 
 
 @needs(trl=">=0.20,<0.24")
 def test_a_missing_image_is_refused_before_the_first_step(patched):
-    trainer = RecordingTrainer("llava", dataset((1, 1, 1, None), "image"), per_device_train_batch_size=2)
+    step = WrittenStep("llava", dataset((1, 1, 1, None), "image"), per_device_train_batch_size=2)
     with pytest.raises(ValueError, match=r"some rows have none.*TRL 0\.24"):
-        trainer.run()
-    assert trainer.state.global_step == 0 and not trainer.rollout_logps
+        step.run()
+    assert step.trainer.state.global_step == 0 and not step.seen.rollout
 
 
 @needs(trl=">=0.20,<0.26")
 def test_a_limit_that_only_drops_opening_words_is_allowed(patched):
     data = dataset().map(lambda row: {"prompt": [{"role": "system", "content": "x" * 40}, *row["prompt"]]})
-    trainer = RecordingTrainer("llava", data, max_prompt_length=60)
-    trainer.processing_class.tokenizer.truncation_side = "left"
-    assert trainer.run().last_batch["prompt_ids"].shape[1] == 60
+    step = WrittenStep("llava", data, max_prompt_length=60)
+    step.trainer.processing_class.tokenizer.truncation_side = "left"
+    assert step.run().batch["prompt_ids"].shape[1] == 60
 
 
 @needs(trl=">=0.20,<0.26")
 def test_a_long_prompt_in_a_later_batch_is_refused_before_the_first_step(patched):
-    trainer = RecordingTrainer("llava", dataset((1, 1)), max_prompt_length=20, per_device_train_batch_size=2)
-    trainer.image_token_id = None  # as for a processor that does not name its image token
+    step = WrittenStep("llava", dataset((1, 1)), max_prompt_length=20, per_device_train_batch_size=2)
+    step.trainer.image_token_id = None  # as for a processor that does not name its image token
     with pytest.raises(ValueError, match="max_prompt_length=20 would cut"):
-        trainer.run()
-    assert not trainer.rollout_logps
+        step.run()
+    assert not step.seen.rollout

@@ -10,7 +10,7 @@ from stacks import affected, slow_before_5
 
 import vlfix
 from vlfix._lab.case import relative_gap
-from vlfix._lab.training import RecordingTrainer, dataset
+from vlfix._lab.steps.written import WrittenStep, dataset
 
 pytestmark = pytest.mark.skipif(not affected("shared-prompt"), reason="the speed-ups need TRL 0.20")
 SIZES = {"num_generations": 4, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 4}
@@ -23,9 +23,8 @@ class Step:
     def __init__(self, speedups, **settings):
         vlfix.undo()
         vlfix.apply(strict=True, speedups=speedups)
-        self.trainer = RecordingTrainer(
-            "llava", dataset((1, 1)), adapters="all", loss_type="dr_grpo", **SIZES | settings
-        )
+        self.written = WrittenStep("llava", dataset((1, 1)), adapters="all", loss_type="dr_grpo", **SIZES | settings)
+        self.trainer = self.written.trainer
         for layer in [part for part in self.trainer.model.modules() if "lora_dropout" in part._modules]:
             layer.lora_dropout["default"] = torch.nn.Dropout(RATE)
 
@@ -37,7 +36,7 @@ class Step:
                 torch.manual_seed(seeds[state.global_step])
 
         self.trainer.add_callback(Seeding())
-        return torch.stack(self.trainer.run().recorder.steps)
+        return torch.stack(self.written.run().gradients)
 
 
 def draws(speedups, first_seed, planted=lambda _: None):

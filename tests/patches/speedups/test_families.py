@@ -17,8 +17,8 @@ from matrix.benchmarks.measure import Gauge
 from matrix.benchmarks.meters import Flops, HostReads
 from matrix.benchmarks.recipes import RECIPES, Recipe, Run, two_layers
 from vlfix._engine import disabled
+from vlfix._lab.installed_trl import has_trl
 from vlfix._lab.shrinking import architectures
-from vlfix._lab.training import has_trl
 from vlfix.patches.speedups._hand_back import sum_in_place
 
 pytestmark = pytest.mark.skipif(not affected("shared-prompt"), reason="the speed-ups need TRL 0.20")

@@ -18,11 +18,12 @@ from vlfix._engine import disabled, registry
 from vlfix._lab.case import relative_gap
 from vlfix._lab.families import present
 from vlfix._lab.families.parts import EOS, FIRST_WORD
+from vlfix._lab.installed_trl import TAKES_IMAGE_LISTS, has_trl
 from vlfix._lab.models import build, logits, rollout
 from vlfix._lab.samples import ImageGrid, padded, samples
-from vlfix._lab.steps.plan import Plan
+from vlfix._lab.steps.plan import Plan, reward_of
 from vlfix._lab.steps.recorded import take_step
-from vlfix._lab.training import TAKES_IMAGE_LISTS, RecordingTrainer, dataset, has_trl, reward_of
+from vlfix._lab.steps.written import WrittenStep, dataset
 
 pytestmark = pytest.mark.skipif(not affected("shared-prompt"), reason="the speed-ups need TRL 0.20")
 SPEEDUPS = [fault.id for fault in registry.faults() if fault.kind == "speed-up"]
@@ -42,9 +43,9 @@ def run(speedups, family, counts=(1, 1), attention=None, prepare=lambda _: None,
     mlp.register_forward_pre_hook(lambda _, inputs: work.append(inputs[0].shape[:2].numel()))
     ends = {"suppress_tokens": list(range(3, FIRST_WORD)), "sequence_bias": [[[EOS], 3.0]]}  # so that lengths differ
     settings = SIZES | {"generation_kwargs": ends} | settings
-    trainer = RecordingTrainer(family, dataset(counts), model=model, scripted=False, **settings)
-    prepare(trainer)
-    return trainer.run().last_batch["completion_ids"].tolist(), torch.cat(trainer.recorder.steps), sum(work)
+    step = WrittenStep(family, dataset(counts), model=model, is_steered=False, **settings)
+    prepare(step.trainer)
+    return step.run().batch["completion_ids"].tolist(), torch.cat(step.gradients), sum(work)
 
 
 def with_a_tie(completion_ids, row, **_):
@@ -186,7 +187,7 @@ def test_a_step_whose_rows_are_all_tied_leaves_zeros_for_adam():
             return [each * counts for each in reward_of(completion_ids)]
 
         options = {"learning_rate": 1e-3, "adam_epsilon": 1e-3, "lr_scheduler_type": "constant", "loss_type": "grpo"}
-        model = RecordingTrainer("llava", reward=reward, max_steps=3, **options).run().model
+        model = WrittenStep("llava", reward=reward, max_steps=3, **options).run().trainer.model
         pairs = zip(model.parameters(), build("llava").parameters(), strict=True)
         return torch.cat([(after - before).detach().flatten() for after, before in pairs])
 
@@ -196,7 +197,7 @@ def test_a_step_whose_rows_are_all_tied_leaves_zeros_for_adam():
 def test_a_run_leaves_no_hook_on_the_model():
     def hooks(speedups):
         vlfix.apply(strict=True, speedups=speedups)
-        model = RecordingTrainer("llava", gradient_checkpointing=True).run().model
+        model = WrittenStep("llava", gradient_checkpointing=True).run().trainer.model
         gc.collect()
         return [
             (len(part._forward_hooks), len(part._forward_pre_hooks), "layers" in vars(part)) for part in model.modules()

@@ -80,11 +80,11 @@ class Cards(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, function: Any, _: object, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(function, "__name__", "")
         tensors = _tensors_in([args, list(kwargs.values())])
-        own = self._card(tensors[0]) if tensors else _HOST
-        if name == "__get__" and function.__self__ is torch.Tensor.device and own != _HOST:
-            return torch.device("cpu", own)
-        if name in ("numpy", "__array__") and own not in (_HOST, _ANYWHERE):
-            raise TypeError(f"can't convert cuda:{own} device type tensor to numpy")
+        first_card = self._card(tensors[0]) if tensors else _HOST
+        if name == "__get__" and function.__self__ is torch.Tensor.device and first_card != _HOST:
+            return torch.device("cpu", first_card)
+        if name in ("numpy", "__array__") and first_card not in (_HOST, _ANYWHERE):
+            raise TypeError(f"can't convert cuda:{first_card} device type tensor to numpy")
         is_a_plain_copy = name == "__setitem__" and not _tensors_in(args[1])
         if (card := _HOST if name == "cpu" else _named_card([*args, kwargs.get("device")])) is None:
             if name in _FACTORIES:
@@ -92,11 +92,11 @@ class Cards(torch.overrides.TorchFunctionMode):
             elif name in _MOVING and tensors:
                 card = self._card(tensors[-1])
             elif name in _CROSSING or name.startswith(("new_", "_foreach_", "_fused_")) or is_a_plain_copy:
-                card = own
+                card = first_card
             else:
                 card = self._common_card(name, tensors)
         result = function(*args, **kwargs)
-        if name in _MOVING and tensors and own != card and torch.is_tensor(result):
+        if name in _MOVING and tensors and first_card != card and torch.is_tensor(result):
             result = result.clone()
         given = list(map(_storage, tensors))
         for place, made in enumerate(_tensors_in(result)):
@@ -122,8 +122,8 @@ def _on_another_thread(run_backward: Callable[..., object]) -> Callable[..., obj
 
 def _blocks(module: Any, prefix: str = "", whole: Collection[str] = ()) -> Iterator[tuple[str, Any]]:
     """Yields, in order, the parts that are never split: each layer, and all that lies between the lists of layers."""
-    yield from ((prefix + name, own) for name, own in module.named_parameters(recurse=False))
-    yield from ((prefix + name, own) for name, own in module.named_buffers(recurse=False))
+    yield from ((prefix + name, tensor) for name, tensor in module.named_parameters(recurse=False))
+    yield from ((prefix + name, tensor) for name, tensor in module.named_buffers(recurse=False))
     whole = {*whole, *(getattr(module, "_no_split_modules", None) or ())}
     for name, child in module.named_children():
         has_layers = type(child).__name__ not in whole and any(

@@ -74,11 +74,14 @@ def fsdp_arguments(version: int, saves_shards: bool = False) -> dict[str, Any]:
     # It gathers a state dict in the same way, and frees the buffer that it has moved from.
     _flat_param.FlatParamHandle.flat_param_to = _copying(_flat_param.FlatParamHandle.flat_param_to)  # type: ignore[method-assign]
     os.environ.update(FSDP_SYNC_MODULE_STATES="false", FSDP_VERSION=str(version))  # as `accelerate launch` sets it
-    own: dict[str, object] = {"use_orig_params": True, "sync_module_states": False}
-    own = own if version == 1 else {"reshard_after_forward": True}
+    of_this_version: dict[str, object] = {"use_orig_params": True, "sync_module_states": False}
+    of_this_version = of_this_version if version == 1 else {"reshard_after_forward": True}
     if saves_shards:
-        own["state_dict_type"] = os.environ["FSDP_STATE_DICT_TYPE"] = "SHARDED_STATE_DICT"
-    return {"fsdp": "full_shard auto_wrap", "fsdp_config": own | {"version": version, "fsdp_version": version}}
+        of_this_version["state_dict_type"] = os.environ["FSDP_STATE_DICT_TYPE"] = "SHARDED_STATE_DICT"
+    return {
+        "fsdp": "full_shard auto_wrap",
+        "fsdp_config": of_this_version | {"version": version, "fsdp_version": version},
+    }
 
 
 @functools.cache
@@ -90,7 +93,7 @@ def allow_loading_onto_a_rank() -> None:
 def arguments(sharding: str, bf16: bool = False, saves_shards: bool = False) -> dict[str, Any]:
     """Returns the trainer's arguments that start one of `SHARDINGS`."""
     allow_loading_onto_a_rank()
-    own = {"bf16": bf16, "use_cpu": sharding == "ddp"}
+    precision = {"bf16": bf16, "use_cpu": sharding == "ddp"}
     if sharding.startswith("zero"):
-        return own | {"deepspeed": deepspeed_config(int(sharding[-1]), bf16)}
-    return own | (fsdp_arguments(int(sharding[-1]), saves_shards) if sharding.startswith("fsdp") else {})
+        return precision | {"deepspeed": deepspeed_config(int(sharding[-1]), bf16)}
+    return precision | (fsdp_arguments(int(sharding[-1]), saves_shards) if sharding.startswith("fsdp") else {})

@@ -1,6 +1,7 @@
 """The reference: no trainer, no checkpointing, no padding. The processor encodes a prompt with its completion."""
 
 import contextlib
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ import torch
 from vlfix._lab.case import Batch, Unavailable, as_distance
 from vlfix._lab.models import Hardware
 from vlfix._lab.shrinking import randomise
-from vlfix._lab.steps.plan import LONGEST, Plan, adapters, letters
+from vlfix._lab.steps.plan import LONGEST, Plan, adapters
 from vlfix._seams.models import token_id
 from vlfix._seams.upstream import Module, Processor, Tensor
 
@@ -23,7 +24,9 @@ def _encoded(processor: Processor, plan: Plan, row: int, draw: int) -> Batch:
     if plan.family == "paligemma":  # whose processor ends the suffix itself
         return dict(processor(text=[prompt], suffix=[plan.spelling.text(draw)], **options))
     batch = processor(text=[prompt + plan.spelling.text(draw) + processor.tokenizer.eos_token], **options)
-    if batch["input_ids"][0, -len(letters(draw)) - 1 :].tolist() != plan.spelling.ids(processor.tokenizer, draw):
+    if batch["input_ids"][0, -len(plan.spelling.letters(draw)) - 1 :].tolist() != plan.spelling.ids(
+        processor.tokenizer, draw
+    ):
         raise ValueError("the processor writes a prompt of its own round the text")
     return {name: value for name, value in batch.items() if name != "labels"}
 
@@ -35,10 +38,25 @@ class Reference:
         if plan.is_lora:
             import peft
 
-            self.model = randomise(peft.get_peft_model(self.bare, adapters(self.bare)), only="lora_").eval()
+            config = adapters(self.bare, plan.adapts_the_tower)
+            self.model = randomise(peft.get_peft_model(self.bare, config), only="lora_").eval()
 
     def logps(self, row: int, draw: int, with_the_prompt: bool = False) -> Tensor:
         batch = _encoded(self.processor, self.plan, row, draw)
+        length = batch["input_ids"].shape[1] - 1 if with_the_prompt else len(self.plan.spelling.letters(draw)) + 1
+        return self._of_the_last(length, batch)
+
+    def logps_of(self, row: int, completion: Sequence[int], temperature: float = 1) -> Tensor:
+        """Returns the log-probs of any ids after this row's prompt, such as a completion that was cut."""
+        batch, tail = _encoded(self.processor, self.plan, row, 0), torch.tensor([list(completion)])
+        shape, scripted = batch["input_ids"].shape, len(self.plan.spelling.letters(0)) + 1
+        for name, value in batch.items():
+            if getattr(value, "shape", None) == shape:
+                added = tail if name == "input_ids" else value[:, -1:].expand_as(tail)
+                batch[name] = torch.cat([value[:, :-scripted], added], 1)
+        return self._of_the_last(len(completion), batch, temperature)
+
+    def _of_the_last(self, length: int, batch: Batch, temperature: float = 1) -> Tensor:
         for name, value in batch.items():
             if torch.is_tensor(value):
                 batch[name] = (value.float() if value.is_floating_point() else value).to(Hardware.device)
@@ -47,8 +65,7 @@ class Reference:
                 module.rope_deltas = None
         # On some releases, layers share keys and values only through the cache.
         shares = bool(getattr(self.bare.config.get_text_config(), "num_kv_shared_layers", 0))
-        length = batch["input_ids"].shape[1] - 1 if with_the_prompt else len(letters(draw)) + 1
-        logits = self.bare(**batch, use_cache=shares).logits[0, -length - 1 : -1].float()
+        logits = self.bare(**batch, use_cache=shares).logits[0, -length - 1 : -1].float() / temperature
         return logits.log_softmax(-1).gather(1, batch["input_ids"][0, -length:, None])[:, 0]
 
     def are_words(self, row: int, draw: int) -> Tensor:

@@ -79,7 +79,7 @@ def _in_half_precision(step: Recorded, times: float) -> Judged:
     return Judged(verdict, f"{times:.2f} times the rounding", step)
 
 
-def _verdict(plan: Plan, step: Recorded | Judged, reference: Reference) -> Judged:
+def against(reference: Reference, plan: Plan, step: Recorded | Judged) -> Judged:
     if isinstance(step, Judged):
         return step
     try:
@@ -99,7 +99,7 @@ def judged(plan: Plan, steps: Sequence[Recorded | Judged]) -> list[Judged]:
         reference = checked_reference(plan)
     except Unavailable as reason:
         return [ended_by(reason)] * len(steps)
-    return [_verdict(plan, step, reference) for step in steps]
+    return [against(reference, plan, step) for step in steps]
 
 
 def _are_equal(one: dict[Any, Any], other: dict[Any, Any]) -> bool:

@@ -37,8 +37,13 @@ def whole_weights(trainer: Any) -> dict[str, Tensor]:
 
 def _step(plan: Any, settings: Any, prepare: Any, weights_of: Any, _rank: int) -> Any:
     trainers: list[Any] = []
+
+    def keep(trainer: Any) -> None:
+        trainers.append(trainer)
+        prepare(trainer)
+
     sizes = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 1}
-    seen = take_step(plan(settings=SGD | sizes | settings()), lambda own: [trainers.append(own), prepare(own)])  # type: ignore[func-returns-value]
+    seen = take_step(plan(settings=SGD | sizes | settings()), keep)
     return seen.rows, seen.advantages, {name: value.tolist() for name, value in weights_of(trainers[0]).items()}
 
 
@@ -69,7 +74,7 @@ def step_error(
     right = reference.gradient({draw: reference.logps(row, draw) for draw, row in row_of.items()}, advantages)
     before = {name: weight.detach() for name, weight in reference.model.named_parameters()}
     moves = [
-        {name: (before[name] - before[name].new_tensor(own[name])) / RATE for name in right} for *_, own in results
+        {name: (before[name] - before[name].new_tensor(after[name])) / RATE for name in right} for *_, after in results
     ]
     if not in_bf16:
         return max(gradient_gap(move, right) for move in moves)

@@ -16,12 +16,12 @@ import torch
 import transformers
 
 from vlfix._lab.case import Unavailable
+from vlfix._lab.installed_trl import has_trl, needing_a_kernel
 from vlfix._lab.models import Hardware
 from vlfix._lab.shrinking import randomise
 from vlfix._lab.steps.alone import Reference, checked_reference, gradient_gap
 from vlfix._lab.steps.answers import with_answers
 from vlfix._lab.steps.plan import Plan, adapters, letters
-from vlfix._lab.training import has_trl, needing_a_kernel
 from vlfix._seams.upstream import Module, Tensor
 
 FIRST_WITH_IMAGES = {"SFT": ">=0.22", "DPO": ">=0.20", "KTO": ">=1.6"}
@@ -171,7 +171,9 @@ def right_gradient(step: OfflineStep) -> Gradient:
         """Its baseline comes from each micro-batch's prompts, with the answers moved on by one."""
         size = step.micro_batch or len(rows)
         batch = rows[row // size * size :][:size]
-        baseline = torch.stack([ratio(own, batch[at - 1]).detach() for at, own in enumerate(batch)]).mean().clamp(min=0)
+        baseline = (
+            torch.stack([ratio(sample, batch[at - 1]).detach() for at, sample in enumerate(batch)]).mean().clamp(min=0)
+        )
         return 1 - (_BETA * (ratio(row, row) - baseline) * (1 if row % 3 != 1 else -1)).sigmoid()
 
     if step.trainer == "SFT":

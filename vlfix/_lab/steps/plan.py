@@ -9,11 +9,12 @@ from typing import Any, Literal
 import numpy
 from PIL import Image
 
+from vlfix._lab.models import in_tower
 from vlfix._lab.shrinking import tiny
 from vlfix._seams.upstream import Module
 
 LONGEST = 5
-_QUESTIONS = ("Hi", "What is it?", "Count", "Say all that you see")
+QUESTIONS = ("Hi", "What is it?", "Count", "Say all that you see")
 _SIZES = {"s": (64, 64), "w": (192, 64), "t": (64, 128)}
 
 
@@ -27,6 +28,10 @@ def letters(draw: int) -> str:
     return chr(ord("A") + draw) + "xyz"[: 1 + draw % 3]
 
 
+def reward_of(completion_ids: list[list[int]], **_: object) -> list[float]:
+    return [float(ids[0] ** 2 % 7 + ids[0] % 2 / 2) for ids in completion_ids]
+
+
 @dataclass(frozen=True)
 class Spelling:
     """How a completion is written, so that a tokenizer makes one token of each letter."""
@@ -35,13 +40,18 @@ class Spelling:
     gap: str = ""
     prompt: str = ""
     """One that it may follow. Some tokenizers treat the start of a text apart."""
+    grows: bool = False
+    """Later draws are longer, so that on two ranks the first one's rollout ends first."""
+
+    def letters(self, draw: int) -> str:
+        return letters(draw)[0] + "xyzu"[: (draw + 1) // 2] if self.grows else letters(draw)
 
     def text(self, draw: int) -> str:
-        return self.lead + self.gap.join(letters(draw))
+        return self.lead + self.gap.join(self.letters(draw))
 
     def ids(self, tokenizer: Any, draw: int) -> list[int]:
         whole = tokenizer(self.prompt + self.text(draw), add_special_tokens=False)["input_ids"]
-        return [*whole[-len(letters(draw)) :], tokenizer.eos_token_id]
+        return [*whole[-len(self.letters(draw)) :], tokenizer.eos_token_id]
 
 
 @dataclass(frozen=True)
@@ -52,6 +62,7 @@ class Plan:
     trainer: Literal["GRPO", "RLOO", "Distillation", "OnlineDPO"] = "GRPO"
     source: Literal["column", "messages", "rollout_func", "environment"] = "column"
     is_lora: bool = False
+    adapts_the_tower: bool = True
     is_reentrant: bool = False
     has_reference: bool = False
     has_one_question: bool = False
@@ -60,6 +71,13 @@ class Plan:
     maker: Callable[[], tuple[Module, Any]] | None = None
     """Gives a model and its processor, in place of the family's tiny ones."""
     spelling: Spelling = Spelling()
+    is_steered: bool = True
+    """Without this the rollout really samples, and no log-prob is recorded."""
+    favourite: int | None = None
+    """A token that the first completion ends with, if the rollout lets it."""
+    reward: Callable[..., Any] = reward_of
+    images: Sequence[Sequence[object]] | None = None
+    """Each row's, in place of those that its letters stand for."""
     subclass: Callable[[Any], Any] | None = None
     """Gets TRL's trainer class, and gives the one that takes the step."""
     dataset: Any = None
@@ -73,9 +91,11 @@ class Plan:
         return self.maker() if self.maker else tiny(self.family)
 
     def question(self, row: int) -> str:
-        return _QUESTIONS[0 if self.has_one_question else row % len(_QUESTIONS)]
+        return QUESTIONS[0 if self.has_one_question else row % len(QUESTIONS)]
 
     def media(self, row: int) -> list[dict[str, Any]]:
+        if self.images is not None:
+            return [{"type": "image", "image": image} for image in self.images[row]]
         parts = []
         for place, letter in enumerate(self.rows[row].strip("-")):
             seed = 100 * row + 10 * place
@@ -87,11 +107,11 @@ class Plan:
         return parts
 
 
-def adapters(model: Module) -> Any:
-    """Returns LoRA's config, for the linear layers inside the blocks of both the text model and the tower."""
+def adapters(model: Module, in_the_tower: bool = True) -> Any:
+    """Returns LoRA's config, for the linear layers inside the blocks of the text model and perhaps of the tower."""
     import peft
 
     wanted = re.compile(r"\.\d+\..*(q|v|qkv|fc1|q_b|up|query|query_key_value)(_proj)?(\.linear)?$")
     linear = [name for name, module in model.named_modules() if type(module).__name__ in ("Linear", "Linear4bit")]
-    names = list(filter(wanted.search, linear))
+    names = [name for name in linear if wanted.search(name) and (in_the_tower or not in_tower(name))]
     return peft.LoraConfig(r=4, target_modules=[name for name in names if "audio" not in name])

@@ -12,12 +12,13 @@ import torch
 import transformers
 
 from vlfix._lab.case import Unavailable, gap
+from vlfix._lab.installed_trl import has_trl, needing_a_kernel
 from vlfix._lab.models import Hardware, placed
 from vlfix._lab.shrinking import tiny
 from vlfix._lab.shrinking.processors import with_tool_calls
 from vlfix._lab.steps.plan import Plan, noise_image
-from vlfix._lab.steps.recorded import run_around, trainer_for
-from vlfix._lab.training import has_trl, needing_a_kernel
+from vlfix._lab.steps.recorded import run_around
+from vlfix._lab.steps.trainers import trainer_for
 from vlfix._seams.upstream import Module, Processor, Tensor
 
 RETURNED = noise_image(7, (64, 128))
@@ -112,7 +113,7 @@ class _Watcher:
         return result
 
 
-def _alone(plan: Plan, turn: Turn, shown: object) -> Tensor:
+def _logps_of_a_turn(plan: Plan, turn: Turn, shown: object) -> Tensor:
     """Returns one turn's log-probs, given only what came before it."""
     (model, processor), (row, calls, made) = tiny(plan.family), turn
 
@@ -164,7 +165,7 @@ def tool_step(
     def judge(shown: object) -> float:
         if len(watcher.loss) != (calls.count(0) if watcher.truncates else len(calls) + sum(calls)):
             raise RuntimeError(f"the loss scored {len(watcher.loss)} turns")
-        right = {turn: _alone(plan, turn, shown) for turn in watcher.loss}
+        right = {turn: _logps_of_a_turn(plan, turn, shown) for turn in watcher.loss}
         sides = watcher.loss, {turn: torch.stack(watcher.rollout[turn]) for turn in right}
         return max(gap(side[turn], logps) for side in sides for turn, logps in right.items())
 

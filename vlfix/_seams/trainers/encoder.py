@@ -155,7 +155,9 @@ class Encoder:
             for name in [name for name in output if name not in names and group[0].kinds]:
                 encoded.media[name] = self._with_every_row(name, output[name], is_shown)
         if is_interleaved:
-            encoded.media["pixel_values"] = torch.cat([own["pixel_values"] for own in outputs if "pixel_values" in own])
+            encoded.media["pixel_values"] = torch.cat(
+                [encoding["pixel_values"] for encoding in outputs if "pixel_values" in encoding]
+            )
         return encoded
 
 

@@ -9,9 +9,9 @@ from vlfix._engine.call import Call
 from vlfix._engine.records import DECLINED
 from vlfix._seams import places
 from vlfix._seams.trainers import tickets
+from vlfix._seams.trainers.batch_forms import form_of
 from vlfix._seams.trainers.binding import AtTrainer, InOverrides
 from vlfix._seams.trainers.issuing import issue, should_issue_tickets
-from vlfix._seams.trainers.parts import scores_the_prompts_images
 from vlfix._seams.trainers.rollout import Rollout, current_rollout
 from vlfix._seams.trainers.rows import images_of
 from vlfix._seams.trainers.samples import Sample
@@ -63,7 +63,7 @@ def _give_generate_tickets(call: Call) -> None:
 
 def adopt_the_images_for_the_loss(rollout: Rollout, sampled: Any) -> None:
     """Makes the samples hold the very images that TRL will score, so that other ones show as a subclass's."""
-    found = sampled[-1] if scores_the_prompts_images(rollout.trainer) else None
+    found = sampled[-1] if form_of(rollout.trainer).scores_the_prompts_images(rollout.trainer) else None
     rows = found or list(map(images_of, rollout.rows))
     rollout.has_images_for_the_loss = any(rows)
     if len(rows) == len(rollout.samples):

@@ -57,5 +57,5 @@ def _join_the_gather(call: Call) -> object:
 
 JOIN_THE_IMAGE_LOG = (
     *PLAN,
-    AtTrainer("rollout", reads=("_logs",), around=_join_the_gather, place=places.Rollout.IMAGE_LOG),
+    AtTrainer("rollout", reads=("_logs",), around=_join_the_gather, place=places.AtRollout.IMAGE_LOG),
 )

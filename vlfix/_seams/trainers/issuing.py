@@ -155,6 +155,6 @@ def _ids_from_the_processor(rollout: Rollout, call: Call) -> object:
 
 
 ISSUE_TICKETS = (
-    *at_processor("apply_chat_template", _ids_from_the_template, places.Processor.TICKETS),
-    *at_processor("__call__", _ids_from_the_processor, places.Processor.TICKETS),
+    *at_processor("apply_chat_template", _ids_from_the_template, places.AtProcessor.TICKETS),
+    *at_processor("__call__", _ids_from_the_processor, places.AtProcessor.TICKETS),
 )

@@ -14,16 +14,17 @@ from vlfix._engine.records import Fix
 from vlfix._seams import places
 from vlfix._seams.models import token_id
 from vlfix._seams.trainers import tickets
+from vlfix._seams.trainers.batch_forms import IMAGE_LISTS, TENSORS, form_of
 from vlfix._seams.trainers.binding import AtTrainer, InOverrides
 from vlfix._seams.trainers.image_lists import IN_PLACE_OF_IMAGE_LISTS, adopt_the_images_for_the_loss
 from vlfix._seams.trainers.issuing import ISSUE_TICKETS, issue, stub_of
-from vlfix._seams.trainers.parts import bare_model, carries_image_lists, names_in_the_rollout
+from vlfix._seams.trainers.parts import bare_model, names_in_the_rollout
 from vlfix._seams.trainers.pixels import MEDIA_KEYS
 from vlfix._seams.trainers.planning import PLAN
 from vlfix._seams.trainers.redeeming import REDEEM
 from vlfix._seams.trainers.rollout import Rollout, current_rollout
 from vlfix._seams.trainers.samples import KINDS, Sample
-from vlfix._seams.trainers.scoring import media_key, media_of
+from vlfix._seams.trainers.scoring import media_of
 from vlfix._seams.trainers.state import state_of
 from vlfix._seams.trainers.tool_images import FOLLOW_TOOLS, without_the_tools_images
 
@@ -43,21 +44,6 @@ def _for_the_loss(rollout: Rollout, given: Any, ids: Any) -> Any:
     return issue(rollout, [Sample() if markers.isdisjoint(row) else sample for sample, row in rows])
 
 
-def with_tickets(call: Call, pixels: Any) -> None:
-    """Replaces the media arguments of a scoring call with these tickets."""
-    if carries_image_lists(call.instance):
-        return (
-            call.set("image_inputs", {"pixel_values": pixels})
-            if call.accepts("image_inputs")
-            else call.set("images", pixels)
-        )
-    for name in [name for name in MEDIA_KEYS if call.get(name) is not None]:
-        call.set(name, None)
-    call.set("pixel_values", pixels)
-    if call.accepts("num_images") or "num_images" in call.kwargs:
-        call.set("num_images", [1] * len(pixels))
-
-
 def _needs_tickets(rollout: Rollout, inputs: Mapping[str, Any]) -> bool:
     """Says whether the loss needs tickets, which a wrong count of tiles may show only now."""
     # TRL counts tiles with the image processor's defaults, which the processor may have overridden.
@@ -71,23 +57,16 @@ def _needs_tickets(rollout: Rollout, inputs: Mapping[str, Any]) -> bool:
 def _is_trls_own_pass(rollout: Rollout, call: Call) -> bool:
     """Says whether this is one of TRL's own scoring passes."""
     # A subclass may add a pass with no media or with pixels of its own, and means it to have those.
-    if len(call.get("input_ids")) != len(rollout.samples):
-        return False
-    if carries_image_lists(call.instance):
-        has_media = tickets.are_tickets(images := call.get("images")) or any(images or ())
-        return has_media or ("images" in call.kwargs and not rollout.has_images_for_the_loss)
-    if (pixels := call.get("pixel_values")) is not None:
-        return tickets.are_tickets(pixels) or not rollout.has_tickets_for_the_loss
-    # TRL names `num_images` even when it is None.
-    return "num_images" in call.kwargs and (call.accepts("pixel_values") or call.parameters.takes_any_keyword)
+    has_every_row = len(call.get("input_ids")) == len(rollout.samples)
+    return has_every_row and form_of(call.instance).has_the_rollouts_media(call, rollout)
 
 
 def _prepare_scoring(call: Call) -> None:
     rollout, pixels = current_rollout(call.instance), media_of(call)
     if rollout and _is_trls_own_pass(rollout, call) and _needs_tickets(rollout, call.by_name()):
-        with_tickets(call, _for_the_loss(rollout, pixels, call.get("input_ids")))
+        form_of(call.instance).give_tickets(call, _for_the_loss(rollout, pixels, call.get("input_ids")))
     elif tickets.are_tickets(pixels):
-        with_tickets(call, pixels)
+        form_of(call.instance).give_tickets(call, pixels)
 
 
 def _check_arrival(call: Call) -> object:
@@ -103,23 +82,35 @@ def _check_arrival(call: Call) -> object:
     return result
 
 
+def _copy_beside_tensors(rollout: Rollout, sampled: object) -> object:
+    for sample in rollout.samples:
+        stub_of(rollout, sample)
+    return without_the_tools_images(rollout, sampled)
+
+
+def _copy_beside_image_lists(rollout: Rollout, sampled: object) -> object:
+    adopt_the_images_for_the_loss(rollout, sampled)
+    for sample in rollout.samples:
+        stub_of(rollout, sample)
+    return sampled
+
+
+_COPY_THE_MEDIA = {TENSORS: _copy_beside_tensors, IMAGE_LISTS: _copy_beside_image_lists}
+
+
 def _copy_before_the_rewards(call: Call) -> object:
     """Copies each row's media as soon as sampling is done."""
     # Stock has encoded the images by now, so what a reward does to them must not reach the loss.
     result = call.run()
     if not (rollout := current_rollout(call.instance)) or not rollout.takes_media_route:
         return result
-    if has_lists := carries_image_lists(call.instance):
-        adopt_the_images_for_the_loss(rollout, result)
-    for sample in rollout.samples:
-        stub_of(rollout, sample)
-    return result if has_lists else without_the_tools_images(rollout, result)
+    return _COPY_THE_MEDIA[form_of(call.instance)](rollout, result)
 
 
 def _hand_over(call: Call) -> object:
     batch, trainer = call.run(), call.instance
     if (rollout := current_rollout(trainer)) and _needs_tickets(rollout, batch):
-        pixels = _for_the_loss(rollout, batch.get(key := media_key(trainer)), batch["prompt_ids"])
+        pixels = _for_the_loss(rollout, batch.get(key := form_of(trainer).media_key), batch["prompt_ids"])
         batch = {name: value for name, value in batch.items() if name not in MEDIA_KEYS} | {key: pixels}
         if "num_images" in names_in_the_rollout(trainer):  # copies of TRL's scoring method cut the tickets by it
             batch["num_images"] = [1] * len(rollout.samples)
@@ -134,7 +125,7 @@ def _free_after_the_last_loss(call: Call, loss: Any) -> object:
     """Frees the encodings of the rows that have had their last loss."""
     # An encoding is several times the size of its images, and a batch may be kept for long.
     trainer, inputs = call.instance, call.get("inputs")
-    if isinstance(inputs, Mapping) and tickets.are_tickets(inputs.get(key := media_key(trainer))):
+    if isinstance(inputs, Mapping) and tickets.are_tickets(inputs.get(key := form_of(trainer).media_key)):
         for stub in filter(None, tickets.intact_stubs(inputs[key])):
             stub.times_in_a_loss += 1
             if not trainer.model.training or stub.times_in_a_loss >= getattr(trainer, "num_iterations", 1):
@@ -153,7 +144,7 @@ _FIXES = (
     *ISSUE_TICKETS,
     *FOLLOW_TOOLS,
     *IN_PLACE_OF_IMAGE_LISTS,
-    AtTrainer("planning", around=_copy_before_the_rewards, place=places.Rollout.COPY_BEFORE_REWARDS),
+    AtTrainer("planning", around=_copy_before_the_rewards, place=places.AtRollout.COPY_BEFORE_REWARDS),
     AtTrainer(
         "scoring",
         prepare=_prepare_scoring,
@@ -163,12 +154,12 @@ _FIXES = (
     ),
     InOverrides("scoring", prepare=_prepare_scoring, place=places.Scoring.TICKETS, needs=("input_ids",)),
     AtTrainer("hidden states", around=_check_arrival, place=places.Scoring.TICKETS),
-    AtTrainer("rollout", around=_hand_over, place=places.Rollout.TICKETS_FOR_THE_LOSS, reads=_OF_TRLS_ROUTE),
+    AtTrainer("rollout", around=_hand_over, place=places.AtRollout.TICKETS_FOR_THE_LOSS, reads=_OF_TRLS_ROUTE),
     AtTrainer("loss", after=_free_after_the_last_loss, place=places.Loss.FREE_ENCODINGS),
 )
 
 
-def media_route(is_needed: Callable[[Rollout], bool], place: places.Rollout) -> list[Fix]:
+def media_route(is_needed: Callable[[Rollout], bool], place: places.AtRollout) -> list[Fix]:
     """Returns the fixes that take a rollout by the media route when `is_needed` says so.
 
     That is asked before each rollout whose processor takes images. Where the answer depends on the images, it may say

@@ -6,10 +6,9 @@ import inspect
 import itertools
 from types import CodeType
 
-from vlfix._engine.stack import is_loaded_within
 from vlfix._engine.wrappers import reachable, stock_function
 from vlfix._seams.models import names_used
-from vlfix._seams.trainers.specs import ONLINE_DPO, WITH_IMAGE_LISTS, spec_of
+from vlfix._seams.trainers.specs import ONLINE_DPO, spec_of
 from vlfix._seams.upstream import Module, Trainer
 
 _LIKENESS_OF_A_COPY = 0.6
@@ -25,12 +24,6 @@ def bare_model(trainer: Trainer) -> Module:
 
 def sees_images(trainer: Trainer) -> bool:
     return hasattr(trainer.processing_class, "image_processor")
-
-
-def carries_image_lists(trainer: object) -> bool:
-    """Says whether its batches hold each row's images, which it encodes for each call of the model."""
-    # On an older TRL, a subclass may have a helper of that name.
-    return hasattr(trainer, "_get_image_inputs") and is_loaded_within("trl", WITH_IMAGE_LISTS)
 
 
 def has_environments(trainer: Trainer) -> bool:
@@ -126,10 +119,3 @@ def unedited_copy_of(trainer: Trainer, method: str) -> type | None:
 def names_in_the_rollout(trainer: Trainer) -> set[str]:
     """Returns what the method that builds the loss's batch mentions: TRL's, or its copy. Online DPO has none."""
     return names_used(copy_of_the_rollout(trainer) or bound_class_of(trainer), spec_of(trainer).method("rollout") or "")
-
-
-def scores_the_prompts_images(trainer: Trainer) -> bool:
-    """Says whether the loss gets the images that the rollout found in the prompts, and not only the columns'."""
-    if carries_image_lists(trainer):
-        return spec_of(trainer).method("tools") is not None
-    return "tool_images" in names_in_the_rollout(trainer)

@@ -62,7 +62,7 @@ def _follow_the_rows(call: Call, result: object) -> object:
 
 PLAN = (
     *FOLLOW_ROLLOUTS,
-    AtTrainer("planning", around=_note_the_samples, place=places.Rollout.SAMPLES),
-    InOverrides("planning", after=_follow_the_rows, place=places.Rollout.SAMPLES, only_on={"trl": ">=0.24"}),
+    AtTrainer("planning", around=_note_the_samples, place=places.AtRollout.SAMPLES),
+    InOverrides("planning", after=_follow_the_rows, place=places.AtRollout.SAMPLES, only_on={"trl": ">=0.24"}),
 )
 """Fills in `Rollout.samples` and `RunState.kinds`."""

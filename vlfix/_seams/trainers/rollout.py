@@ -88,8 +88,8 @@ def _leave(call: Call) -> object:
 
 _WAYS_TO_SAMPLE = ("use_vllm", "rollout_func", "tools", "environments", "chat_template_kwargs")
 FOLLOW_ROLLOUTS = (
-    AtTrainer("rollout", around=_enter, place=places.Rollout.CONTEXT, reads=_WAYS_TO_SAMPLE),
-    AtTrainer("pairs", around=_enter, place=places.Rollout.CONTEXT, reads=_WAYS_TO_SAMPLE),
+    AtTrainer("rollout", around=_enter, place=places.AtRollout.CONTEXT, reads=_WAYS_TO_SAMPLE),
+    AtTrainer("pairs", around=_enter, place=places.AtRollout.CONTEXT, reads=_WAYS_TO_SAMPLE),
     AtTrainer("rewards", around=_leave, place=places.Rewards.CONTEXT),
 )
 
@@ -123,7 +123,7 @@ def at_sampling(edit: Callable[[Rollout, Call], None], place: places.Generate) -
     return [*FOLLOW_ROLLOUTS, Wrap(GENERATE, prepare=prepare, place=place, needs=("generation_config",)), paged]
 
 
-def at_processor(method: str, edit: Callable[[Rollout, Call], Any], place: places.Processor) -> list[Fix]:
+def at_processor(method: str, edit: Callable[[Rollout, Call], Any], place: places.AtProcessor) -> list[Fix]:
     """Returns the fixes that run `edit` round this method of the trainer's own processor, if that takes images."""
 
     @functools.wraps(edit)

@@ -53,7 +53,11 @@ def _with_the_sources_of(row: Row, prompt: Any) -> Any:
         return prompt
     # An empty slot stays one, on releases that give the rewards no column's images in their prompts.
     pairs = zip(shown, written, strict=True)
-    parts = {id(part): own for part, own in pairs if id(own) in inline or source_of(part) is not None}
+    parts = {
+        id(part): written_part
+        for part, written_part in pairs
+        if id(written_part) in inline or source_of(part) is not None
+    }
     return each_part(prompt, lambda part: parts.get(id(part), part)) if parts else prompt
 
 
@@ -74,7 +78,10 @@ def _restore_cells(call: Call) -> None:
         rows = [{name: cell for name, cell in row.items() if cell is not _ABSENT} for row in rows]
         if len(given := call.get("prompts") or ()) == len(rows):
             edits = zip(rows, written, prompts, given, strict=True)
-            given = [_with_the_sources_of(row | own, new) if cells or own else new for row, cells, own, new in edits]
+            given = [
+                _with_the_sources_of(row | written_cells, new) if cells or written_cells else new
+                for row, cells, written_cells, new in edits
+            ]
             call.set("prompts", list(map(_with_videos_as_written, given)))
         call.set("inputs", rows)
         return
@@ -85,7 +92,7 @@ def _restore_cells(call: Call) -> None:
             call.kwargs[name] = column
 
 
-def edit_rows(edit: Edit, place: places.Rollout) -> list[Fix]:
+def edit_rows(edit: Edit, place: places.AtRollout) -> list[Fix]:
     @functools.wraps(edit)
     def prepare(call: Call) -> None:
         _replace_cells(call, edit)

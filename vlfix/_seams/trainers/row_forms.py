@@ -120,7 +120,7 @@ def with_videos(turns: Turns, videos: Sequence[object]) -> Turns:
     def filled(part: dict[str, Any]) -> dict[str, Any]:
         return {key: part[key] for key in part if key not in SOURCES} | {"type": "video", "video": left.pop(0)}
 
-    return each_part(turns, lambda part: filled(part) if any(part is own for own in parts) else part)
+    return each_part(turns, lambda part: filled(part) if any(part is slot for slot in parts) else part)
 
 
 def with_no_words_lost(turns: Turns, render: Render) -> Turns:

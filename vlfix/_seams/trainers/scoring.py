@@ -9,22 +9,14 @@ from typing import Any
 
 from vlfix._engine.call import Call
 from vlfix._engine.records import DECLINED, Fix
+from vlfix._seams.trainers.batch_forms import form_of
 from vlfix._seams.trainers.binding import AtTrainer
-from vlfix._seams.trainers.parts import carries_image_lists
 from vlfix._seams.trainers.pixels import PER_IMAGE, WITH_PIXELS, entries_by_row
-from vlfix._seams.upstream import Trainer
 
 
 def media_of(call: Call) -> Any:
     """Returns what stands for a call's media: pixels, tickets, each row's list of images, or None."""
-    if not carries_image_lists(call.instance):
-        return call.get("pixel_values")
-    return (call.get("image_inputs") or {}).get("pixel_values", call.get("images"))
-
-
-def media_key(trainer: Trainer) -> str:
-    """Returns the same thing's name in this trainer's batches."""
-    return "images" if carries_image_lists(trainer) else "pixel_values"
+    return form_of(call.instance).media_of(call)
 
 
 def images_by_row(call: Call) -> list[int] | None:
@@ -45,7 +37,7 @@ def _chunk(call: Call, owned: Mapping[str, list[int]], start: int, end: int) -> 
         elif (isinstance(value, list) or getattr(value, "ndim", 0) > 0) and len(value) == rows:
             part.set(name, value[start:end])
     part.set("batch_size", end - start)
-    if not has_no_image(part) and not carries_image_lists(call.instance):
+    if not has_no_image(part) and form_of(call.instance).keeps_the_processors_tensors:
         take_whole(part)
     return part
 

@@ -135,8 +135,8 @@ def showing_the_turns_images(rollout: Rollout, turn: Call, has_a_tools_image: bo
     if any(sample.kinds - {"image"} for sample in rollout.samples):
         raise ValueError("vlfix: TRL forgets a prompt's video once a tool returns an image. Use one or the other.")
     rows = [[{"type": "image", "image": image} for image in row or ()] for row in turn.get("images")]
-    own: dict[str, Any] = {"options": rollout.samples[0].options, "has_a_tools_image": has_a_tools_image}
-    return [dataclasses.replace(encoder_of(turn.instance).showing(*row), **own) for row in rows]
+    fields: dict[str, Any] = {"options": rollout.samples[0].options, "has_a_tools_image": has_a_tools_image}
+    return [dataclasses.replace(encoder_of(turn.instance).showing(*row), **fields) for row in rows]
 
 
 def _after_a_tool(call: Call) -> None:

@@ -54,7 +54,12 @@ def columns_of_media(row: Row, settled: Collection[str] = ()) -> Iterator[Column
         for kind, value in () if is_text else media_in_cell(name, cell):
             role: str | None = ALONE
             if kind != "audio" and name not in turns and name != ("images" if "images" in row else "image"):
-                inline = [each for own in turns for of, each in media_in_cell(own, row[own]) if of != "audio"]
+                inline = [
+                    each
+                    for turns_column in turns
+                    for of, each in media_in_cell(turns_column, row[turns_column])
+                    if of != "audio"
+                ]
                 if shown := [*images_of(row), *inline]:
                     is_of_videos = KIND_IN.get(name) == "video"
                     role = BESIDE if is_of_videos else _role_beside(shown, row, name, value)
