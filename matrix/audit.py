@@ -78,7 +78,9 @@ def showing(evidence: Evidence, fault_id: str) -> dict[Stack, Cell]:
 def _of_the_ranges(evidence: Evidence) -> Iterator[str]:
     for fault in registry.faults():
         shown = showing(evidence, fault.id)
-        outside = [stack for stack in shown if not matches(fault.affects, stack.versions)]
+        # A probe may meet a fault that it requires, where its own is absent.
+        explained = {stack for name in fault.requires for stack in showing(evidence, name)}
+        outside = [stack for stack in shown if not matches(fault.affects, stack.versions) and stack not in explained]
         yield from (f"{stack}: {fault.id} shows on stock outside its range" for stack in outside)
         yield from () if shown else [f"{fault.id} shows on no stack"]
 

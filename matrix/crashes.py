@@ -18,7 +18,7 @@ _lock = threading.Lock()
 def is_the_recorders_own(error: Exception) -> bool:
     """A stock step can be so wrong that the lab cannot read it. No user meets that error."""
     return traceback.extract_tb(error.__traceback__)[-1].filename.endswith(
-        ("_lab/steps/recorded.py", "_lab/steps/written.py", "_lab/case.py")
+        ("_lab/steps/recorded.py", "_lab/steps/written.py", "_lab/steps/judge.py", "_lab/case.py")
     )
 
 

@@ -76,7 +76,9 @@ class Gathering:
         if has_moved and plan.is_current(before) and before.code != now.code:
             print(f"Stock's verdict on {now.subject} has moved, so it is due on every stack.", flush=True)
             for stack, cells in self.evidence.items():
-                self._save(stack, [cell for cell in cells.values() if cell.key != now.key or cell.code == now.code])
+                if (cell := cells.get(now.key)) and cell.code != now.code:
+                    doubted = dataclasses.replace(cell, facts=cell.facts | {"probe": ""})
+                    self._save(stack, list((cells | {now.key: doubted}).values()))
 
     def add(self, stack: Stack, task: Task, cells: list[Cell]) -> None:
         earlier: Cells = self.evidence[stack]

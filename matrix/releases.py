@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from . import environments, plan
 from .cells import STOCK
+from .kinds import PROBES
 from .stacks import LIST, Stack, listed, release
 from .store import Cells, Evidence
 
@@ -37,7 +38,7 @@ def with_the_bounds(source: str, stacks: Sequence[Stack]) -> str:
 
 
 def _verdicts(cells: Cells) -> dict[tuple[str, ...], str]:
-    return {key: cell.verdict for key, cell in cells.items() if cell.side == STOCK or key.kind != plan.PROBES}
+    return {key: cell.verdict for key, cell in cells.items() if cell.side == STOCK or key.kind != PROBES}
 
 
 def differences(new: Stack, evidence: Evidence, earlier: Evidence) -> Iterator[str]:

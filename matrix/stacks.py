@@ -102,7 +102,7 @@ class Stack:
             return _WITH_VLLM[self.vllm]
         if self.latest_torch:
             return LATEST_TORCH
-        return NEW_TORCH if release(self.transformers) >= (4, 57) else OLD_TORCH
+        return NEW_TORCH if release(self.transformers) >= (4, 57) or release(self.trl or "0") >= (1,) else OLD_TORCH
 
     @property
     def requirements(self) -> list[str]:
@@ -111,6 +111,8 @@ class Stack:
             accelerate, peft = "1.16.0", "0.22.0"
         elif version >= (4, 57) or release(self.trl or "0") >= (1,):
             accelerate, peft = "1.12.0", "0.18.0"
+        elif version == (4, 56, 0):  # its Trainer reads an attribute that older accelerates lack
+            accelerate, peft = "1.10.1", "0.16.0"
         else:
             accelerate, peft = "1.9.0", "0.16.0" if version >= (4, 52) else "0.14.0"
         companions = [f"accelerate=={accelerate}", f"peft=={self.peft or peft}"]

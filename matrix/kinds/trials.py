@@ -60,7 +60,7 @@ def _on_stock(trials: Mapping[str, Trial]) -> dict[str, _Taken]:
 
 def _patched(trials: Mapping[str, Trial]) -> dict[str, _Taken]:
     """The steps with speed-ups come last, since calls of `apply` add up."""
-    taken = {}
+    taken: dict[str, _Taken] = {}
     for has_speedups in sorted({trial.has_speedups for trial in trials.values()}):
         vlfix.apply(strict=True, speedups=has_speedups)
         taken |= {name: _take(trial, PATCHED) for name, trial in trials.items() if trial.has_speedups == has_speedups}

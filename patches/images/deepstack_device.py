@@ -51,6 +51,7 @@ FAULT = Fault(
     affects={"transformers": ">=4.57"},
     harms=having(_joins_them),
     stock_runs=(),
+    requires=["video-positions"],
     errors=[
         ErrorPattern(
             "Expected all tensors to be on the same device",

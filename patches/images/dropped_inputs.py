@@ -126,6 +126,8 @@ FAULT = Fault(
             "expected m1 and m2 to have the same dtype", inside=["modeling_llama4.py"], needs_a_traceback=True
         ),
         "KeyError: 'num_patches'",
+        ErrorPattern("Mismatch: sum(lengths) = 64 != pixel_values.size(0) = 4", inside=["split_pixel_values_by_grid"]),
+        ErrorPattern("Image features and image tokens do not match", ["_tool_call_loop"], needs_a_traceback=True),
         "Prompt contained 0 image tokens but received 1 images",
         ErrorPattern("split_with_sizes expects split_sizes to sum exactly to 6", inside=["get_image_features"]),
         ErrorPattern("'list' object has no attribute 'shape'", inside=["_pad_for_batching"], needs_a_traceback=True),

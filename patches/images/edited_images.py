@@ -56,6 +56,7 @@ FAULT = Fault(
     effect="The loss scores a completion beside the image as a reward has edited it, which the rollout never saw.",
     remedy="The loss gets the image as it was before the rewards.",
     affects={"trl": WITH_IMAGE_LISTS},
+    requires=["skipped-batches", "decode-positions", "dropped-inputs"],
     harms=Subject.sees_images,
     stock_runs=(),
     trainers=(GRPO.name, RLOO.name),

@@ -87,6 +87,7 @@ FAULT = Fault(
     effect="With flash attention, the model loses the two-way attention inside its images or its prompt.",
     remedy="A call whose mask flash attention cannot express is refused.",
     affects={"transformers": ">=4.45,<5.27"},
+    requires=["flash-sinks"],
     harms=built_on("gemma3", "gemma4", "gemma4_unified", "paligemma", "molmo2", "deepseek_ocr2", "mllama"),
     stock_runs=(),
     fixes=[

@@ -29,6 +29,7 @@ FAULT = Fault(
     effect="The tower hands the flash kernel a dense mask, and the first image crashes.",
     remedy="A dense mask that only hides padding is made flat.",
     affects={"transformers": ">=4.54,<5"},
+    requires=["flash-sinks"],
     harms=built_on("idefics2", "idefics3", "smolvlm", "siglip2"),
     stock_runs=(),
     errors=[ErrorPattern(errors.OUT_OF_BOUNDS, inside=["_upad_input"], needs_a_traceback=True)],

@@ -60,6 +60,7 @@ FAULT = Fault(
     effect="In the tower, an image sees the other images of its batch, or only a part of itself.",
     remedy="Attention stays inside each image.",
     affects={"transformers": ">=4.53,<5.27"},
+    requires=["flash-sinks"],
     errors=[
         ErrorPattern("IndexError: tuple index out of range", inside=["_is_packed_sequence"], needs_a_traceback=True),
         ErrorPattern("cu_seqlens must", inside=["modeling_pixtral.py"], needs_a_traceback=True),

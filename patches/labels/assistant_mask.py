@@ -133,6 +133,7 @@ FAULT = Fault(
     effect="The assistant mask is empty or lies beside the answers, so other tokens are trained, or none.",
     remedy="The mask marks exactly the assistant's tokens.",
     affects={"transformers": ">=4.53"},
+    requires=["turn-images"],
     harms=Subject.sees_images,
     stock_runs=(),
     evidence=lambda trainer, _: getattr(trainer.args, "assistant_only_loss", False),

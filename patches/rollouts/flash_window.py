@@ -25,6 +25,7 @@ FAULT = Fault(
     effect="With flash attention, each token sees one token more than its sliding window holds.",
     remedy="The kernel gets the model's window.",
     affects={"transformers": ">=4.50,<4.56"},
+    requires=["flash-sinks"],
     harms=lambda subject: getattr(subject.model.config.get_text_config(), "sliding_window", None),
     stock_runs=(),
     fixes=[

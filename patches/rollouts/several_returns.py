@@ -7,7 +7,7 @@ from typing import Any
 
 from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
-from vlfix._engine.records import DECLINED, Fault, Wrap
+from vlfix._engine.records import DECLINED, ErrorPattern, Fault, Wrap
 from vlfix._seams import places
 from vlfix._seams.context import context
 from vlfix._seams.generate import GENERATE, MIXIN
@@ -126,6 +126,16 @@ FAULT = Fault(
     affects={"transformers": ">=4.45"},
     harms=Subject.sees_images,
     stock_runs=(),
+    errors=[
+        ErrorPattern(
+            "Image features and image tokens do not match: tokens: 8, features 4",
+            inside=["utils.py:_sample"],
+            needs_a_traceback=True,
+            sizes=lambda tokens, features: (
+                0 < features < tokens and tokens % features == 0
+            ),  # only the ids are repeated
+        )
+    ],
     upstream=["https://github.com/huggingface/transformers/issues/37900"],
     fixes=[
         Wrap(

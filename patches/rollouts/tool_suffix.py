@@ -7,7 +7,7 @@ from typing import Any
 
 from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
-from vlfix._engine.records import Fault
+from vlfix._engine.records import ErrorPattern, Fault
 from vlfix._seams.models import Overlay
 from vlfix._seams.trainers.binding import AtTrainer
 from vlfix._seams.trainers.specs import DISTILLATION, GRPO, TOOLS
@@ -26,7 +26,13 @@ def continue_after_the_stop_token(call: Call) -> object:
         return ids
 
     call.args[0] = Overlay(trainer, processing_class=Overlay(trainer.processing_class, apply_chat_template=render))
-    suffix = call.run()
+    try:
+        suffix = call.run()
+    except ValueError:
+        # TRL 1.0 cannot go on where the turn has no EOS at all.
+        if len(rendered) < 2 or tokenizer_eos(trainer) in rendered[0] or rendered[1][: len(rendered[0])] != rendered[0]:
+            raise
+        suffix = rendered[1][len(rendered[0]) :]
     turn, whole = rendered
     end = len(turn)
     while not trainer.processing_class.decode(turn[end - 1 : end]).strip():  # such as the newline after Gemma's turn
@@ -48,5 +54,6 @@ FAULT = Fault(
     stock_runs=(),
     trainers=(GRPO.name, DISTILLATION.name),
     feature=TOOLS,
+    errors=[ErrorPattern("max() arg is an empty sequence", ["_get_tool_suffix_ids"], needs_a_traceback=True)],
     fixes=[AtTrainer("tool suffix", around=continue_after_the_stop_token)],
 )

@@ -77,6 +77,7 @@ FAULT = Fault(
     effect="The loss crashes on tensors of two devices, if the model's head is not on the first GPU.",
     remedy="The log-probs go back to the device of the inputs.",
     affects={"trl": ">=1.15"},
+    requires=["dropped-inputs"],
     stock_runs=(),
     errors=[
         ErrorPattern("Expected all tensors to be on the same device", inside=errors.IN_THE_LOSS, needs_a_traceback=True)

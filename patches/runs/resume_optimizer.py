@@ -40,7 +40,7 @@ def load_its_state(call: Call) -> object:
         return call.run()
     acted(__name__)
     optimizer = getattr(optimizer, "optimizer", optimizer)  # accelerate's wrapper steps only when gradients are synced
-    template = get_optimizer_state_dict(model, optimizer)
+    template: dict[str, Any] = get_optimizer_state_dict(model, optimizer)
     checkpoint.load(
         {"optimizer": template}, checkpoint_id=folder, planner=checkpoint.DefaultLoadPlanner(allow_partial_load=True)
     )

@@ -28,6 +28,7 @@ FAULT = Fault(
     remedy="The experts get their input in the dtype in which they compute.",
     affects={"transformers": ">=4.57,<5"},
     harms=built_on("qwen3_vl_moe"),
+    requires=["missing-pad-id"],
     errors=[ErrorPattern("scatter(): Expected self.dtype to be equal to src.dtype", near=["modeling_qwen3_vl_moe.py"])],
     fixes=[
         Wrap(

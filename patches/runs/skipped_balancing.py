@@ -26,6 +26,22 @@ def _weight_of(trainer: Trainer) -> float | None:
     return vars(trainer).get("router_aux_loss_coef", getattr(trainer.args, "router_aux_loss_coef", None))
 
 
+def get_past_the_check(call: Call) -> object:
+    """From 1.14, TRL refuses a weight that is set by hand for a model that it takes for dense."""
+    model, arguments = call.get("model"), call.get("args")
+    if not getattr(arguments, "router_aux_loss_coef", None) or not hasattr(model, "config"):
+        return call.run()
+    if not _is_taken_for_dense(Subject(model)):
+        return call.run()
+    acted(__name__, earns_credit=False)
+    config = model.config.get_text_config()
+    config.output_router_logits = False
+    try:
+        return call.run()
+    finally:
+        del config.output_router_logits  # or it would be saved with the model
+
+
 def ask_for_the_balancing_loss(call: Call, result: None) -> None:
     trainer, weight = call.instance, _weight_of(call.instance)
     # Liger's losses have no router logits, whatever the model.
@@ -53,7 +69,11 @@ FAULT = Fault(
     harms=_is_taken_for_dense,
     evidence=lambda trainer, _: _weight_of(trainer) and not getattr(trainer, "aux_loss_enabled", False),
     trainers=(GRPO.name, RLOO.name, *OFFLINE),
+    errors=["is not a Mixture-of-Experts model that returns its router logits"],
     fixes=[
+        AtTrainer(
+            "constructor", around=get_past_the_check, place=places.Constructor.BALANCING_LOSS, only_on={"trl": ">=1.14"}
+        ),
         AtTrainer(
             "constructor",
             after=ask_for_the_balancing_loss,

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterator
 
 from vlfix._lab.case import Case, case
+from vlfix._lab.families.parts import RELEASE
 from vlfix._lab.installed_trl import has_trl
 from vlfix._lab.ranks import on_two_ranks
 from vlfix._lab.stand_ins import sharding
@@ -20,5 +21,5 @@ def _one_more_turn(family: str) -> float:
 
 
 def cases() -> Iterator[Case]:
-    if has_trl(">=1.10"):
+    if has_trl(">=1.10") and RELEASE >= (5,):  # TRL's tools need it
         yield case(_one_more_turn, "qwen2_5_vl")

@@ -171,7 +171,7 @@ def _before_linear_attention(module: Module, args: Any, kwargs: dict[str, Any]) 
     def finish(output: Tensor) -> Tensor:
         parts = []
         for inner in layout.blocks:
-            among = functools.partial(list, map(block.rows.index, inner.rows))
+            among = functools.partial(list[int], map(block.rows.index, inner.rows))
             places = layout.index((inner, "among"), output.device, among)
             part = output if inner.rows == block.rows else output.index_select(0, places)
             parts.append(

@@ -69,6 +69,7 @@ def test_the_best_match_is_the_probed_fault_unless_two_print_the_same_traceback(
     twins |= {("vllm-markers", "sampled-markers"), ("vllm-markers", "pixel-routing")}
     twins |= {("vllm-imageless-rank", "imageless-rank"), ("stored-rows", "prompt-truncation")}
     twins |= {("zero-experts", "imageless-rank"), ("masked-images", "token-type-padding")}
+    twins |= {("several-returns", "image-token-count")}
     # These probes meet another fault before their own.
     twins |= {("misread-weights", "missing-pad-id"), ("double-bos", "text-alone")}
     twins |= {("model-loss", "legacy-merging"), ("model-loss", "packed-samples")}
@@ -80,8 +81,7 @@ def test_the_best_match_is_the_probed_fault_unless_two_print_the_same_traceback(
             versions = Stack.parse(crash["stack"]).versions
             installed = [fault.id for fault in registry.faults() if matches(fault.affects, versions)]
             firsts.add((crash["fault"], *named(traceback(crash["error"], crash["frames"]), installed)[:1]))
-    # A speed-up fixes no crash, so its probe meets those of the faults that it requires.
-    twins |= {(own.id, cause) for own in registry.faults() if own.kind == "speed-up" for cause in own.requires}
+    twins |= {(fault.id, cause) for fault in registry.faults() for cause in fault.requires}  # it meets those first
     assert {pair for pair in firsts if pair != (pair[0], pair[0])} <= twins
 
 

@@ -14,24 +14,25 @@ from vlfix._verify.verdicts import CHECKS, Check, Verification
 FAULT_IDS = """
 absent-layers accumulation-scale accumulation-weights adapter-conversion assistant-mask assistant-only
 attention-outputs bad-rows balancing-loss batch-statistics checkpoint-replay checkpointing-mode
-checkpointing-settings decode-positions deepstack-device detached-casts double-bos dropped-inputs dropped-video
-edited-images expert-layout finished-rows first-evaluation flash-masks flash-padding flash-precision flash-window
-frozen-tower fused-head grouped-rows head-device head-scale hook-leak ignored-images image-attention image-layers
-image-loading image-numbering image-options image-positions image-token-count imageless-rank inline-pictures
-left-padding legacy-merging loss-denominator mask-length masked-images merger-blocks merger-dtype merger-mismatch
-misread-weights missing-aux-loss missing-pad-id missing-token-types mixed-tiles model-loss model-path
-offline-imageless-rank offline-media older-adapters packed-cache packed-overlays packed-samples padded-images
-padding-side patch-positions pixel-budget pixel-routing placeholder-labels prefix-attention prompt-padding
-prompt-truncation quantised-inputs reentrant-gradients repeated-text resume-optimizer resume-order resume-weights
-reward-scaling rollout-checkpointing rollout-uneven-ranks rotary-precision router-precision sampled-markers
-sampling-defaults saved-names several-returns sharded-adapters sharded-head sharded-reference shared-keys
-shared-prefill shared-preprocessing shared-prompt shared-tower skipped-balancing skipped-batches sliding-cache
-sound-mask stale-positions stop-tokens stored-rows streamed-media text-alone text-only-rows tied-head tied-merge
-token-type-padding token-type-shift tool-suffix tower-attention tower-features tower-precision training-positions
-uncached-rollout uneven-tool-calls unscored-rewards unseen-columns unused-tower video-files video-positions
-video-token-count vllm-imageless-rank vllm-markers vllm-prompts vllm-settings vllm-stale-features vllm-tower-adapter
-vllm-weight-names wrapped-linears zero-accumulation zero-advantages zero-direct-reads zero-embeddings zero-experts
-zero-recorded-states zero-stale-trace"""
+checkpointing-settings decode-positions deepstack-device detached-casts double-bos dropped-inputs
+dropped-video edited-images expert-layout finished-rows first-evaluation flash-masks flash-padding
+flash-precision flash-sinks flash-window frozen-tower fused-head grouped-rows head-device head-scale hook-leak
+ignored-images image-attention image-layers image-loading image-numbering image-options image-positions
+image-token-count imageless-rank inline-pictures left-padding legacy-merging loss-denominator mask-length
+masked-images merger-blocks merger-dtype merger-mismatch misread-weights missing-aux-loss missing-pad-id
+missing-token-types mixed-tiles model-loss model-path offline-imageless-rank offline-media older-adapters
+packed-cache packed-overlays packed-samples padded-images padding-side patch-positions pixel-budget
+pixel-routing placeholder-labels prefix-attention prompt-padding prompt-truncation quantised-inputs
+reentrant-gradients repeated-text resume-optimizer resume-order resume-weights reward-scaling
+rollout-checkpointing rollout-uneven-ranks rotary-precision router-precision sampled-markers sampling-defaults
+saved-names several-returns sharded-adapters sharded-head sharded-reference shared-keys shared-prefill
+shared-preprocessing shared-prompt shared-tower skipped-balancing skipped-batches sliding-cache sound-mask
+stale-positions stop-tokens stored-rows streamed-media text-alone text-only-rows tied-head tied-merge
+token-type-padding token-type-shift tool-suffix tower-attention tower-features tower-precision
+training-positions turn-images uncached-rollout uneven-tool-calls unscored-rewards unseen-columns unused-tower
+video-files video-positions video-token-count vllm-imageless-rank vllm-markers vllm-prompts vllm-settings
+vllm-stale-features vllm-tower-adapter vllm-weight-names wrapped-linears zero-accumulation zero-advantages
+zero-direct-reads zero-embeddings zero-experts zero-recorded-states zero-stale-trace"""
 DEFAULTS = {
     "apply": {"only": None, "skip": None, "strict": False, "verify": False},
     "status": {},

@@ -94,10 +94,17 @@ def test_an_edit_of_the_library_leaves_only_stocks_probes_standing(finished, mon
     assert "have yet to run" in changed["README.md"] and "compatibility.md" in changed
 
 
-def test_an_edit_of_a_probe_makes_its_stock_side_due_first(finished, monkeypatch):
+def test_an_edit_of_a_probe_makes_it_due_on_every_stack(finished, monkeypatch):
     before = provenance.of_a_probe
     monkeypatch.setattr(provenance, "of_a_probe", lambda name: "edited" if name == "hook-leak" else before(name))
-    assert plan.next_round(finished) == {each: [Task(PROBES, "hook-leak", (STOCK,))] for each in stacks.listed()}
+    due = {each: [task[:2] for task in tasks] for each, tasks in plan.next_round(finished).items()}
+    assert due == {each: [(PROBES, "hook-leak")] for each in stacks.listed()}
+
+
+def test_stocks_side_of_a_new_stack_runs_first(finished, monkeypatch):
+    monkeypatch.setattr(provenance, "fingerprint", lambda: "after an edit")
+    first = plan.next_round(finished | {OLDER: {}})
+    assert list(first) == [OLDER] and {task.sides for task in first[OLDER]} == {(STOCK,)}
 
 
 def test_any_edit_of_the_library_changes_its_fingerprint(tmp_path):
@@ -185,7 +192,7 @@ def test_a_probe_that_the_lab_has_moved_is_due_on_every_stack(gathering, has_mov
     before = plan.probe(gathering.evidence[OLDER], "packed-samples", STOCK)
     now = replace(before, code="after an edit", verdict=NOT_RUN if has_moved else before.verdict)
     gathering.add(OLDER, Task(PROBES, "packed-samples", (STOCK,)), [now])
-    left = [each for each, cells in gathering.evidence.items() if now.key in cells]
+    left = [each for each, cells in gathering.evidence.items() if plan.is_current(cells.get(now.key))]
     assert left == ([OLDER] if has_moved else stacks.listed())
 
 

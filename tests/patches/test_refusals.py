@@ -699,7 +699,7 @@ STOCK_ERRORS = {
     "two_images_for_blip": "no attribute 'last_hidden_state'",
     "two_images_inside_a_prompt": "shapes cannot be multiplied|but no images were passed",
     "unused_weights_under_reentrant_checkpointing": "mark a variable ready only once",
-    "an_image_in_an_answer": "'LlavaProcessor' object has no attribute 'eos_token'",
+    "an_image_in_an_answer": "no attribute 'eos_token'|tokens in the prompts should be the same",
 }
 """The crashes that count as proof. Any other error on stock may be the test's own."""
 

@@ -120,10 +120,10 @@ def error_in(call: Batch, rights: Sequence[Batch]) -> float:
     for row in call["input_ids"].tolist():
         text = "".join(map(chr, row))
         fitting = [right for right in rights if "".join(map(chr, right["input_ids"][0].tolist())) in text]
-        candidates = [nearest for nearest in map(pixels_of, fitting) if len(nearest) <= len(pixels)]
+        candidates = [each for each in map(pixels_of, fitting) if len(each) <= len(pixels)]
         if not candidates:
             return torch.inf
-        nearest = min(candidates, key=lambda nearest: gap(pixels[: len(nearest)], nearest))
+        nearest = min(candidates, key=lambda each: gap(pixels[: len(each)], each))
         worst, pixels = max(worst, gap(pixels[: len(nearest)], nearest)), pixels[len(nearest) :]
     return torch.inf if len(pixels) else worst
 

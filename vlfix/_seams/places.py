@@ -65,6 +65,7 @@ class AtProcessor(IntEnum):
     PIXEL_BUDGET = auto()
     VIDEO_PACE = auto()
     PADDING_SIDE = auto()
+    TURN_IMAGES = auto()  # it hands a proxy inward, so it comes last
 
 
 class Generate(IntEnum):

@@ -71,7 +71,10 @@ def _small(cls: Any, settings: Settings, changes: Mapping[str, Any]) -> Any:
         "temporal_patch_size": setting(settings, "temporal_patch_size"),
         "patch_size": side // 4 if is_square else {"height": side // 4, "width": side // 4},
     }
-    return cls(**{key: value for key, value in small.items() if value and getattr(default, key, None)} | dict(changes))
+    # On 4.56, Qwen2-VL's video processor overwrites its class's limits with None, unless a checkpoint gives them.
+    taken = {key for key in small if getattr(cls if key.endswith("_pixels") else default, key, None)}
+    taken |= {key for key in small if getattr(default, key, None)}
+    return cls(**{key: value for key, value in small.items() if value and key in taken} | dict(changes))
 
 
 def _template(image: str, video: str, bos: str) -> str:

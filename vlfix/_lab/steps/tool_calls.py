@@ -12,6 +12,7 @@ import torch
 import transformers
 
 from vlfix._lab.case import Unavailable, gap
+from vlfix._lab.families.parts import RELEASE
 from vlfix._lab.installed_trl import has_trl, needing_a_kernel
 from vlfix._lab.models import Hardware, placed
 from vlfix._lab.shrinking import tiny
@@ -149,6 +150,8 @@ def tool_step(
     `calls` is for this rank's completions. With `mask_truncated_completions`, those that make a call never end.
     Returns the judge, which gets the image that the model should have seen, and gives the worst gap of any turn.
     """
+    if RELEASE < (5,):
+        raise Unavailable("TRL's tools need transformers 5")
     if has_trl("<1.10") and not importlib.util.find_spec("jmespath"):
         raise Unavailable("this TRL's tools need jmespath")
     plan = Plan(family, rows.split(), source=source, settings={"max_completion_length": 1500, **(settings or {})})
