@@ -38,7 +38,7 @@ class Cell:
     kind: str = ""
     subject: str = ""
     among: int = 1
-    """The number of cells that its task gave on this side, so that a lost one is noticed."""
+    """The number of cells that its task gave, so that a lost one is noticed."""
     code: str = ""
     """The library's fingerprint."""
     hardware: str = ""

@@ -127,11 +127,10 @@ def wanted(evidence: Evidence) -> dict[Stack, list[Task]]:
 
 
 def _is_done(task: Task, cells: list[Cell]) -> bool:
-    counts = collections.Counter(cell.side for cell in cells)
-    # Stock takes some steps only where vlfix is not right, so a task may lack that side.
-    needed = task.sides if task.kind in (SETUP, PROBES, WEIGHTS) else (PATCHED,)
-    counted = [cell for cell in cells if cell.side in task.sides]
-    return all(counts[side] for side in needed) and all(is_current(c) and c.among == counts[c.side] for c in counted)
+    if PATCHED not in task.sides:
+        return any(cell.side == STOCK and is_current(cell) for cell in cells)
+    patched = [cell for cell in cells if cell.side == PATCHED]
+    return bool(patched) and all(map(is_current, cells)) and all(cell.among == len(cells) for cell in patched)
 
 
 def due(evidence: Evidence) -> dict[Stack, list[Task]]:

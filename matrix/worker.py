@@ -1,6 +1,5 @@
 """The fork server of one stack. `python -m matrix.worker` reads tasks, and prints each one's cells as it ends."""
 
-import collections
 import contextlib
 import dataclasses
 import gc
@@ -65,10 +64,9 @@ def _failed(task: Task, verdict: str, detail: str) -> list[Cell]:
 def stamped(task: Task, cells: Sequence[Cell]) -> list[Cell]:
     from vlfix._lab.doctor import hardware
 
-    counts = collections.Counter(cell.side for cell in cells)
     source: dict[str, Any] = {"code": provenance.fingerprint(), "hardware": hardware()}
     source |= {"kind": task.kind, "subject": task.subject}
-    return [dataclasses.replace(c, seconds=round(c.seconds, 2), among=counts[c.side], **source) for c in cells]
+    return [dataclasses.replace(c, seconds=round(c.seconds, 2), among=len(cells), **source) for c in cells]
 
 
 def _run(tasks: Sequence[Task], sender: Any) -> None:

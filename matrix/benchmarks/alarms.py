@@ -34,6 +34,9 @@ def healthy_run(family: str, dtype: str, seed: int) -> tuple[Verification, float
     settings |= {"adapters": choose([None, "text", "all"]), "beta": choose([0.0, 0.1]), "seed": seed}
     settings |= {"gradient_checkpointing_kwargs": {"use_reentrant": choose([False, True])}}
     step = WrittenStep(family, model=model, is_steered=False, gradient_checkpointing=True, **settings)
+    for name, weight in step.trainer.model.named_parameters():
+        if "lora_B" in name:  # as in a new adapter, so that the policy starts as its reference
+            weight.data.zero_()
     verification = vlfix.verify(step.trainer, on_failure="warn")
     step.run()
     return verification, 0 if dropout else settings["temperature"]

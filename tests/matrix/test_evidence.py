@@ -25,16 +25,14 @@ def _finished():
     """The stored cells, as if the present code had made all that is wanted."""
     found = {each: dict(cells) for each, cells in STORED.items()}
     for each, tasks in plan.wanted(STORED).items():
-        stored = {key[:2] for key in STORED[each] if key.side == PATCHED}
-        for task in [task for task in tasks if task[:2] not in stored]:
+        stored = {(*key[:2], key.side) for key in STORED[each]}
+        for task in [task for task in tasks if (*task[:2], task.sides[-1]) not in stored]:
             for cell in [Cell("", side, RIGHT, kind=task.kind, subject=task.subject) for side in task.sides]:
                 found[each].setdefault(cell.key, cell)
-        counts = collections.Counter((*key[:2], key.side) for key in found[each])
+        counts = collections.Counter(key[:2] for key in found[each])
         for key, cell in found[each].items():
             facts = cell.facts | ({"probe": provenance.of_a_probe(key.subject)} if key.kind == PROBES else {})
-            found[each][key] = replace(
-                cell, code=provenance.fingerprint(), facts=facts, among=counts[key.kind, key.subject, key.side]
-            )
+            found[each][key] = replace(cell, code=provenance.fingerprint(), facts=facts, among=counts[key[:2]])
     return found
 
 

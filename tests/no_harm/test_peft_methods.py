@@ -51,13 +51,20 @@ def inputs_for(method, family):
     return inputs | {"labels": inputs["input_ids"], "attention_mask": torch.ones_like(inputs["input_ids"])}
 
 
+class StepAsAMetric(transformers.TrainerCallback):
+    """By it the first checkpoint is the best one, whether the loss falls or rises."""
+
+    def on_evaluate(self, _, state, *__, metrics, **___):
+        metrics["eval_step"] = state.global_step
+
+
 def trained(method, family, folder, start=None, **settings):
     """The logits after two steps."""
     model, inputs = adapted(method, family), inputs_for(method, family)
     settings = {"max_steps": 2, "save_steps": 1, "learning_rate": 1e-2, "lr_scheduler_type": "constant"} | settings
     settings |= {"use_cpu": True, "report_to": "none", "disable_tqdm": True, "label_names": ["labels"]}
     arguments = transformers.TrainingArguments(folder, prediction_loss_only=True, **settings)
-    trainer = transformers.Trainer(model, arguments, lambda _: dict(inputs), [{}] * 2, [{}])
+    trainer = transformers.Trainer(model, arguments, lambda _: dict(inputs), [{}] * 2, [{}], callbacks=[StepAsAMetric])
     trainer.train(resume_from_checkpoint=start)
     with torch.no_grad():
         return model.eval()(**inputs).logits
@@ -65,8 +72,8 @@ def trained(method, family, folder, start=None, **settings):
 
 def loaded_and_right(method, family, way):
     with tempfile.TemporaryDirectory() as first, tempfile.TemporaryDirectory() as second:
-        # By this rule the first checkpoint is the best one, wherever the loss falls.
-        best = {"load_best_model_at_end": True, "greater_is_better": True, "eval_strategy": "steps", "eval_steps": 1}
+        best = {"load_best_model_at_end": True, "eval_strategy": "steps", "eval_steps": 1}
+        best |= {"metric_for_best_model": "step", "greater_is_better": False}
         right = trained(method, family, first, max_steps=2 if way == "resume" else 1)
         try:
             if way == "resume":

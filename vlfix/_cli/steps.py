@@ -32,7 +32,7 @@ def _print_steps(fixes: list[tuple[str, Wrap | EachClass]]) -> None:
             if function := getattr(fix, phase):
                 steps.setdefault(inspect.unwrap(function), (fix.place, set()))[1].add(fault_id)
         for function, (place, ids) in steps.items():
-            named = f"{type(place).__name__}.{getattr(place, 'name', '')}" if place else "-"
+            named = f"{type(place).__name__.removeprefix('At')}.{getattr(place, 'name', '')}" if place else "-"
             faults = ", ".join(sorted(ids)) if len(ids) <= _MOST_NAMED else f"{len(ids)} faults"
             print(f"{phase:8} {named:30} {function.__module__.removeprefix('vlfix.')}:{function.__name__} ({faults})")
 
