@@ -1,5 +1,7 @@
 """A few stacks on which, between them, every fault shows. CI runs the probes there."""
 
+from vlfix._engine import registry
+from vlfix._engine.releases import matches
 from vlfix._lab.verdicts import BAD
 
 from . import store
@@ -13,6 +15,8 @@ _NOT_ON_THE_NEWEST_TORCH = {"detached-casts"}
 
 def _shown_on(stack: Stack) -> set[str]:
     shown = {cell.subject for cell in store.of_kind(store.load(stack), PROBES, STOCK) if cell.verdict in BAD}
+    # Outside its range, a probe fails only by a fault that it requires.
+    shown &= {fault.id for fault in registry.faults() if matches(fault.affects, stack.versions)}
     return shown - _NOT_ON_THE_NEWEST_TORCH if stack == NEWEST else shown
 
 

@@ -30,6 +30,8 @@ _PATHS = {
     "contract": ["tests/patches/test_contract.py"],
     "no_harm": ["tests/no_harm"],
     "runs": ["tests/runs"],
+    "refusals": ["tests/patches/test_refusals.py", "tests/patches/test_left_alone.py"],
+    "turns": ["tests/patches/rollouts/test_turn_ends.py", "tests/patches/test_refusals.py"],
     **{name: [f"tests/integrations/{name}"] for name in ("deepspeed", "flash", "liger", "video", "vllm")},
 }
 
@@ -94,6 +96,9 @@ def default(everything: bool) -> list[Suite]:
         *(Suite("flash", stack, **_FLASH) for stack in (TODAY, *_WITH_OWN_FLASH_FAULTS)),
     ]
     others = [
+        # Some refusals and nearby calls exist only on these.
+        *(Suite("refusals", Stack(release)) for release in ("4.46.1", "5.20.1")),
+        Suite("turns", Stack("5.17.0", "1.10.0")),
         Suite("liger", Stack.parse("5.17.0+1.10.0@latest-torch"), ("liger-kernel==0.8.7",)),
         *(Suite(name, last_of_4, _FOUR_BITS) for name in ("stack", "verify")),
         *(Suite(name, _WITH_TENSORS) for name in ("stack", "verify", "no_harm")),

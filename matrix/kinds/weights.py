@@ -57,7 +57,10 @@ class _Side:
         self._batch = load_file(self._first / "batch.safetensors")
 
     def _model(self, folder: Path | None = None) -> Module:
-        return transformers.AutoModelForImageTextToText.from_pretrained(folder or self._first / "weights").float()
+        model = transformers.AutoModelForImageTextToText.from_pretrained(folder or self._first / "weights").float()
+        for weight in model.parameters():  # on a CPU they may stay mapped, at offsets that `grouped_mm` refuses
+            weight.data = weight.data.clone()
+        return model
 
     def _inputs(self, model: Module) -> Batch:
         batch = dict(self._batch)
@@ -174,12 +177,17 @@ def _of_a_step(family: str, right: dict[str, Any]) -> Iterator[Cell]:
     steps[PATCHED] = attempted(plan)
     keep_only([*_IN_THE_REFERENCE, *(fault for fault, names in FAULTS_OF_ONE_SAMPLE.items() if family in names)])
     stock, patched = judged(plan, list(steps.values()))
-    seconds, keeps_its_bits = watch.lap() / 2, side_by_side(stock, patched).get("same bits", True)
+    advantages = {
+        side: against_the_first("advantages", side, list(step.advantages.values()), 0, right)
+        for side, step in reversed(steps.items())
+        if isinstance(step, Recorded)
+    }
+    # The step's judge takes the advantages as they come, so stock is right only if those are too.
+    is_harmed = not side_by_side(stock, patched).get("same bits", True) and advantages[STOCK].verdict == RIGHT
+    seconds = watch.lap() / 2
     yield Cell("a GRPO step", STOCK, stock.verdict, stock.detail, seconds=seconds)
-    yield Cell("a GRPO step", PATCHED, patched.verdict if keeps_its_bits else HARMED, patched.detail, seconds=seconds)
-    for side, step in reversed(steps.items()):
-        if isinstance(step, Recorded):
-            yield against_the_first("advantages", side, list(step.advantages.values()), 0, right)
+    yield Cell("a GRPO step", PATCHED, HARMED if is_harmed else patched.verdict, patched.detail, seconds=seconds)
+    yield from advantages.values()
 
 
 def _of_the_checkpoint(shelf: Path, right: dict[str, Any]) -> Iterator[Cell]:
@@ -192,7 +200,8 @@ def _of_the_checkpoint(shelf: Path, right: dict[str, Any]) -> Iterator[Cell]:
             loads.shelve(names[side] if side == PATCHED else {})
     for side in (PATCHED, STOCK):
         yield from (against_the_first(name, side, *found, right) for name, found in figures[side].items())
-    keeps_the_names = names[STOCK].items() <= names[PATCHED].items()
+    # Other names are what that fix is for, and each later release must load them.
+    keeps_the_names = names[STOCK].items() <= names[PATCHED].items() or vlfix.status()["misread-weights"].acted
     yield Cell("saved names", PATCHED, RIGHT if keeps_the_names else HARMED, facts=names[PATCHED])
 
 

@@ -17,7 +17,7 @@ def _row(stack: Stack, evidence: Evidence, standings: headline.Standings) -> Seq
     cells = [plan.probe(evidence[stack], fault.id, STOCK) for fault in without_speedups()]
     on_stock = [cell.subject for cell in cells if cell and cell.verdict in BAD]
     met = headline.reachable(stack, evidence[stack])
-    found = list(standings[stack].values())
+    found = [NOT_RUN if word == headline.STALE else word for word in standings[stack].values()]
     counts = [found.count(word) for word in (headline.RAN, headline.INFERRED, NOT_RUN, headline.FAILS)]
     return (
         f"[{stack.transformers}](../matrix/results/{store.path_of(stack).name})",

@@ -14,7 +14,7 @@ from ..stacks import NEWEST, Stack, listed, release
 from ..store import Cells, Evidence
 from .markdown import table
 
-RAN, INFERRED, STOPS, FAILS = "ran", "inferred", "stops", "fails"
+RAN, INFERRED, STOPS, FAILS, STALE = "ran", "inferred", "stops", "fails", "stale"
 Standings = dict[Stack, dict[str, str]]
 _KINDS = {
     PROBES: "A fix's [probe](docs/compatibility.md), on each stack that gets the fix",
@@ -43,9 +43,10 @@ def _on(evidence: Evidence, stacks: list[Stack]) -> tuple[set[str], set[str]]:
 
 
 def _standing(cell: Cell | None, cells: Cells) -> str:
-    """A cell of earlier code has not run."""
-    if cell is None or not plan.is_current(cell):
+    if cell is None:
         return NOT_RUN
+    if not plan.is_current(cell):
+        return STALE
     if audit.complaint(cell, cells):
         return FAILS
     return {RIGHT: RAN if cells.get(cell.key) is cell else INFERRED, NOT_RUN: NOT_RUN}.get(cell.verdict, STOPS)
@@ -64,9 +65,10 @@ def _counts(evidence: Evidence) -> str:
     for kind in counts.keys() - {PROBES}:
         for cells in evidence.values():
             counts[kind].update(_standing(cell, cells) for cell in store.of_kind(cells, kind, PATCHED))
-    words = (RAN, INFERRED, STOPS, FAILS, NOT_RUN)
-    header = ("Cells, with vlfix", "Right, run", "Right, inferred", "Stop where stock fails", "Wrong", "Not run")
-    return table(header, [(name, *(f"{counts[kind][word]:,}" for word in words)) for kind, name in _KINDS.items()])
+    columns = {RAN: "Right, run", INFERRED: "Right, inferred", STOPS: "Stop where stock fails", FAILS: "Wrong"}
+    columns |= {NOT_RUN: "Not run"} | ({STALE: "Due again"} if any(each[STALE] for each in counts.values()) else {})
+    rows = [(name, *(f"{counts[kind][word]:,}" for word in columns)) for kind, name in _KINDS.items()]
+    return table(("Cells, with vlfix", *columns.values()), rows)
 
 
 def _faults(evidence: Evidence) -> str:
@@ -90,8 +92,8 @@ def summary(evidence: Evidence) -> str:
     stacks, due = listed(), sum(map(len, plan.due(evidence).values()))
     with_images = {stack.transformers for stack in stacks if _takes_images(stack)}
     state = (
-        f"{due:,} tasks have yet to run on the present code. Their cells count as not run, and the other tables may "
-        "be out of date."
+        f"{due:,} tasks have yet to run on the present code. A cell that is due again passed before the library's "
+        "last edit, and the other tables still show it."
         if due
         else "Every cell with vlfix comes from the present code."
     )

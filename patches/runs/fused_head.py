@@ -41,7 +41,9 @@ def _names_round_the_head(model: Module) -> set[str]:
 
 def difference(model: Module, known: Collection[str] = _SCALES, is_cut: bool = False) -> str | None:
     """Returns how the model's own head differs from TRL's, which has the `known` scales and may cut the vocabulary."""
-    if names_media(type(model)) and (model.base_model is model or not names_media(type(model.base_model))):
+    # Before transformers 5, a VLM's `base_model` may be the VLM itself, so TRL takes its `model`.
+    backbone = getattr(model, "model", model) if is_loaded_within("transformers", "<5") else model.base_model
+    if names_media(type(model)) and (backbone is model or not names_media(type(backbone))):
         return "no backbone of it takes images"
     config, used = model.config.get_text_config(), _names_round_the_head(model)
     settings = {name: value for name, value in vars(config).items() if type(value) in (int, float) and value != 1}

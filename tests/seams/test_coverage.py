@@ -62,7 +62,7 @@ def test_a_method_that_goes_round_a_fix_gets_one_warning(patched):
     assert vlfix.status(trainer)["rotary-precision"].state == "applied"
 
 
-@pytest.mark.skipif(not SHIFTS or has(trl=">=1.21"), reason="this TRL passes no token types")
+@needs(trl=">=0.24,<1.21")  # the others pass no token types
 def test_the_run_stops_where_that_fault_is_seen(patched):
     plan = Plan(
         "gemma3",

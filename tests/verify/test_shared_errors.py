@@ -5,7 +5,7 @@ import traceback
 import pytest
 import torch
 from PIL import ImageOps
-from stacks import WITH_ONLINE_DPO, affected, has, needs
+from stacks import WITH_ONLINE_DPO, has, needs
 
 pytest.importorskip("trl")
 
@@ -86,7 +86,7 @@ def test_a_subclass_may_change_the_images(patched):
     assert (verification["alone"].verdict, verification["alone"].detail) == ("passed", "")
 
 
-@pytest.mark.skipif(not affected("token-type-shift"), reason="this TRL passes no token types")
+@needs(trl=">=0.24,<1.21")  # the others pass no token types
 def test_half_precision_does_not_hide_shifted_token_types():
     vlfix.apply(skip=["token-type-shift", "dropped-inputs"])
     trainer = WrittenStep(

@@ -114,7 +114,9 @@ def targets_of(policy: Policy, call: ModelCall, span: Span) -> Targets:
     """Returns tokens that the loss is likely to use: those with labels, or else the sample's last."""
     tokens = dict(zip(span.columns[1:], span.tokens[1:], strict=True))
     text = [column for column, token in tokens.items() if token not in policy.placeholders]
-    chosen = text[-_WITHOUT_LABELS:]
+    # BLIP-2's processor pads inside a row. The token after such a gap is predicted from a pad, and no loss uses it.
+    real = set(span.columns)
+    chosen = [column for column in text if column - 1 in real][-_WITHOUT_LABELS:]
     if call.labels is not None and call.labels.shape == call.shape:
         labels = call.labels[span.row].tolist()
         chosen = [column for column in text if labels[column] >= 0]

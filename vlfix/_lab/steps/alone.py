@@ -74,6 +74,7 @@ class Reference:
         owners = self.bare.config, self.processor
         named = [[token_id(owner, kind) for owner in owners] for kind in ("image", "video")]
         placeholders = [of_the_config or of_the_processor for of_the_config, of_the_processor in named]
+        placeholders.append(getattr(self.bare.config, "image_low_res_id", None))  # Molmo 3's, for the overview
         return torch.tensor([token not in placeholders for token in ids], device=Hardware.device)
 
     def of_the_base(self, row: int, draw: int) -> Tensor:
