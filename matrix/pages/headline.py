@@ -102,7 +102,7 @@ def summary(evidence: Evidence) -> str:
         f"{len({stack.transformers for stack in stacks})} transformers releases. {len(with_images)} of those ran with "
         f"a TRL that takes images; on the others, only the fixes in the models were run. {state}\n\n"
         f"{_counts(evidence)}\n\nAn inferred cell ran on another stack of its [class](docs/matrix.md#classes). A cell "
-        "is not run where its stack or its family cannot take the case."
+        "is not run where its stack or its family cannot take the case, or where it has never run."
     )
 
 

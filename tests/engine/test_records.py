@@ -4,6 +4,7 @@ import enum
 import importlib
 import inspect
 import re
+from pathlib import Path
 
 import pytest
 
@@ -49,3 +50,12 @@ def test_a_fault_that_no_ordinary_run_meets_names_its_setting():
 def test_every_place_has_a_name():
     places = [target.place for fault in FAULTS for fix in fault.fixes for target in fix.targets()]
     assert {place for place in places if not isinstance(place, enum.IntEnum)} == {0}
+
+
+def test_the_engine_imports_nothing_above_it_even_for_types():
+    """import-linter leaves out the imports under TYPE_CHECKING."""
+    sources = [path.read_text() for path in Path(registry.__file__).parent.glob("*.py")]
+    found = {
+        name for text in sources for name in re.findall(r"(?m)^\s*(?:from|import) vlfix(?:\.| import )(\w+)", text)
+    }
+    assert found == {"_engine", "_settings"}

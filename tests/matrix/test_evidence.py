@@ -20,12 +20,10 @@ STORED = plan.load()
 OLDER = Stack.parse("4.53.2+0.20.0")
 
 
-@functools.cache
-def _finished():
-    """The stored cells, as if the present code had made all that is wanted."""
-    found = {each: dict(cells) for each, cells in STORED.items()}
-    for each, tasks in plan.wanted(STORED).items():
-        stored = {(*key[:2], key.side) for key in STORED[each]}
+def _after_a_round(earlier):
+    found = {each: dict(cells) for each, cells in earlier.items()}
+    for each, tasks in plan.wanted(earlier).items():
+        stored = {(*key[:2], key.side) for key in earlier[each]}
         for task in [task for task in tasks if (*task[:2], task.sides[-1]) not in stored]:
             for cell in [Cell("", side, RIGHT, kind=task.kind, subject=task.subject) for side in task.sides]:
                 found[each].setdefault(cell.key, cell)
@@ -34,6 +32,12 @@ def _finished():
             facts = cell.facts | ({"probe": provenance.of_a_probe(key.subject)} if key.kind == PROBES else {})
             found[each][key] = replace(cell, code=provenance.fingerprint(), facts=facts, among=counts[key[:2]])
     return found
+
+
+@functools.cache
+def _finished():
+    """The stored cells, as if the present code had made all that is wanted. Stock's new cells make new classes."""
+    return _after_a_round(_after_a_round(STORED))
 
 
 @pytest.fixture
