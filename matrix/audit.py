@@ -35,23 +35,17 @@ def _may_stop(cell: Cell, cells: Cells) -> bool:
     )
 
 
-def is_flawless(cell: Cell) -> bool:
-    return cell.verdict == RIGHT and "verify" not in cell.facts
-
-
 def has_worsened(before: Cell, now: Cell) -> bool:
     """A probe may rightly lose its cases on a stack, when its file changes."""
     if now.verdict == RIGHT:
-        return not is_flawless(now) and (is_flawless(before) or WAS_RIGHT in before.facts)
+        return False
     return (before.verdict == RIGHT or WAS_RIGHT in before.facts) and (now.kind, now.verdict) != (PROBES, NOT_RUN)
 
 
 def complaint(cell: Cell, cells: Cells) -> str | None:
     """Judges a cell beside the others of its stack. Stock's is judged only for what `verify` says of it."""
-    if cell.verdict == RIGHT and not is_flawless(cell):
-        # The rounding of a few tiny models passes `verify`'s fixed tolerances. docs/models.md lists each such step.
-        is_by_rounding = cell.facts.get("half precision") and not cell.facts.get(WAS_RIGHT)
-        return None if is_by_rounding else f"is right, and verify stops it: {', '.join(cell.facts['verify'])}"
+    if cell.verdict == RIGHT and "verify" in cell.facts:
+        return f"is right, and verify stops it: {', '.join(cell.facts['verify'])}"
     if cell.side == STOCK or cell.verdict == RIGHT:
         return None
     if cell.facts.get(WAS_RIGHT):

@@ -56,7 +56,7 @@ def is_current(cell: Cell | None) -> bool:
 @functools.cache
 def _targets(fault_id: str, versions: tuple[tuple[str, str], ...]) -> Hashable:
     """Returns what the fault binds on these releases, with the functions at each target."""
-    (fault,) = (fault for fault in registry.faults() if fault.id == fault_id)
+    fault = registry.fault_named(fault_id)
     if not matches(fault.affects, dict(versions)):
         return None
     fixes = Patch(fault, dict(versions), False, set()).fixes

@@ -48,7 +48,7 @@ def _on_stock(fault_id: str, cases: Sequence[Case], watch: Stopwatch) -> Cell:
 
 
 def cells(fault_id: str, sides: Sequence[str]) -> Iterator[Cell]:
-    watch, (fault,) = Stopwatch(), (fault for fault in registry.faults() if fault.id == fault_id)
+    watch, fault = Stopwatch(), registry.fault_named(fault_id)
     vlfix.undo()
     cases = doctor.cases_of(fault)
     yield _on_stock(fault_id, cases, watch)

@@ -32,9 +32,7 @@ def of_a_plan(plan: Plan, has_speedups: bool = False) -> Trial:
         except Unavailable as reason:
             return ended_by(reason)
 
-    return Trial(
-        functools.partial(take_step, plan), judge, has_speedups=has_speedups, is_rounded=plan.precision != "fp32"
-    )
+    return Trial(functools.partial(take_step, plan), judge, has_speedups=has_speedups)
 
 
 def _harm(plan: Plan, stock: Recorded, patched: Recorded) -> str | None:

@@ -26,7 +26,6 @@ class Trial:
     """Says what vlfix changed in a step that is right on stock. Without it, stock runs only if vlfix is not right."""
     verifies_stock: bool = False
     has_speedups: bool = False
-    is_rounded: bool = False
 
 
 @dataclass(frozen=True)
@@ -72,7 +71,6 @@ def _judged(trials: Mapping[str, Trial], side: str, steps: dict[str, _Taken]) ->
     for name, taken in steps.items():
         watch, found = Stopwatch(), trials[name].judge(taken.step)
         facts: dict[str, Any] = {"verify": taken.stops} if taken.stops else {}
-        facts |= {"half precision": True} if facts and trials[name].is_rounded else {}
         cells[name] = Cell(name, side, found.verdict, found.detail, facts, taken.seconds + watch.lap())
     return cells
 

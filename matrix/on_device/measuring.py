@@ -64,7 +64,7 @@ def _in_bf16(case: Case) -> Case:
 
 
 def both_sides(fault_id: str, in_bf16: bool) -> list[Cell]:
-    watch, (fault,) = Stopwatch(), (fault for fault in registry.faults() if fault.id == fault_id)
+    watch, fault = Stopwatch(), registry.fault_named(fault_id)
     vlfix.undo()
     cases = [_in_bf16(case) if in_bf16 else case for case in doctor.cases_of(fault)]
     stock = summary(STOCK, {case.name: doctor.measure(case) for case in cases}, {}, watch.lap())

@@ -9,24 +9,32 @@ from vlfix._engine.call import Call
 from vlfix._engine.records import ErrorPattern, Fault, Wrap
 from vlfix._seams import places
 from vlfix._seams.subject import Subject
+from vlfix._seams.trainers.samples import parts_of, source_of
 
 
 def _turns_with_images(conversation: Sequence[dict[str, Any]]) -> int:
-    contents = [turn["content"] for turn in conversation if isinstance(turn.get("content"), list)]
-    return sum(any(part.get("type") == "image" and len(part) > 1 for part in parts) for parts in contents)
+    return sum(
+        any(part.get("type") == "image" and source_of(part) is not None for part in parts_of([turn]))
+        for turn in conversation
+    )
 
 
 def _joining(processor: Any, counts: list[int]) -> Any:
-    """Returns a proxy of the processor, whose call joins this many lists of images for each conversation."""
+    """Returns a proxy of the processor, whose call may join this many lists of images for each conversation."""
     import wrapt
 
     class Joining(wrapt.ObjectProxy):  # type: ignore[type-arg]
         def __call__(self, *args: Any, images: Any = None, **options: Any) -> Any:
-            if images and len(images) == sum(counts):
-                acted(__name__, earns_credit=False)  # some processors flatten the lists anyway
-                lists = iter(images)
-                images = [list(itertools.chain(*itertools.islice(lists, count))) for count in counts if count]
-            return processor(*args, images=images, **options)
+            try:  # most processors take these lists, and OneVision would tile joined images in another way
+                return processor(*args, images=images, **options)
+            except ValueError:
+                if not images or len(images) != sum(counts):
+                    raise
+            lists = iter(images)
+            joined = [list(itertools.chain(*itertools.islice(lists, count))) for count in counts if count]
+            result = processor(*args, images=joined, **options)
+            acted(__name__)
+            return result
 
     return Joining(processor)
 
@@ -48,7 +56,7 @@ FAULT = Fault(
     trigger="Tokenizing, with a processor's chat template, a conversation that has images in several turns.",
     setting="images in several turns",
     effect="The processors of Gemma 3, Idefics and SmolVLM crash, since they get more lists of images than texts.",
-    remedy="Each conversation's images reach the processor as one list.",
+    remedy="A processor that refuses those lists gets each conversation's images as one.",
     affects={"transformers": ">=4.56,<4.57"},
     harms=Subject.sees_images,
     stock_runs=(),

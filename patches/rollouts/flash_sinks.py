@@ -48,5 +48,5 @@ FAULT = Fault(
             needs_a_traceback=True,
         )
     ],
-    fixes=[Wrap("transformers.modeling_utils:AttentionInterface.get_interface", after=wrap_the_flash_function)],
+    fixes=[Wrap("transformers.utils.generic:GeneralInterface.__getitem__", after=wrap_the_flash_function)],
 )

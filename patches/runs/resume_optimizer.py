@@ -6,7 +6,7 @@ From 1.13 accelerate takes that for FSDP2, and then crashes on a weight that has
 
 import dataclasses
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,17 @@ from vlfix._engine.records import Fault, Wrap
 from vlfix._engine.stack import is_loaded_within
 from vlfix._seams.trainers.specs import RESUMING
 
-_WRAPPERS = re.compile(r"_checkpoint_wrapped_module\.|_orig_mod\.")
+_WRAPPERS = re.compile(r"_checkpoint_wrapped_module\.|_fsdp_wrapped_module\.|_orig_mod\.")
+
+
+def _weights_of(model: Any) -> dict[str, Any]:
+    return {_WRAPPERS.sub("", name): weight for name, weight in model.named_parameters()}
+
+
+def _forget(optimizer: Any, weights: Iterable[Any]) -> None:
+    """torch makes a template by a step with zero gradients, which Adam would count as these weights' first."""
+    for weight in weights:
+        optimizer.state.pop(weight, None)
 
 
 def load_its_state(call: Call) -> object:
@@ -25,7 +35,6 @@ def load_its_state(call: Call) -> object:
     is_fsdp2 = getattr(plugin, "fsdp_version", 1) == 2
     if "SHARDED" not in str(plugin.state_dict_type) or optimizer.state or not (folder / ".metadata").exists():
         return call.run()
-    import torch
     from torch.distributed import checkpoint
     from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
 
@@ -44,11 +53,9 @@ def load_its_state(call: Call) -> object:
     checkpoint.load(
         {"optimizer": template}, checkpoint_id=folder, planner=checkpoint.DefaultLoadPlanner(allow_partial_load=True)
     )
-    # torch makes the template by a step with zero gradients, which Adam would count as these weights' first.
-    for name in template["state"].keys() - saved:
-        for value in filter(torch.is_tensor, template["state"][name].values()):
-            value.zero_()
+    unsaved = template["state"].keys() - saved
     set_optimizer_state_dict(model, optimizer, template)
+    _forget(optimizer, (weight for name, weight in _weights_of(model).items() if name in unsaved))
     return None
 
 
@@ -68,7 +75,7 @@ def allow_weights_without_a_state(call: Call) -> object:
     optimizer, options = call.get("optimizers"), call.get("options")
     if not options or not options.strict or not hasattr(optimizer, "param_groups"):
         return call.run()
-    weights = {_WRAPPERS.sub("", name): weight for name, weight in call.get("model").named_parameters()}
+    weights = _weights_of(call.get("model"))
     found = [_without_a_state(call.get("optim_state_dict"), optimizer, weights)]
     if options.broadcast_from_rank0 and torch.distributed.is_initialized():  # only that rank has read the file
         torch.distributed.broadcast_object_list(found)
@@ -77,8 +84,7 @@ def allow_weights_without_a_state(call: Call) -> object:
     acted(__name__, earns_credit=False)
     call.set("options", dataclasses.replace(options, strict=False))
     result = call.run()
-    for name in found[0]:  # torch has left them the state of a step with zero gradients
-        optimizer.state.pop(weights[name], None)
+    _forget(optimizer, map(weights.get, found[0]))
     return result
 
 

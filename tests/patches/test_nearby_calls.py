@@ -1,6 +1,7 @@
 """For each fix of a single family, a call beside the faulty one, which must keep its bits."""
 
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -13,7 +14,9 @@ from vlfix._lab.families import present
 from vlfix._lab.families.parts import text_settings
 from vlfix._lab.models import build, randomise_weights
 from vlfix._lab.ranks import on_two_ranks
+from vlfix._lab.shrinking import tiny
 from vlfix._lab.steps.alone import Reference
+from vlfix._lab.steps.answers import conversation
 from vlfix._lab.steps.plan import Plan
 
 
@@ -143,3 +146,29 @@ def reference_that_is_already_sharded(_rank):
 @needs(trl=">=0.24", torch=">=2.9")
 def test_a_reference_model_that_the_user_has_sharded():
     assert_unharmed(on_two_ranks, reference_that_is_already_sharded)
+
+
+def images_in_several_turns(family):
+    processor = tiny(family)[1]
+    return dict(processor.apply_chat_template(conversation(0), tokenize=True, return_dict=True, return_tensors="pt"))
+
+
+@needs(transformers=">=4.53")
+@pytest.mark.parametrize("family", ["llava_onevision", "qwen2_5_vl"])
+def test_a_processor_that_takes_a_list_of_images_for_each_turn(family):
+    assert_unharmed(images_in_several_turns, family)
+
+
+def sinks_that_reach_the_kernel():
+    from transformers.integrations import flash_attention
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+    layer, states = torch.nn.Linear(1, 1).half(), torch.ones(1, 2, 3, 4).half()
+    layer.config, layer.is_causal = transformers.MistralConfig(), True
+    with mock.patch.object(flash_attention, "_flash_attention_forward", lambda *_, s_aux, **__: s_aux):
+        return ALL_ATTENTION_FUNCTIONS["flash_attention_2"](layer, states, states, states, None, s_aux=torch.ones(2))[0]
+
+
+@needs(transformers=">=5.6")
+def test_a_layer_that_has_attention_sinks():
+    assert_unharmed(sinks_that_reach_the_kernel)

@@ -119,7 +119,7 @@ PROBED = [(fault.id,) for fault in registry.faults() if affected(fault.id)]
     "fault_id", sampled(PROBED, 3, always=[("packed-samples",), *[("dropped-inputs",)] * affected("dropped-inputs")])
 )
 def test_a_probe_on_a_second_device(fault_id):
-    (fault,) = (fault for fault in registry.faults() if fault.id == fault_id)
+    fault = registry.fault_named(fault_id)
     with doctor.test_bench(), SecondDevice():
         vlfix.apply(strict=True, speedups=fault.kind == "speed-up")
         outcomes = [(case.name, doctor.measure(case)) for case in doctor.cases_of(fault)]

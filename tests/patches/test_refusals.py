@@ -675,10 +675,11 @@ STOCK_ERRORS = {
     "a_linear_pack_without_the_kernels": "can't keep packed sequences apart",
     "a_longer_mask": "The shape of the mask",
     "a_lost_placeholder_in_a_compiled_copy": "shape mismatch: value tensor",
+    "a_lost_placeholder_in_llava": "Image features and image tokens do not match",
     "a_max_length_inside_an_image": "Mismatch in `image` token count",
     "a_pack_with_a_bare_video": "the number of sizes provided",
     "a_pass_without_images_beside_text_only_rows": "the ranks fell out of step",
-    "a_placeholder_in_the_text": "out of bounds for dimension 0|tokens in the prompts should be the same",
+    "a_placeholder_in_the_text": "out of bounds for dimension 0|tokens in the prompts should be the same|^StopIteration",
     "a_prompt_that_lost_its_markers": OF_MLLAMA,
     "a_rank_without_an_image_in_early_dpo": "KeyError: 'images'",
     "a_template_without_a_tools_images": "tokens in the prompts should be the same",
@@ -710,7 +711,9 @@ def test_a_refusal(entry):
         distance = entry.case(True)
     except Exception as error:
         expected = STOCK_ERRORS.get(entry.case.__name__)
-        assert expected and re.search(expected, str(error)), "stock ends with an error that is not this call's own"
+        assert expected and re.search(expected, f"{type(error).__name__}: {error}"), (
+            "stock ends with an error that is not this call's own"
+        )
     else:
         assert distance >= TOLERANCE, "stock gets this call right"
     vlfix.apply(strict=True)

@@ -23,6 +23,10 @@ def faults() -> tuple[Fault, ...]:
     return tuple(importlib.import_module(name).FAULT for name in modules().values())
 
 
+def fault_named(fault_id: str) -> Fault:
+    return faults()[list(modules()).index(fault_id)]
+
+
 def checked_ids(ids: Iterable[str], argument: str) -> set[str]:
     """Returns the ids as a set. A bare string counts as one id."""
     if not isinstance(ids, Iterable):

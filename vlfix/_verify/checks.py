@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from vlfix._seams.trainers.specs import DISTILLATION, find_spec
 from vlfix._seams.trainers.tickets import are_tickets
@@ -25,6 +26,7 @@ from vlfix._verify.verdicts import FAILED, NOT_CHECKED, PASSED, WARNING, CannotC
 
 _LEAST_IMAGE_EFFECT = 1e-5
 _GRADIENT_TOKENS = 8
+Gradient = dict[str, Tensor]
 
 
 @dataclass
@@ -108,6 +110,7 @@ class Checks:
         if online and by_vllm:
             return self._rollout_by_vllm(online, by_vllm)
         if figure is not None:
+            tolerance = max(tolerance, 2 * passes.rounding()) if figure > tolerance else tolerance
             return at_most("rollout", figure, tolerance, "dropout widens the tolerance" if noise else "")
         if (figure := self.against(turns, has_the_prompt=False)) is not None:
             detail = "The loss scores them after another prompt than `generate` had."
@@ -277,16 +280,24 @@ class Checks:
         end = min(start + _GRADIENT_TOKENS, len(span.tokens))
         return opening_of(single, end), {(0, at): span.tokens[at] for at in range(min(start, end - 1), end)}
 
+    def _with_and_without_checkpointing(self, call: ModelCall, targets: Targets) -> tuple[Gradient, Gradient]:
+        found = self._gradients(call, targets, with_noise=True)
+        if not is_checkpointed(self.policy.model):
+            return found, found
+        with without_checkpointing(self.policy.model, self.policy.devices[0]):
+            return found, self._gradients(call, targets, with_noise=True)
+
     def gradients(self) -> Check:
         if self.policy.is_sharded:
             raise CannotCheck("with sharded weights it needs a step's own backward pass")
         model, tolerance, opening = self.policy.model, self.passes.gradient_tolerance, self._opening()
         replays = is_checkpointed(model)
         with self.passes.by_itself():
-            found = right = self._gradients(*opening, with_noise=True)
-            if replays:
-                with without_checkpointing(model, self.policy.devices[0]):
-                    right = self._gradients(*opening, with_noise=True)
+            found, right = self._with_and_without_checkpointing(*opening)
+            if distance(found, right) > tolerance and self.passes.precision != torch.float32:
+                # sdpa picks its kernel by whether a bias needs a gradient, and a reentrant first pass needs none.
+                with contextlib.suppress(torch.cuda.OutOfMemoryError), sdpa_kernel(SDPBackend.MATH):
+                    found, right = self._with_and_without_checkpointing(*opening)
             missing = [name for name in right if name not in found][::-1]
             missing += cut_off(model, {*found, *right}, lambda: self.passes.run(*opening).logps)
         figure = distance(found, right)
@@ -308,7 +319,7 @@ class Checks:
                 raise
             return None
 
-    def _gradients(self, call: ModelCall, targets: Targets, with_noise: bool = False) -> dict[str, Tensor]:
+    def _gradients(self, call: ModelCall, targets: Targets, with_noise: bool = False) -> Gradient:
         # The random state moves on from the forward to the backward pass, as it does in a step.
         with self.passes.without_a_trace(with_noise):
             return sampled_gradients(self.policy.model, lambda: score(self.policy, call, targets).logps)

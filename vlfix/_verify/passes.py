@@ -16,6 +16,7 @@ from vlfix._seams.hooks import overridden
 from vlfix._seams.models import submodules, token_id
 from vlfix._seams.trainers.tickets import are_tickets, stubs_of
 from vlfix._seams.zero import forget_the_order_of_modules
+from vlfix._verify.attention import eager_attention
 from vlfix._verify.calls import ModelCall, Scored, Scores, Targets, media_in, score
 from vlfix._verify.evidence import watching_patch_positions, watching_token_types
 from vlfix._verify.policy import Policy
@@ -214,9 +215,16 @@ class ExtraPasses:
     def gradient_tolerance(self) -> float:
         return GRADIENT_TOLERANCE[self.precision]
 
+    @functools.cached_property
+    def _may_tip_a_router(self) -> bool:
+        """Rounding may send a token to another expert, whose output is no small error."""
+        return self.precision != torch.float32 and any("experts" in m._modules for m in submodules(self.policy.core))
+
     def mean(self, gaps: Iterable[float]) -> float:
         """Returns the mean. In half precision one token may be far off by chance, so a few count as several."""
-        sizes = [as_distance(abs(gap)) for gap in gaps]
+        sizes = sorted(as_distance(abs(gap)) for gap in gaps)
+        if self._may_tip_a_router and len(sizes) > 1 and math.isfinite(sizes[-1]):
+            sizes.pop()
         return sum(sizes) / max(len(sizes), 1 if self.precision == torch.float32 else _FEWEST_IN_HALF_PRECISION)
 
     def gap(self, found: Scores, right: Scores | None = None) -> float:
@@ -237,6 +245,19 @@ class ExtraPasses:
     @functools.cached_property
     def _unknown_noise(self) -> float:
         return self.gap(self.run(self.call, self.targets, is_redrawn=True).scores())
+
+    def rounding(self) -> float:
+        """Returns how far autocast moves the batch. That is far where it tips a choice, as of an image's codes."""
+        model = self.policy.model
+        if "_original_forward" not in vars(model) or self.policy.is_in_lockstep:  # accelerate keeps it there
+            return 0.0
+        without_autocast = overridden(model, forward=model._original_forward)
+        # A model that cannot run in this way keeps the fixed tolerance. The flash kernels take no fp32.
+        with contextlib.suppress(Exception), without_autocast, eager_attention(self.policy.core):
+            with torch.autocast(self.policy.devices[0].type, enabled=False):
+                gap = self.gap(self.run(self.call, self.targets).scores())
+            return gap if math.isfinite(gap) else 0.0
+        return 0.0
 
     def allowance(self, figure: float, tolerance: float) -> float:
         """Returns the tolerance. Before a figure fails, it is widened by whatever else is random in this model."""
