@@ -15,6 +15,7 @@ from vlfix._seams.hooks import Hooks, arguments_of_a_step, before_any_update
 from vlfix._seams.run import at_event, until_the_end
 from vlfix._seams.subject import Subject
 from vlfix._seams.towers import kinds_taken
+from vlfix._seams.trainers.parts import is_online_dpo
 from vlfix._seams.trainers.ranks import from_all_ranks
 from vlfix._seams.trainers.specs import find_spec
 from vlfix._seams.trainers.state import state_of
@@ -42,6 +43,8 @@ def _can_matter(fault: Fault, failure: Failure, trainer: Trainer) -> bool:
     # A library that rewrites the trainer, as Unsloth does, may have fixes of its own. `_outside` looks at its run.
     if not failure.moved_in or fault.kind in ("waste", "speed-up"):
         return False
+    if is_online_dpo(trainer) and fault.id in FAULTS_SEEN:  # `harms` asks GRPO, which carries more of a model's inputs
+        return True
     # Whom a fault harms is often told by the very selector that has missed.
     return failure.module.startswith("transformers.models.") or can_harm_the_run(fault, trainer)
 

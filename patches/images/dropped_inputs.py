@@ -98,6 +98,11 @@ def _loses_inputs(subject: Subject) -> bool:
     return not subject.processor or how_often_carried(subject.in_a_trainer(), 2, has_text_rows=True) != "always"
 
 
+def _setting_for(subject: Subject) -> str:
+    takes_one_image = subject.processor and how_often_carried(subject.in_a_trainer(), 1, False) == "always"
+    return "rows with several images or none" if takes_one_image else ""
+
+
 FAULT = Fault(
     id="dropped-inputs",
     kind="wrong",
@@ -106,6 +111,7 @@ FAULT = Fault(
     remedy="The model's inputs come from its own processor, for exactly the rows that are scored.",
     affects={"trl": ">=0.20"},
     harms=_loses_inputs,
+    setting_for=_setting_for,
     errors=[
         ErrorPattern(
             "The following `model_kwargs` are not used by the model: [",

@@ -44,6 +44,8 @@ def _pads_unasked(subject: Subject) -> bool:
     options: dict[str, object] = {"tokenize": True, "return_dict": True}
     if matches({"trl": ">=1.21"}, detect()):  # it asks for unpadded lists
         options["processor_kwargs"] = {"padding": False, "return_tensors": None}
+    elif matches({"trl": ">=1.20"}, detect()):
+        options["return_tensors"] = None
     short, long = subject.processor.apply_chat_template(prompts, **options)["input_ids"]
     return len(short) == len(long)
 

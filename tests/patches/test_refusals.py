@@ -679,7 +679,7 @@ STOCK_ERRORS = {
     "a_max_length_inside_an_image": "Mismatch in `image` token count",
     "a_pack_with_a_bare_video": "the number of sizes provided",
     "a_pass_without_images_beside_text_only_rows": "the ranks fell out of step",
-    "a_placeholder_in_the_text": "out of bounds for dimension 0|tokens in the prompts should be the same|^StopIteration",
+    "a_placeholder_in_the_text": "out of bounds for dimension 0|tokens in the prompts should be|^StopIteration",
     "a_prompt_that_lost_its_markers": OF_MLLAMA,
     "a_rank_without_an_image_in_early_dpo": "KeyError: 'images'",
     "a_template_without_a_tools_images": "tokens in the prompts should be the same",

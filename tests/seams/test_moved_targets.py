@@ -1,4 +1,4 @@
-"""Each name that the fixes declare is renamed in turn. The run is still right, or stops and says what moved."""
+"""Each name that the fixes declare is renamed in turn. The run is still right, or ends and says what moved."""
 
 import dataclasses
 import sys
@@ -19,11 +19,11 @@ import vlfix
 from vlfix._engine import stack
 from vlfix._lab.families import present
 from vlfix._lab.shrinking import tiny
-from vlfix._lab.steps.cases import FAULTS_OF_ONE_SAMPLE, Judged, attempted, judged, keep_only
+from vlfix._lab.steps.cases import FAULTS_OF_ONE_SAMPLE, Judged, ended_by, judged, keep_only
 from vlfix._lab.steps.plan import Plan
 from vlfix._lab.steps.recorded import take_step
 from vlfix._lab.steps.tool_calls import tool_step_error
-from vlfix._lab.verdicts import REFUSED, RIGHT
+from vlfix._lab.verdicts import CRASH, REFUSED, RIGHT
 from vlfix._seams.trainers.specs import GRPO, RLOO, SPECS
 
 HERE = {spec.name.removesuffix("Trainer"): spec for spec in SPECS if spec.is_online and has(trl=spec.releases)}
@@ -48,9 +48,10 @@ def move(monkeypatch):
 
 
 def outcome(plan):
-    step = attempted(plan)
-    if isinstance(step, Judged):
-        return step
+    try:
+        step = take_step(plan)
+    except Exception as error:
+        return Judged(ended_by(error).verdict, str(error))
     keep_only(fault for fault, families in FAULTS_OF_ONE_SAMPLE.items() if plan.family in families)
     return judged(plan, [step])[0]
 
@@ -65,8 +66,12 @@ def test_a_renamed_name(move, trainer, method, name):
     if hasattr(cls, f"{name}_v2"):  # the recorder looks for the old name, which TRL no longer calls
         by_the_old_name = {f"{name}_v2": lambda self, *args, **kwargs: getattr(self, name)(*args, **kwargs)}
         cls = type(cls.__name__, (cls,), {name: getattr(cls, f"{name}_v2")} | by_the_old_name)
-    found = outcome(dataclasses.replace(NEEDS_THE_ROUTE, trainer=trainer, subclass=lambda _: cls))
-    assert found.verdict == RIGHT or (found.verdict == REFUSED and name in found.detail), found
+    found = outcome(plan := dataclasses.replace(NEEDS_THE_ROUTE, trainer=trainer, subclass=lambda _: cls))
+    assert found.verdict == RIGHT or (found.verdict in (REFUSED, CRASH) and name in found.detail), found
+    if found.verdict == CRASH:
+        vlfix.undo()
+        stock = outcome(plan)
+        assert stock.verdict == CRASH and found.detail.endswith(stock.detail), "the crash is not stock's own"
 
 
 @needs(trl=">=1.1")

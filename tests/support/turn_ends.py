@@ -5,6 +5,7 @@ import tempfile
 
 import torch
 import transformers
+from stacks import has
 
 from vlfix._lab.shrinking import tiny
 from vlfix._lab.shrinking.processors import with_tool_calls
@@ -24,8 +25,9 @@ def checkpoint(calls_a_tool):
     tokenizer = (processor := with_tool_calls(processor)).tokenizer
     tokenizer.add_tokens(["<end>"], special_tokens=True)
     processor.chat_template = processor.chat_template.replace("<eos>", "<end>{{ '\\n' }}")
-    tokenizer.response_template = copy.deepcopy(tokenizer.response_template)
-    tokenizer.response_template["fields"]["content"]["close"] = "<end>"
+    if has(trl=">=1.8"):  # before that, a schema reads the answer up to any special token
+        tokenizer.response_template = copy.deepcopy(tokenizer.response_template)
+        tokenizer.response_template["fields"]["content"]["close"] = "<end>"
     model.generation_config.eos_token_id = [tokenizer.eos_token_id, tokenizer.convert_tokens_to_ids("<end>")]
     stock, turns = model._get_logits_processor, []
 

@@ -1,5 +1,7 @@
 """Which faults can harm one model on one stack."""
 
+import contextlib
+import dataclasses
 import inspect
 
 from vlfix._advice.measured import ANY_FAMILY, Versions, is_spared
@@ -28,6 +30,13 @@ def meets_any_run(fault: Fault, versions: Versions) -> bool:
     """Says whether it needs no setting but GRPO with checkpointing, and one image a row."""
     is_reached = not versions["trl"] or meets_a_stock_run(fault, versions)
     return is_reached and not fault.setting and not fault.feature
+
+
+def for_the_model(fault: Fault, subject: Subject) -> Fault:
+    """Returns the fault with the setting that this model needs to meet it."""
+    with contextlib.suppress(Exception):  # as in `can_harm`
+        return dataclasses.replace(fault, setting=fault.setting_for(subject)) if fault.setting_for else fault
+    return fault
 
 
 def family_of(subject: Subject) -> str | None:

@@ -62,6 +62,7 @@ def _about_the_model(options: argparse.Namespace, report: Report) -> tuple[list[
 
     subject, remark = loading.subject_of(loading.read(options.model, options.trust_remote_code))
     faults = [fault for fault in harms.on_the_stack(report) if harms.can_harm(fault, subject, report.versions)]
+    faults = [harms.for_the_model(fault, subject) for fault in faults]
     faults.sort(key=lambda fault: (not harms.meets_a_stock_run(fault, report.versions), bool(fault.feature)))
     standing, stacks = measured.standing(harms.family_of(subject), report.versions)
     model = {"family": subject.model.config.model_type, "standing": standing, "stacks": stacks, "remark": remark}
@@ -70,8 +71,10 @@ def _about_the_model(options: argparse.Namespace, report: Report) -> tuple[list[
 
 def _as_json(report: Report, present: list[Fault], model: dict[str, Any] | None) -> str:
     record = report.as_dict()
-    for entry, fault in zip(record["faults"], registry.faults(), strict=True):
-        entry |= {"present": fault in present, "kind": fault.kind, "trigger": fault.trigger, "feature": fault.feature}
+    by_id = {fault.id: fault for fault in present}
+    for entry, known in zip(record["faults"], registry.faults(), strict=True):
+        fault = by_id.get(known.id, known)
+        entry |= {"present": fault.id in by_id, "kind": fault.kind, "trigger": fault.trigger, "feature": fault.feature}
         entry |= {"setting": fault.setting, "effect": fault.effect, "remedy": fault.remedy}
     if model:
         places = {fault.id: place for place, fault in enumerate(present)}

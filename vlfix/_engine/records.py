@@ -122,6 +122,8 @@ class Fault:
     """What a user does to meet it, in their words."""
     setting: str = ""
     """The trigger in a few words, unless `feature` says it. It is empty where any ordinary GRPO run meets it."""
+    setting_for: Callable[[Any], str] | None = None
+    """Gets a `Subject` that it harms, and returns the `setting`, where that differs between models."""
     effect: str
     """What it does to a run, in one sentence that stands alone."""
     remedy: str

@@ -11,7 +11,7 @@ import pytest
 import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from stacks import MEDIA, has, needs
+from stacks import MEDIA, has, needs, slow_before_5
 
 pytest.importorskip("trl")
 
@@ -97,7 +97,7 @@ def test_several_passes_over_a_rollout_share_their_encodings(patched):
 
 
 @needs(trl=">=0.20")
-@pytest.mark.slow
+@slow_before_5
 def test_a_compiled_model_takes_them(patched):
     def subclass(cls):
         class Compiled(cls):

@@ -133,10 +133,7 @@ def _free_after_the_last_loss(call: Call, loss: Any) -> object:
     return loss
 
 
-_OF_TRLS_ROUTE = (
-    *("pixel_values", "num_images", "num_patches", "image_rows", "pad_to_multiple_of"),
-    *("tool_images", "split_pixel_values_by_grid"),
-)
+_OF_TRLS_ROUTE = ("pixel_values", "num_images", "num_patches", "image_rows", "pad_to_multiple_of", "tool_images")
 """The names in TRL's code that tell the faults what its own route carries."""
 _FIXES = (
     *PLAN,

@@ -9,7 +9,6 @@ from vlfix._engine.call import Call
 from vlfix._engine.records import EachClass, Wrap
 from vlfix._engine.wrappers import beneath_opaque_wrappers
 from vlfix._seams import places
-from vlfix._seams.forward import is_compiling
 from vlfix._seams.generate import GENERATE
 from vlfix._seams.models import is_built_in, is_model, submodules, takes
 from vlfix._seams.trainers.continuation import along_the_batch
@@ -77,11 +76,10 @@ def _redeem(call: Call, tickets: Tensor) -> None:
 
 def redeem(call: Call) -> None:
     if are_tickets(tickets := call.get("pixel_values")):
-        if is_compiling():
-            import torch
+        import torch
 
-            return torch.compiler.disable(_redeem)(call, tickets)
-        _redeem(call, tickets)
+        # torch.compile also traces the callees of a frame that it has given up on, and cannot trace a processor.
+        torch.compiler.disable(_redeem)(call, tickets)
 
 
 def names_media(cls: type) -> bool:

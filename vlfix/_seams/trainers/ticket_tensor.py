@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch.overrides import get_default_nowrap_functions
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from vlfix._seams.trainers.tickets import Stub, has_the_shape, intact_stubs
@@ -22,7 +23,8 @@ class Tickets(torch.Tensor):
             result = function(*args, **kwargs or {})
             if function in (torch.Tensor.__setitem__, torch.Tensor.copy_):
                 _adopt(args[0])
-            if not any(map(torch.is_tensor, tree_leaves(result))):
+            # A marked `_base` would be a view with a base of its own, which torch.compile follows without end.
+            if function in get_default_nowrap_functions() or not any(map(torch.is_tensor, tree_leaves(result))):
                 return result
             is_derived = bool(args) and isinstance(args[0], Tickets)  # unlike `pixels.to(tickets)`
             return tree_map_only(torch.Tensor, functools.partial(_marked, is_derived), result)

@@ -176,6 +176,6 @@ def without_the_tools_images(rollout: Rollout, sampled: Any) -> object:
 FOLLOW_TOOLS = (
     AtTrainer("turn", prepare=_after_a_tool),
     AtTrainer("tools", prepare=_before_the_tools, place=places.Tools.TICKETS, only_on={"trl": WITH_TENSORS}),
-    AtTrainer("tools", after=_note_tool_images, place=places.Tools.TICKETS),
+    AtTrainer("tools", after=_note_tool_images, place=places.Tools.TICKETS, reads=("split_pixel_values_by_grid",)),
     AtTrainer("tool suffix", check=_check_the_template, only_on={"trl": ">=1.1"}),
 )
