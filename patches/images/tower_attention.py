@@ -57,6 +57,7 @@ FAULT = Fault(
     id="tower-attention",
     kind="wrong",
     trigger="Giving MiniMax-M3 more than one image in a batch, or loading Mistral 3 with flash attention.",
+    setting_for=lambda subject: "flash attention" if subject.is_built_on("pixtral") else "",
     effect="In the tower, an image sees the other images of its batch, or only a part of itself.",
     remedy="Attention stays inside each image.",
     affects={"transformers": ">=4.53,<5.27"},

@@ -36,7 +36,8 @@ def _left_unloaded(model: Module, loaded: Iterable[str]) -> list[str]:
 
 
 def _refuse(call: Call, names: list[str], remedy: str = _OF_ANOTHER_MODEL) -> None:
-    if not names or not kinds_taken(call.instance.model):  # transformers has logged them
+    # A text model's run is left to transformers, which logs a model's missing weights, but not a prompt encoder's.
+    if not names or not (remedy is _OF_AN_ENCODER or kinds_taken(call.instance.model)):
         return
     complaint = f"{_folder(call)} would leave {len(names)} trained weights unloaded: {', '.join(names[:8])}"
     complaint += ", ..." * (len(names) > 8) + f". {remedy}"
