@@ -72,7 +72,8 @@ def showing(evidence: Evidence, fault_id: str) -> dict[Stack, Cell]:
 def _of_the_ranges(evidence: Evidence) -> Iterator[str]:
     for fault in registry.faults():
         shown = showing(evidence, fault.id)
-        # A probe may meet a fault that it requires, where its own is absent.
+        # A probe may meet a fault that it requires, where its own is absent. If that is not the cause, the patched
+        # cell fails, since this fault's fix is not bound there.
         explained = {stack for name in fault.requires for stack in showing(evidence, name)}
         outside = [stack for stack in shown if not matches(fault.affects, stack.versions) and stack not in explained]
         yield from (f"{stack}: {fault.id} shows on stock outside its range" for stack in outside)

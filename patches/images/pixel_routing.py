@@ -16,11 +16,21 @@ from vlfix._seams.trainers.scoring import at_scoring, score_in_chunks
 _UTILS = "trl.trainer.utils"
 
 
+def _trls_shares(call: Call) -> list[int] | None:
+    """Returns how many entries TRL would give each row. A tensor that it leaves whole is cut by row later."""
+    try:
+        pixels = call.original(call.get("batch"))["pixel_values"]
+    except Exception:  # stock would crash here
+        return None
+    return list(map(len, pixels)) if isinstance(pixels, list) else [1] * len(pixels)
+
+
 def split_by_owner(call: Call) -> object:
     batch = call.get("batch")
     owned = entries_by_row(batch, len(batch["num_images"])) if batch.get("num_images") is not None else None
     if owned is None:
         return DECLINED
+    acted(__name__, _trls_shares(call) != owned["pixel_values"])
     return batch | {name: list(batch[name].split(counts)) for name, counts in owned.items()}
 
 
@@ -34,7 +44,7 @@ def join_the_other_image_inputs(call: Call, batch: dict[str, Any]) -> dict[str, 
 
 def score_by_owner(call: Call) -> object:
     is_uneven = set(call.get("num_images") or [1]) != {1} and call.get("image_grid_thw") is None
-    acted(__name__, is_uneven and call.get("pixel_values") is not None)
+    acted(__name__, is_uneven and call.get("pixel_values") is not None, earns_credit=False)
     return DECLINED if call.get("pixel_values") is None else score_in_chunks(call)
 
 

@@ -40,6 +40,7 @@ FOUND = [
 ]
 FOUND_ON_OLDER_STACKS = [
     "family=mistral3 ranks=fsdp1",
+    "family=smolvlm data=several",
     "family=internvl ranks=fsdp1 tower=frozen",
     "ranks=fsdp1 data=video micro=all",
     "family=llava_onevision ranks=zero3 adapter=all",
