@@ -66,7 +66,7 @@ def _targets(fault_id: str, versions: tuple[tuple[str, str], ...]) -> Hashable:
 
 @dataclass(frozen=True)
 class Class:
-    """The stacks on which a fault binds the same targets, and stock gives the same verdict for the same families."""
+    """The stacks on which a fault binds the same targets, and stock fails in the same way for the same families."""
 
     fault_id: str
     stacks: tuple[Stack, ...]
@@ -88,8 +88,9 @@ def classes(evidence: Evidence) -> list[Class]:
         versions = tuple(found_by_setup(evidence[stack]).get("versions", {}).items())
         for fault in faults_of(stack):
             if stock := probe(evidence[stack], fault.id, STOCK):
-                behaviour = _targets(fault.id, versions), stock.verdict, *stock.facts.get("harmed", ())
-                members[fault.id, behaviour].append(stack)
+                # Another error or distance may be a second fault beside this one. Some fixes are bound only beside TRL.
+                on_stock = stock.verdict, stock.detail, *stock.facts.get("harmed", ())
+                members[fault.id, (_targets(fault.id, versions), bool(stack.trl), on_stock)].append(stack)
     return [Class(fault_id, tuple(found)) for (fault_id, _), found in members.items()]
 
 

@@ -34,7 +34,7 @@ FAULT = Fault(
     setting="gradient accumulation",
     effect="With N accumulation steps the gradient is N times too small, so clipping and SGD steps are off.",
     remedy="The loss is divided by N once.",
-    affects={"transformers": ">=5.2,<5.5.4", "trl": ">=0.20"},
+    affects={"transformers": ">=5.2,<5.5.4"},
     catch_up=catch_up,
     fixes=[Wrap("transformers.trainer:Trainer.create_accelerator_and_postprocess", after=divide_once)],
 )

@@ -107,8 +107,7 @@ def _has_the_models_loss(trainer: Any, model: Module) -> bool:
         return False
     keywords = inspect.getfullargspec(stock_function(vars(_forward_owner(model))["forward"])).varkw
     is_turned_off = getattr(model, "accepts_loss_kwargs", bool(keywords)) and not trainer.model_accepts_loss_kwargs
-    # Idefics2 once ignored the labels that equal its image token, so its tokens cannot be counted here.
-    is_its_own = "_loss_function" in vars(model) or "ignore_index" in names_used(_forward_owner(model), "forward")
+    is_its_own = "_loss_function" in vars(model)
     return not (is_turned_off or is_its_own) and _packages_round_forward(model) <= _KEEPING_THE_LOSS | _TAKING_THE_COUNT
 
 
@@ -299,6 +298,7 @@ FAULT = Fault(
     remedy="Each micro-batch's loss is weighed by its share of the step.",
     affects={"transformers": ">=4.48"},
     harms=Subject.sees_images,
+    requires=["accumulation-scale"],
     stock_runs=(),
     evidence=_has_unequal_means,
     upstream=["https://github.com/huggingface/transformers/issues/37766"],
