@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from . import environments, sample, unrun
+from . import environments, passed, sample, unrun
 from .stacks import MAIN, NEWEST, TODAY, WITH_TENSORS, Stack
 
 _FLASH = {"extras": ("einops", "wheel", "psutil", "ninja"), "source_only": ("flash-attn==2.8.3",)}
@@ -133,6 +133,24 @@ def _run_suite(suite: Suite, with_slow: bool) -> tuple[bool, dict[str, Any]]:
     return done.returncode == 0, outcomes
 
 
+def _run_unless_it_has_passed(suite: Suite) -> tuple[bool, dict[str, Any]]:
+    if not suite.stack:  # the core suite also reads the docs
+        return _run_suite(suite, with_slow=True)
+    record, started = passed.record_of(repr(suite), unrun.files_in(_PATHS[suite.name])), time.monotonic()
+    if record.exists():
+        earlier = json.loads(record.read_text())
+        print(f"\n{suite.name} on {suite.stack} has passed on these very files, in {earlier['seconds']} s", flush=True)
+        return True, earlier["outcomes"]
+    is_ok, outcomes = _run_suite(suite, with_slow=True)
+    if is_ok and record == passed.record_of(repr(suite), unrun.files_in(_PATHS[suite.name])):
+        record.parent.mkdir(exist_ok=True)
+        record.with_suffix(".part").write_text(
+            json.dumps({"seconds": round(time.monotonic() - started), "outcomes": outcomes})
+        )
+        record.with_suffix(".part").rename(record)
+    return is_ok, outcomes
+
+
 def unrun_tests(ran: Sequence[Suite], reports: Sequence[dict[str, Any]], is_whole: bool) -> list[str]:
     stacks_by_file = collections.defaultdict(list)
     for suite in [*default(everything=True), *with_vllm()]:
@@ -145,10 +163,10 @@ def unrun_tests(ran: Sequence[Suite], reports: Sequence[dict[str, Any]], is_whol
 
 def run(stacks: Sequence[Stack], everything: bool = False, only_vllm: bool = False) -> int:
     suites = [suite for stack in stacks for suite in _on(stack)] or (with_vllm() if only_vllm else default(everything))
-    run_suite = functools.partial(_run_suite, with_slow=everything or only_vllm or bool(stacks))
+    afresh = functools.partial(_run_suite, with_slow=only_vllm or bool(stacks))
     with concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as pool:
-        passed, reports = zip(*pool.map(run_suite, suites), strict=True)
-    failures = [f"{s.name} on {s.stack or 'no torch'}" for s, is_ok in zip(suites, passed, strict=True) if not is_ok]
+        are_ok, reports = zip(*pool.map(_run_unless_it_has_passed if everything else afresh, suites), strict=True)
+    failures = [f"{s.name} on {s.stack or 'no torch'}" for s, is_ok in zip(suites, are_ok, strict=True) if not is_ok]
     failures += [] if stacks else unrun_tests(suites, reports, is_whole=everything or only_vllm)
     for failure in failures:
         print(f"FAILED: {failure}")

@@ -38,6 +38,7 @@ FAULT = Fault(
     trainers=BATCHED,
     errors=[
         ErrorPattern(errors.TIMED_OUT, inside=errors.IN_A_TRAINER, near=["vllm_generation.py"]),
+        ErrorPattern(errors.MISREAD_SIZE, inside=["distributed_c10d.py:all_gather_object"], needs_a_traceback=True),
         ErrorPattern(errors.UNLIKE_COLLECTIVES, inside=errors.IN_A_TRAINER),
     ],
     fixes=[

@@ -1,5 +1,6 @@
 """The stand-in for several GPUs keeps CUDA's rules, and lays a model out as accelerate does."""
 
+import gc
 import itertools
 import threading
 
@@ -22,6 +23,16 @@ def test_what_cuda_refuses_and_what_it_allows():
             first.numpy()
         allowed = first[host] + host.sum() + second.to(first.device) + torch.vmap(torch.neg)(first)
         assert allowed.device == first.device and allowed.cpu().numpy().tolist() == [3, 4, 5]
+
+
+def test_a_card_outlives_a_cycle_that_held_its_storage():
+    with Cards():
+        tensor = torch.ones(3, device="cpu:1")
+        cycle = [tensor.untyped_storage()]
+        cycle.append(cycle)
+        del cycle
+        gc.collect()
+        assert tensor.device.index == 1
 
 
 def test_the_backward_pass_is_on_another_thread_and_keeps_the_rules():

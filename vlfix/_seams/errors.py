@@ -10,6 +10,8 @@ FEWER_TOKENS = f"{IMAGE_TOKENS}: tokens: 500, features: 1024"
 CUT_IN_THE_PROCESSOR = "Mismatch in `image` token count between text and `input_ids`"
 RECOMPUTED = "Recomputed values for the following tensors have different metadata than during the forward pass"
 UNLIKE_COLLECTIVES = "op.preamble.length <= op.nbytes"
+MISREAD_SIZE = "you tried to allocate ... bytes"
+"""In `all_gather_object`, from a rank that has taken another collective's data for an object's size."""
 TIMED_OUT = "Timed out waiting 5000ms for ... operation to complete"
 
 IN_A_MODEL = ("modeling_",)

@@ -9,6 +9,7 @@ from unittest import mock
 
 import accelerate
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import checkpoint
 
 from vlfix._seams.upstream import Module, Tensor
@@ -31,6 +32,11 @@ _CROSSING |= {"view", "expand", "reshape", "repeat", "narrow", "pad"}
 _FACTORIES = {"arange", "linspace", "zeros", "ones", "full", "empty", "eye"}
 """They read a tensor only as a number."""
 _INDEXING = {"__getitem__", "__setitem__", "index_put", "index_put_"}
+_cards: dict[int, tuple[int, StorageWeakRef]] = {}
+"""By a storage's address, which the reference keeps from being used again.
+
+An attribute would not do: the garbage collector empties a storage's dict if it was in a cycle, though it lives on.
+"""
 
 
 def _tensors_in(value: object) -> list[Tensor]:
@@ -61,7 +67,7 @@ class Cards(torch.overrides.TorchFunctionMode):
         self._unmarked = _ANYWHERE if is_backward else _HOST
 
     def _card(self, tensor: Tensor) -> int:
-        return getattr(_storage(tensor), "card", self._unmarked)
+        return _cards.get(_storage(tensor)._cdata, (self._unmarked,))[0]
 
     def _common_card(self, name: str, tensors: Sequence[Tensor]) -> int:
         cards = [(self._card(tensor), tensor.ndim) for tensor in tensors]
@@ -101,8 +107,9 @@ class Cards(torch.overrides.TorchFunctionMode):
         given = list(map(_storage, tensors))
         for place, made in enumerate(_tensors_in(result)):
             storage = _storage(made)
-            if not any(storage is other for other in given) and not (name == "__get__" and hasattr(storage, "card")):
-                storage.card = self._card(tensors[place]) if name.startswith("_foreach_") else card
+            if not any(storage is other for other in given) and not (name == "__get__" and storage._cdata in _cards):
+                own = self._card(tensors[place]) if name.startswith("_foreach_") else card
+                _cards[storage._cdata] = own, StorageWeakRef(storage)
         return result
 
 
@@ -168,6 +175,7 @@ def on_cards(model: Module, cuts: Collection[str] = ()) -> Iterator[None]:
         mock.patch.object(torch.autograd, "_engine_run_backward", backward),
         # Checkpointing compares a device that it read inside an operation, where `Cards` is off, with one read outside.
         mock.patch.dict(checkpoint._allowed_determinism_checks_to_fns, default=lambda x: {"as": (x.shape, x.dtype)}),
+        mock.patch.dict(_cards),
         Cards(),
     ):
         places = {name: f"cpu:{card}" for name, card in device_map(model, cuts).items()}
