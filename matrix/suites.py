@@ -32,6 +32,7 @@ _PATHS = {
     "runs": ["tests/runs"],
     "refusals": ["tests/patches/test_refusals.py", "tests/patches/test_left_alone.py"],
     "nearby": ["tests/patches/test_nearby_calls.py"],
+    "balancing": ["tests/patches/runs/test_balancing.py"],
     "turns": ["tests/patches/rollouts/test_turn_ends.py", "tests/patches/test_refusals.py"],
     **{name: [f"tests/integrations/{name}"] for name in ("deepspeed", "flash", "liger", "video", "vllm")},
 }
@@ -100,6 +101,7 @@ def default(everything: bool) -> list[Suite]:
         # Some refusals and nearby calls exist only on these.
         *(Suite("refusals", Stack(release)) for release in ("4.46.1", "5.20.1")),
         *(Suite("nearby", Stack.parse(text)) for text in ("4.56.2+0.23.1", "5.6.0")),
+        Suite("balancing", Stack("5.17.0", "1.14.0")),
         Suite("turns", Stack("5.17.0", "1.10.0")),
         Suite("liger", Stack.parse("5.17.0+1.10.0@latest-torch"), ("liger-kernel==0.8.7",)),
         *(Suite(name, last_of_4, _FOUR_BITS) for name in ("stack", "verify")),

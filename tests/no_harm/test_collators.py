@@ -20,7 +20,7 @@ from sampling import sampled
 import vlfix
 from vlfix._lab.case import TOLERANCE, relative_gap
 from vlfix._lab.families import present, processor
-from vlfix._lab.models import build, gradients
+from vlfix._lab.models import build, gradients, in_tower
 from vlfix._lab.steps.written import small_image
 
 TEXTS = ["Why?", "Tell me more.", "And this?", "Name one thing."]
@@ -54,6 +54,8 @@ def gradient(kind, family, layout, checkpointing):
     class Recorder(transformers.TrainerCallback):
         def on_pre_optimizer_step(self, *_, model, **__):
             found.append(gradients(model))
+            has_seen = any(weight.grad is not None for name, weight in model.named_parameters() if in_tower(name))
+            assert has_seen or layout != "images", "the step never saw its images"
 
     def model():
         transformers.set_seed(0)

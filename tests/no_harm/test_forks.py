@@ -95,5 +95,5 @@ def test_the_ids_stay_those_that_were_sampled(patched, method):
     fork = functools.partial(with_copies, [method])
     step = WrittenStep("llava", subclass=fork, stops=(EOS, sampled_ids[-2]), beta=0.1, reward=reward).run()
     found = step.batch["completion_ids"][-1][step.batch["completion_mask"][-1].bool()].tolist()
-    assert found == list(map(int, rewarded[-1])) == (sampled_ids if method == ROLLOUT else sampled_ids[:-1])
+    assert found == list(map(int, rewarded[-1])) == sampled_ids[:-1]
     assert gap(step.seen.reference[7][: len(found)], step.reference().logps_of(3, found)) < TOLERANCE

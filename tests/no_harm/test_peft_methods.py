@@ -65,7 +65,8 @@ def trained(method, family, folder, start=None, **settings):
     settings |= {"use_cpu": True, "report_to": "none", "disable_tqdm": True, "label_names": ["labels"]}
     arguments = transformers.TrainingArguments(folder, prediction_loss_only=True, **settings)
     trainer = transformers.Trainer(model, arguments, lambda _: dict(inputs), [{}] * 2, [{}], callbacks=[StepAsAMetric])
-    trainer.train(resume_from_checkpoint=start)
+    loss = trainer.train(resume_from_checkpoint=start).training_loss
+    assert loss > 0, "it trains nothing, so any resume is right"
     with torch.no_grad():
         return model.eval()(**inputs).logits
 
