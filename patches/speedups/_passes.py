@@ -142,7 +142,9 @@ class SharedPasses:
         balances = inputs.get("output_router_logits", getattr(self._decoder.config, "output_router_logits", False))
         live = [at for at, row in enumerate(rows) if row.end > scoring.edge or balances]
         later = [row for row in later if row.end > scoring.edge or balances]
-        if self._may_take_two_passes(inputs, rows, live) and len(tokens) == count:
+        # M-RoPE numbers a padded text row in one way beside media, and in another way in a call without any.
+        is_mixed = hasattr(backbone, "get_rope_index") and len({bool(row.media) for row in rows}) > 1
+        if self._may_take_two_passes(inputs, rows, live) and len(tokens) == count and not is_mixed:
             inputs = self._in_two_passes(
                 backbone, inputs, first, rows, live, later, Carry() if is_alone else scoring.carry
             )
@@ -233,6 +235,8 @@ class SharedPasses:
 
     def _of_some_prompts(self, inputs: dict[str, Any], first: int, rows: list[RowSummary], chosen: list[int]) -> Any:
         """Returns the model's inputs for these rows' prompts, or None where they cannot be told apart by row."""
+        if any(row.media for row in rows) and not any(rows[at].media for at in chosen):
+            return None  # the tower would get a batch of no images
         shape, edge = inputs["input_ids"].shape, self._scoring.edge
         media: Any = self._chunk.get("images", self._chunk.get("pixel_values"))
         start = first - self._first

@@ -23,6 +23,8 @@ FOUND = [
     "family=internvl ranks=fsdp2 data=video subclass=own_scoring",
     "family=qwen3_vl ranks=zero3 data=text_rank speedups=yes verify=yes",
     "rewards=tied tools=image speedups=yes",
+    "trainer=RLOO adapter=text data=text_row steps=2 rewards=tied speedups=yes",
+    "family=gemma4 trainer=RLOO adapter=text data=text_row steps=2 rewards=tied speedups=yes",
     "reward_edits=draws verify=yes",
     "trainer=SFT subclass=own_loss",
     "trainer=Distillation ranks=device_map subclass=own_loss",
