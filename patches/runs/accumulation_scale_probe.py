@@ -14,14 +14,14 @@ from vlfix._engine.stack import detect
 from vlfix._lab.case import Case, case, relative_gap
 
 
-class _Sum(torch.nn.Linear):
+class _MeanOutput(torch.nn.Linear):
     def forward(self, points: Any) -> Any:
         return {"loss": super().forward(points).mean()}
 
 
-def _in_a_plain_trainer(micro_batches: int) -> float:
+def plain_trainer_error(micro_batches: int) -> float:
     """The gradient of each weight is 1, so one step of SGD moves it by the learning rate."""
-    model = _Sum(2, 1)
+    model = _MeanOutput(2, 1)
     before = model.weight.detach().clone()
     settings: Any = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": micro_batches, "max_steps": 1}
     settings |= {"optim": "sgd", "learning_rate": 1.0, "max_grad_norm": 0, "use_cpu": True, "disable_tqdm": True}
@@ -44,7 +44,7 @@ def _accumulated(loss_type: str) -> float:
 
 def cases() -> Iterator[Case]:
     if matches({"transformers": ">=5"}, detect()):
-        yield case(_in_a_plain_trainer, 2)
+        yield case(plain_trainer_error, 2)
     if matches({"trl": ">=0.20"}, detect()):
         yield case(_accumulated, "grpo")
     if matches({"trl": ">=0.23"}, detect()):

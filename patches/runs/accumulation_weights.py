@@ -121,6 +121,14 @@ def _can_be_weighed(trainer: Trainer) -> bool:
     return _counts_rows(trainer) or _has_the_models_loss(trainer, model)
 
 
+@once_per_trainer
+def _drops_labels_on_padding(trainer: Trainer) -> bool:
+    """Gemma 3 and older LLaVAs take their mean over the labels that the attention mask keeps."""
+    model = beneath_peft(trainer.accelerator.unwrap_model(trainer.model))
+    has_its_own_loss = _packages_round_forward(model) <= _KEEPING_THE_LOSS
+    return has_its_own_loss and "shift_attention_mask" in names_used(_forward_owner(model), "forward")
+
+
 def _sizes_of(trainer: Trainer, batch: Any) -> Tensor | None:
     """Returns what each row counts for: 1, or the number of its tokens that are predicted."""
     import torch
@@ -129,8 +137,12 @@ def _sizes_of(trainer: Trainer, batch: Any) -> Tensor | None:
     ids = next((batch[name] for name in names if name in batch), None) if isinstance(batch, Mapping) else None
     if not torch.is_tensor(ids) or ids.ndim != 2 or "shift_labels" in batch:
         return None
-    sizes = ids.new_ones(len(ids)) if _counts_rows(trainer) else (ids[:, 1:] != -100).sum(1)
-    return sizes.to(trainer.accelerator.device)
+    if _counts_rows(trainer):
+        return ids.new_ones(len(ids)).to(trainer.accelerator.device)
+    is_predicted, mask = ids != -100, batch.get("attention_mask")
+    if getattr(mask, "shape", None) == ids.shape and _drops_labels_on_padding(trainer):
+        is_predicted &= mask != 0
+    return is_predicted[:, 1:].sum(1).to(trainer.accelerator.device)
 
 
 def _ranks_in_the_mean(trainer: Trainer) -> int:

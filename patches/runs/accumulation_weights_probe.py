@@ -15,7 +15,9 @@ from vlfix._lab.models import Hardware, build, gradients, logits
 from vlfix._lab.samples import ImageGrid, samples
 
 
-def split_error(family: str, answers: tuple[int, ...] = (1, 6), trainer: Any = transformers.Trainer) -> float:
+def split_error(
+    family: str, answers: tuple[int, ...] = (1, 6), trainer: Any = transformers.Trainer, edit: Any = dict
+) -> float:
     """Measures a plain `Trainer` with one row in each micro-batch, against the mean over all the answers' tokens."""
     layouts: list[list[int | ImageGrid]] = [[1, ImageGrid(), 1 + length] for length in answers]
     rows = [row.inputs for row in samples(family, *layouts)]
@@ -38,7 +40,7 @@ def split_error(family: str, answers: tuple[int, ...] = (1, 6), trainer: Any = t
             folder, report_to="none", save_strategy="no", disable_tqdm=True, **settings
         )
         arguments._n_gpu = min(arguments.n_gpu, 1)
-        parts = {"data_collator": lambda batch: batch[0], "train_dataset": rows, "callbacks": [Recorder()]}
+        parts = {"data_collator": lambda batch: edit(batch[0]), "train_dataset": rows, "callbacks": [Recorder()]}
         trainer(build(family), arguments, **parts).train()
     return relative_gap(found[0], gradients(model))
 

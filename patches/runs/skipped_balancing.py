@@ -4,13 +4,13 @@ On some releases Qwen3-VL-MoE's lacks that, though the model works its balancing
 """
 
 import contextlib
-from contextvars import ContextVar
 from typing import Any
 
 from vlfix._engine.activity import acted
 from vlfix._engine.call import Call
 from vlfix._engine.records import Fault, Wrap
 from vlfix._seams import places
+from vlfix._seams.context import context
 from vlfix._seams.hooks import overridden
 from vlfix._seams.models import class_of, is_built_in, names_used
 from vlfix._seams.subject import Subject
@@ -18,9 +18,6 @@ from vlfix._seams.trainers.binding import AtTrainer
 from vlfix._seams.trainers.parts import uses_liger
 from vlfix._seams.trainers.specs import GRPO, OFFLINE, RLOO, SFT, find_spec
 from vlfix._seams.upstream import Trainer
-
-_UNTIL_IT_IS_BUILT = ContextVar[contextlib.ExitStack | None]("vlfix_skipped_balancing", default=None)
-"""Set while a trainer with a weight of the user's own is built."""
 
 
 def _is_taken_for_dense(subject: Subject) -> bool:
@@ -36,9 +33,9 @@ def _weight_of(trainer: Trainer) -> float | None:
 
 def mark_as_a_mixture(_: Call, model: Any) -> object:
     """The mark is taken off again, or it would be saved with the model."""
-    if (building := _UNTIL_IT_IS_BUILT.get()) and hasattr(model, "config") and _is_taken_for_dense(Subject(model)):
+    if (marks := context.mixture_marks) and hasattr(model, "config") and _is_taken_for_dense(Subject(model)):
         acted(__name__, earns_credit=False)
-        building.enter_context(overridden(model.config.get_text_config(), output_router_logits=False))
+        marks.enter_context(overridden(model.config.get_text_config(), output_router_logits=False))
     return model
 
 
@@ -46,8 +43,7 @@ def get_past_the_check(call: Call) -> object:
     """From 1.14, TRL refuses a weight that is set by hand for a model that it takes for dense."""
     if not getattr(call.get("args"), "router_aux_loss_coef", None):
         return call.run()
-    with contextlib.ExitStack() as building:
-        building.callback(_UNTIL_IT_IS_BUILT.reset, _UNTIL_IT_IS_BUILT.set(building))
+    with contextlib.ExitStack() as marks, context.having(mixture_marks=marks):
         mark_as_a_mixture(call, call.get("model"))
         return call.run()
 

@@ -16,7 +16,8 @@ absent-layers accumulation-scale accumulation-weights adapter-conversion assista
 attention-outputs bad-rows balancing-loss batch-statistics checkpoint-replay checkpointing-mode
 checkpointing-settings decode-positions deepstack-device detached-casts double-bos dropped-inputs
 dropped-video edited-images expert-layout finished-rows first-evaluation flash-masks flash-padding
-flash-precision flash-sinks flash-window frozen-tower fused-head grouped-rows head-device head-scale hook-leak
+flash-precision flash-sinks flash-window flattened-samples
+frozen-tower fused-head grouped-rows head-device head-scale hook-leak
 ignored-images image-attention image-layers image-loading image-numbering image-options image-positions
 image-token-count imageless-rank inline-pictures left-padding legacy-merging loss-denominator mask-length
 masked-images merger-blocks merger-dtype merger-mismatch misread-weights missing-aux-loss missing-pad-id

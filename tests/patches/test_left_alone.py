@@ -16,6 +16,7 @@ from vlfix._lab.shrinking import tiny
 from vlfix._lab.sounds import listener, noise_sound
 from vlfix._lab.steps.plan import noise_image
 from vlfix.patches.images.merger_blocks_probe import merging_error
+from vlfix.patches.runs.accumulation_scale_probe import plain_trainer_error
 from vlfix.patches.runs.adapter_conversion_probe import loading_error
 from vlfix.patches.runs.detached_casts_probe import trainer_with_a_look_first
 from vlfix.patches.runs.expert_layout_probe import saved_and_loaded
@@ -153,6 +154,9 @@ def a_tools_image_in_a_completion_that_ends():
         pytest.param("sound-mask", a_sound_under_the_default_attention, marks=needs(transformers=">=5.5")),
         pytest.param("wrapped-linears", an_adapter_on_gemma_4s_text_model, marks=needs(transformers=">=5.5")),
         pytest.param("misread-weights", the_bytes_of_a_saved_qwen3_vl, marks=needs(transformers=">=5.0")),
+        pytest.param(
+            "accumulation-scale", lambda: torch.tensor(plain_trainer_error(1)), marks=needs(transformers=">=5.0")
+        ),
         ("older-adapters", an_adapter_of_this_release),
         pytest.param("balancing-loss", experts_without_their_balancing_loss, marks=needs(transformers=">=5.7")),
         pytest.param("expert-layout", experts_in_this_releases_order, marks=needs(transformers=">=5.0")),

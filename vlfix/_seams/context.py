@@ -48,6 +48,8 @@ class Context(threading.local):
     """While a model runs that has already put each label beside the logits that predict it."""
     mask_lead: int | None = None
     """How much longer than the ids its mask was then. A prompt that is given as embeddings has no ids."""
+    mixture_marks: contextlib.ExitStack | None = None
+    """While a trainer is built that has a `router_aux_loss_coef` of the user's own."""
     row_number: int | None = None
     """While `preview` or `scan` reads that row, so that an error need not search the dataset for it."""
 

@@ -301,6 +301,7 @@ class Constructor(IntEnum):
     MEDIA = auto()
     BALANCING_LOSS = auto()
     OWN_HEAD = auto()
+    PACKS = auto()
     COVERAGE = auto()
     VERIFY = auto()
 

@@ -3,11 +3,14 @@ import pytest
 import torch
 from hypothesis import given, settings
 from layouts import PACKABLE, check_pack, layouts, pack_options
+from stacks import needs
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import vlfix
 from vlfix._lab.case import gap
 from vlfix._lab.models import build, logits
 from vlfix._lab.samples import ImageGrid, packed, padded, samples, two_prompts
+from vlfix.patches.offline.flattened_samples_probe import direction_error
 
 FLASH = "flash_attention_2"
 
@@ -48,3 +51,12 @@ def test_the_kernel_gets_lengths_and_no_square_is_built(patched, position_rows):
 def test_a_padded_batch_scores_as_on_sdpa(patched, family):
     batch = padded(two_prompts(family))
     assert gap(logits(build(family, FLASH), batch)[:, -3:], logits(build(family, "sdpa"), batch)[:, -3:]) < 1e-3
+
+
+@needs(trl=">=0.19,<0.23.1")
+@pytest.mark.parametrize("setting", ["packing", "padding_free"])
+def test_a_pack_of_early_sft_trains_each_sample_by_itself(setting):
+    assert direction_error(setting, FLASH) > 0.1
+    vlfix.apply(strict=True)
+    assert direction_error(setting, FLASH, pad_to_multiple_of=16) < 1e-3
+    assert sorted(flash_stand_in.kernels.calls[-1])[-4:] == [3, 5, 7, 9]

@@ -22,6 +22,7 @@ from stacks import has, needs, slow_before_5
 
 import vlfix
 from vlfix._lab.case import TOLERANCE
+from vlfix._lab.families.parts import PAD
 from vlfix._lab.ranks import on_two_ranks
 from vlfix._lab.shrinking import tiny
 from vlfix._lab.steps.alone import gradient_gap
@@ -37,6 +38,7 @@ from vlfix._lab.steps.offline import (
 )
 from vlfix._lab.steps.plan import Plan
 from vlfix.patches.offline.offline_imageless_rank_probe import shard
+from vlfix.patches.runs.accumulation_weights_probe import split_error
 
 pytestmark = needs(trl=">=0.20")
 TRAINERS = [name for name, releases in FIRST_WITH_IMAGES.items() if has(trl=releases)] or ["DPO"]
@@ -192,6 +194,24 @@ def test_labels_that_a_subclass_masks_keep_stocks_bits(method):
     stock = weights()
     vlfix.apply(only=["accumulation-weights"], strict=True)
     assert weights().equal(stock) and "disabled" in vlfix.status()["accumulation-weights"].reason
+
+
+@needs(transformers=">=4.50,<5")
+@pytest.mark.parametrize("answers", [(3, 3), (1, 6)])
+def test_labels_on_padding_count_for_nothing_in_a_model_that_drops_them(patched, answers):
+    widths = iter([2, 7] * 2)
+
+    def with_labelled_padding(row):
+        width, shape = next(widths), row["input_ids"].shape
+        row = row | {"attention_mask": torch.ones(shape).long()}
+        return {
+            name: torch.nn.functional.pad(value, (0, width), value=PAD * (name in ("input_ids", "labels")))
+            if value.shape == shape
+            else value
+            for name, value in row.items()
+        }
+
+    assert split_error("gemma3", answers, edit=with_labelled_padding) < TOLERANCE
 
 
 @needs(trl="<0.29")
