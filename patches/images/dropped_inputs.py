@@ -13,6 +13,7 @@ from vlfix._engine.records import ErrorPattern, Fault
 from vlfix._seams import places
 from vlfix._seams.subject import Subject
 from vlfix._seams.trainers.binding import AtTrainer, InOverrides
+from vlfix._seams.trainers.continuation import has_two_way_prefix
 from vlfix._seams.trainers.encodings import PER_TOKEN
 from vlfix._seams.trainers.media_route import media_route
 from vlfix._seams.trainers.parts import (
@@ -60,6 +61,8 @@ def would_be_dropped(rollout: Rollout) -> bool:
         rollout.needs_route_for_tools |= not route.takes_any_tool_image(trainer, carried)
     if not any(counts := [len(sample.media("image")) for sample in rollout.samples]):
         return False
+    if has_two_way_prefix(trainer.processing_class):
+        return False  # prefix-attention takes every such batch past the trainer
     if route.pads_more_than_tokens(trainer):
         return True
     carried = how_often_carried(trainer, min(max(counts), 2), not all(counts))

@@ -192,7 +192,7 @@ FAULT = Fault(
     effect="The loss, and the old and reference log-probs, run a prompt once for each completion, and run the padding.",
     remedy="Each prompt passes through the model once, its completions attend to it, and no layer runs padding.",
     affects=sharing.RELEASES,
-    requires=sharing.REQUIRES,
+    requires=(*sharing.REQUIRES, "grouped-rows"),
     trainers=sharing.TRAINERS,
     fixes=[
         *sharing.FOLLOW,

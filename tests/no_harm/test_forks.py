@@ -29,6 +29,7 @@ PAIRS = random.Random(0).sample(list(itertools.combinations(METHODS, 2)), 8)
 SCORING, ROLLOUT = "_get_per_token_logps_and_entropies", "_generate_and_score_completions"
 # Without these, no fix knows that a rollout has begun, or what its prompts hold.
 STARTS_OF_THE_ROUTE = {ROLLOUT, "_generate"}
+OF_SAMPLING = [("_generate_single_turn", "video")] if has(trl=">=1.21") else []
 
 
 def test_the_methods_are_found():
@@ -48,7 +49,8 @@ def check_copies(methods, name):
 
 
 @pytest.mark.parametrize(
-    ("method", "name"), sampled(itertools.product(METHODS, PLANS), 5, always=[(SCORING, "mllama"), (ROLLOUT, "qwen")])
+    ("method", "name"),
+    sampled(itertools.product(METHODS, PLANS), 5, always=[(SCORING, "mllama"), (ROLLOUT, "qwen"), *OF_SAMPLING]),
 )
 def test_one_method(method, name):
     case = check_copies([method], name)

@@ -7,11 +7,12 @@ from vlfix._seams.upstream import Config, Processor
 
 def placeholder_ids(config: Config, processor: Processor = None) -> set[int]:
     """Returns those that the config names, and asks the processor for the kinds that it leaves out."""
-    # The config comes first: what Gemma 3's processor calls its image token only opens an image.
     tokenizer = getattr(processor, "tokenizer", None)
+    # The processor comes last: what Gemma 3's calls its image token only opens an image.
+    owners = (tokenizer,) if config is None else (config, getattr(config, "thinker_config", None))
     found = {getattr(config, "image_low_res_id", None)}  # Molmo 3 has a second one, for the overview
     for kind in KINDS:
-        ids = [token_id(owner, kind) for owner in (config, getattr(config, "thinker_config", None), processor)]
+        ids = [token_id(owner, kind) for owner in (*owners, processor)]
         if tokenizer is not None and (spelled := getattr(processor, f"{kind}_token", None)):
             converted = tokenizer.convert_tokens_to_ids(str(spelled))
             ids.append(None if converted == tokenizer.unk_token_id else converted)

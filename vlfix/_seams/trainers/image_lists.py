@@ -8,6 +8,7 @@ from typing import Any
 from vlfix._engine.call import Call
 from vlfix._engine.records import DECLINED
 from vlfix._seams import places
+from vlfix._seams.models import names_used
 from vlfix._seams.trainers import tickets
 from vlfix._seams.trainers.batch_forms import form_of
 from vlfix._seams.trainers.binding import AtTrainer, InOverrides
@@ -15,7 +16,7 @@ from vlfix._seams.trainers.issuing import issue, should_issue_tickets
 from vlfix._seams.trainers.rollout import Rollout, current_rollout
 from vlfix._seams.trainers.rows import images_of
 from vlfix._seams.trainers.samples import Sample
-from vlfix._seams.trainers.specs import WITH_IMAGE_LISTS
+from vlfix._seams.trainers.specs import WITH_IMAGE_LISTS, spec_of
 from vlfix._seams.trainers.tool_images import note_the_turn, showing_the_turns_images
 
 
@@ -61,6 +62,13 @@ def _give_generate_tickets(call: Call) -> None:
         call.set("images", issue(rollout, samples))
 
 
+def _give_a_copy_tickets(call: Call) -> None:
+    """An override that hands its images to TRL's encoding can take tickets. Any other may want real images."""
+    spec = spec_of(call.instance)
+    if spec.method("image inputs") in names_used(call.seam.owner, spec.method("sampling") or ""):
+        _give_generate_tickets(call)
+
+
 def adopt_the_images_for_the_loss(rollout: Rollout, sampled: Any) -> None:
     """Makes the samples hold the very images that TRL will score, so that other ones show as a subclass's."""
     found = sampled[-1] if form_of(rollout.trainer).scores_the_prompts_images(rollout.trainer) else None
@@ -78,6 +86,13 @@ IN_PLACE_OF_IMAGE_LISTS = (
     AtTrainer(
         "sampling",
         prepare=_give_generate_tickets,
+        place=places.Sampling.TICKETS_FOR_IMAGE_LISTS,
+        needs=("prompt_ids", "images"),
+        only_on=_ONLY_ON,
+    ),
+    InOverrides(
+        "sampling",
+        prepare=_give_a_copy_tickets,
         place=places.Sampling.TICKETS_FOR_IMAGE_LISTS,
         needs=("prompt_ids", "images"),
         only_on=_ONLY_ON,
