@@ -70,6 +70,7 @@ def imports_out_of_the_collector():
 def stock_afterwards():
     yield
     vlfix.undo()
+    os.environ.pop("ACCELERATE_MIXED_PRECISION", None)  # 4.x leaves the last trainer's choice here
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 """Lets flash-attn's Python and its Triton rotary kernel run on a CPU. Import this before any model.
 
-Four things are replaced: the `flash_attn_2_cuda` module, the two attention functions, transformers' CUDA checks,
-and `torch.cuda.device`.
+These are replaced: the `flash_attn_2_cuda` module, the two attention functions, transformers' CUDA checks,
+`torch.cuda.device`, and torch's check that a Triton kernel is compiled.
 """
 
 import contextlib
@@ -27,6 +27,7 @@ class _AnyDevice(contextlib.nullcontext):
 
 flash_attn.flash_attn_func, flash_attn.flash_attn_varlen_func = kernels.dense, kernels.varlen
 torch.cuda.device = _AnyDevice
+torch.library.wrap_triton = lambda kernel: kernel  # torch 2.6 refuses a kernel that the interpreter runs
 for module in (transformers.utils, transformers.utils.import_utils):
     module.is_flash_attn_2_available = lambda *_, **__: True
 

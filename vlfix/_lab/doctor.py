@@ -64,6 +64,7 @@ def _brief(error: BaseException) -> str:
 
 
 def measure(case: Case, on_crash: Callable[[Exception], None] = lambda _: None) -> Outcome:
+    os.environ.pop("ACCELERATE_MIXED_PRECISION", None)  # 4.x leaves the last trainer's choice here
     try:
         distance = float(case.measure())
     except Unavailable as reason:

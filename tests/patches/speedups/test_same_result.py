@@ -52,8 +52,11 @@ def with_a_tie(completion_ids, row, **_):
     return [reward * number for reward, number in zip(reward_of(completion_ids), row, strict=True)]
 
 
-def work_saved(*args, **options):
+def work_saved(*args, is_drawn=False, **options):
     (tokens, right, whole), (drawn, found, less) = (run(is_on, *args, **options) for is_on in (False, True))
+    if is_drawn and not right.any():  # every group is tied by chance, so this example shows too little to count
+        assert drawn == tokens and not found.any()
+        hypothesis.reject()
     assert drawn == tokens and right.norm() > 0 and relative_gap(found, right) < 1e-5
     return whole / less
 
@@ -76,7 +79,7 @@ def test_any_settings(family, reentrant, split, ties, **settings):
     names = ("per_device_train_batch_size", "gradient_accumulation_steps", "steps_per_generation")
     settings |= dict(zip(names, split, strict=True)) | {"gradient_checkpointing": reentrant is not None}
     settings |= {"gradient_checkpointing_kwargs": {"use_reentrant": bool(reentrant)}}
-    assert work_saved(family, max_steps=2, reward=with_a_tie if ties else reward_of, **settings) > 1.1
+    assert work_saved(family, is_drawn=True, max_steps=2, reward=with_a_tie if ties else reward_of, **settings) > 1.1
 
 
 @pytest.mark.parametrize("loss_type", LOSSES)
