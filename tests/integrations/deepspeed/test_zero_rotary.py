@@ -47,8 +47,8 @@ def test_training_matches_a_model_with_exact_frequencies(stage, tmp_path):
     run = functools.partial(train, type(source), str(tmp_path), stage)
     right = on_two_ranks(functools.partial(run, dict(source.named_buffers())))
     if has(transformers=">=4.49,<4.50"):
-        with pytest.raises(RuntimeError, match="Input and cos/sin must have the same dtype"):
-            on_two_ranks(functools.partial(run, {}))
+        # Older releases of flash-attn refuse the rounded frequencies. 2.8.3 takes them.
+        assert on_two_ranks(functools.partial(run, {})) != right
     vlfix.apply()
     assert on_two_ranks(functools.partial(run, {})) == right
     (first, second), exact = right[0]

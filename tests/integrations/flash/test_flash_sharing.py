@@ -17,7 +17,8 @@ from vlfix._lab.steps.written import WrittenStep
 def test_the_speed_ups_give_the_same_step(family):
     def step(speedups):
         vlfix.apply(strict=True, speedups=speedups)
-        taken = WrittenStep(family, model=build(family, "flash_attention_2"), gradient_checkpointing=True).run()
+        model = build(family, "flash_attention_2")
+        taken = WrittenStep(family, model=model, gradient_checkpointing=True, loss_type="grpo").run()
         return taken.gradients[0], torch.cat(list(taken.seen.rollout.values()))
 
     assert max(map(relative_gap, *map(step, (False, True)))) < 1e-5 and disabled.reasons == {}
