@@ -156,5 +156,8 @@ def variables(threads: int | None = 1, stack: Stack | None = None) -> dict[str, 
     chosen["DS_ACCELERATOR"] = "cpu"
     chosen["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, (chosen.get("LD_LIBRARY_PATH"), str(_FFMPEG))))
     chosen |= vllm_variables() if stack and stack.has_vllm else {}
-    chosen |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""} if stack and stack.vllm == "0.35.0" else {}
+    if stack and stack.vllm == "0.35.0":
+        chosen |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
+    elif stack and stack.has_vllm:  # on a rank that hides its GPUs, vLLM would pick a runner that needs their kernels
+        chosen["VLLM_USE_V2_MODEL_RUNNER"] = "0"
     return chosen | ({"OMP_NUM_THREADS": str(threads)} if threads else {})

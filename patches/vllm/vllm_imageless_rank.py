@@ -34,7 +34,7 @@ FAULT = Fault(
     affects={"trl": ">=0.24", "vllm": ">=0.10"},
     feature=VLLM,
     harms=Subject.sees_images,
-    requires=["vllm-prompts", "imageless-rank", "text-only-rows"],
+    requires=["vllm-prompts", "imageless-rank", "text-only-rows", "unused-tower"],
     trainers=BATCHED,
     errors=[
         ErrorPattern(errors.TIMED_OUT, inside=errors.IN_A_TRAINER, near=["vllm_generation.py"]),
