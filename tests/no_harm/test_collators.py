@@ -47,7 +47,7 @@ def rows_for(kind, layout):
     return rows | {"chosen": turns("assistant", TEXTS[::-1]), "rejected": turns("assistant", ["No."] * 4)}
 
 
-def gradient(kind, family, layout, checkpointing):
+def gradient(kind, family, layout, checkpointing, takes_a_mean=False):
     """Of one step on four rows. `checkpointing` is None, or whether it is reentrant."""
     found = []
 
@@ -85,7 +85,9 @@ def gradient(kind, family, layout, checkpointing):
     with tempfile.TemporaryDirectory() as folder:
         arguments = config(folder, **{name: value for name, value in settings.items() if name in fields})
         data = datasets.Dataset.from_dict(rows_for(kind, layout))
-        getattr(trl, f"{kind}Trainer")(model=model(), args=arguments, train_dataset=data, **parts).train()
+        trainer = getattr(trl, f"{kind}Trainer")(model=model(), args=arguments, train_dataset=data, **parts)
+        trainer.model_accepts_loss_kwargs &= not takes_a_mean
+        trainer.train()
     return found[0]
 
 
@@ -111,17 +113,25 @@ ALWAYS = [("GRPO", "llama", "padded", False), ("SFT", "qwen2_5_vl", "packed", Fa
 
 @pytest.mark.parametrize(("kind", "family", "layout", "is_reentrant"), sampled(CASES, 4, always=ALWAYS))
 def test_a_step(kind, family, layout, is_reentrant):
-    """The reference is stock, with padded rows and checkpointing off."""
-    right = attempt(kind, family, "images" if layout == "images" else "padded", None)
+    """The reference is stock, with padded rows and checkpointing off. SFT's is a mean over the predicted tokens."""
+    unpacked = (kind, family, "images" if layout == "images" else "padded", None)
+    right = attempt(*unpacked, kind == "SFT")
     if isinstance(right, Exception):
         assert (kind, family, layout, is_reentrant) not in ALWAYS, right
         pytest.skip(f"stock cannot give a reference: {right!r}"[:200])
+    # Older releases divide by a count that has each row's first label too. vlfix keeps that for these; see limits.md.
+    keeps_the_count = kind == "SFT" and (family == "llama" or has(trl="<0.22"))
+    references = [right, gradient(*unpacked)] if keeps_the_count else [right]
+
+    def is_right(found):
+        return torch.is_tensor(found) and any(relative_gap(found, each) < TOLERANCE for each in references)
+
     stock = attempt(kind, family, layout, is_reentrant)
     vlfix.apply(strict=True)
     patched = attempt(kind, family, layout, is_reentrant)
-    if torch.is_tensor(stock) and relative_gap(stock, right) < TOLERANCE:
+    if is_right(stock):
         assert torch.is_tensor(patched) and patched.equal(stock), patched
     elif isinstance(patched, Exception):
         assert isinstance(stock, Exception) or str(patched).startswith("vlfix: "), patched
     else:
-        assert relative_gap(patched, right) < TOLERANCE
+        assert is_right(patched), relative_gap(patched, right)
