@@ -147,14 +147,12 @@ def due(evidence: Evidence) -> dict[Stack, list[Task]]:
 
 
 def next_round(evidence: Evidence) -> dict[Stack, list[Task]]:
-    """The classes and each release's families come from stock's side, so what it lacks runs first.
+    """The classes and a release's families come from stock's side, so that runs first on a new stack.
 
-    A stale cell of stock's runs beside the patched ones. If it moves a class, that leaves another round.
+    Any other cell of stock's runs beside the patched ones. If it moves a class, that leaves another round.
     """
-    left, on_stock = due(evidence), {}
-    for stack, tasks in left.items():
-        cells = evidence[stack]
-        probes = [task for task in tasks if task.kind == PROBES and not probe(cells, task.subject, STOCK)]
-        if first := probes if found_by_setup(cells) else [SETTING_UP, *probes]:
-            on_stock[stack] = [task._replace(sides=(STOCK,)) for task in first]
-    return on_stock or left
+    left = due(evidence)
+    new = [stack for stack in left if not found_by_setup(evidence[stack])]
+    return {
+        stack: [task._replace(sides=(STOCK,)) for task in left[stack] if task.kind in (SETUP, PROBES)] for stack in new
+    } or left
