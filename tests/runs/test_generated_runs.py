@@ -94,9 +94,13 @@ NEARBY = [
 ]
 
 
-@pytest.mark.parametrize(
-    "text", [pytest.param(text, marks=() if is_in_ci == IS_NEWEST else pytest.mark.slow) for text, is_in_ci in NEARBY]
-)
+def nearby(text, is_in_ci):
+    marks = [] if is_in_ci == IS_NEWEST else [pytest.mark.slow]
+    marks += [needs(trl=">=0.29")] if "DPO" in text else []  # before that, stock crashes on a row without an image
+    return pytest.param(text, marks=marks)
+
+
+@pytest.mark.parametrize("text", [nearby(*each) for each in NEARBY])
 def test_a_sharded_run_that_is_right_on_stock_keeps_its_bits(text):
     verdict = verdict_on(named(text))
     assert (verdict.kind, verdict.stock) == (RIGHT, RIGHT), verdict
