@@ -131,18 +131,26 @@ def _is_done(task: Task, cells: list[Cell]) -> bool:
     if PATCHED not in task.sides:
         return any(cell.side == STOCK and is_current(cell) for cell in cells)
     patched = [cell for cell in cells if cell.side == PATCHED]
-    return bool(patched) and all(map(is_current, cells)) and all(cell.among == len(cells) for cell in patched)
+    # A probe has one cell for each side, and those may be of different runs.
+    is_whole = len(cells) == 2 if task.kind == PROBES else all(cell.among == len(cells) for cell in patched)
+    return bool(patched) and all(map(is_current, cells)) and is_whole
 
 
 def due(evidence: Evidence) -> dict[Stack, list[Task]]:
-    """Returns the wanted tasks that have a missing or a stale cell."""
-    found = {}
+    """Returns the wanted tasks that have a missing or a stale cell.
+
+    Stock's side of a probe stands where a stack runs for its class. In the sample it runs again, to check the lab.
+    """
+    found: dict[Stack, list[Task]] = {}
+    for_their_class = {(each.stacks[-1], each.fault_id) for each in classes(evidence)}
     for stack, tasks in wanted(evidence).items():
-        by_task = collections.defaultdict(list)
-        for cell in evidence[stack].values():
+        cells, by_task = evidence[stack], collections.defaultdict(list)
+        for cell in cells.values():
             by_task[cell.kind, cell.subject].append(cell)
-        if left := [task for task in tasks if not _is_done(task, by_task[task[:2]])]:
-            found[stack] = left
+        for task in [task for task in tasks if not _is_done(task, by_task[task[:2]])]:
+            is_for_its_class = task.kind == PROBES and (stack, task.subject) in for_their_class
+            stock_stands = is_for_its_class and is_current(probe(cells, task.subject, STOCK))
+            found.setdefault(stack, []).append(task._replace(sides=(PATCHED,)) if stock_stands else task)
     return found
 
 

@@ -9,7 +9,7 @@ from .cells import STOCK
 from .kinds import PROBES
 from .stacks import MAIN, NEWEST, WITH_TENSORS, Stack, listed
 
-_NOT_ON_THE_NEWEST_TORCH = {"detached-casts"}
+NOT_ON_THE_NEWEST_TORCH = {"detached-casts"}
 """CI runs the newest stack on that torch, and the matrix on a pinned one."""
 
 
@@ -17,7 +17,7 @@ def _shown_on(stack: Stack) -> set[str]:
     shown = {cell.subject for cell in store.of_kind(store.load(stack), PROBES, STOCK) if cell.verdict in BAD}
     # Outside its range, a probe fails only by a fault that it requires.
     shown &= {fault.id for fault in registry.faults() if matches(fault.affects, stack.versions)}
-    return shown - _NOT_ON_THE_NEWEST_TORCH if stack == NEWEST else shown
+    return shown - NOT_ON_THE_NEWEST_TORCH if stack == NEWEST else shown
 
 
 def covering() -> dict[Stack, list[str]]:

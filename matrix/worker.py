@@ -120,6 +120,7 @@ def _serve(tasks: list[Task], results: IO[str]) -> None:
 
 
 if __name__ == "__main__":
+    gc.set_threshold(50_000)  # the default walks the heap again and again while torch is imported
     _results = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # what the libraries print goes to the log
     _serve([Task(kind, subject, tuple(sides)) for kind, subject, sides in json.load(sys.stdin)], _results)

@@ -51,7 +51,8 @@ def cells(fault_id: str, sides: Sequence[str]) -> Iterator[Cell]:
     watch, fault = Stopwatch(), registry.fault_named(fault_id)
     vlfix.undo()
     cases = doctor.cases_of(fault)
-    yield _on_stock(fault_id, cases, watch)
+    if STOCK in sides:
+        yield _on_stock(fault_id, cases, watch)
     if PATCHED in sides:
         vlfix.apply(strict=True, speedups=fault.kind == "speed-up")  # a fix is judged without the speed-ups
         yield summary(PATCHED, {case.name: doctor.measure(case) for case in cases}, {}, watch.lap())

@@ -9,7 +9,9 @@ from stacks import VERSIONS, slow_before_5
 
 from matrix import plan, store
 from matrix.cells import STOCK
+from matrix.sample import NOT_ON_THE_NEWEST_TORCH
 from matrix.stacks import Stack, listed
+from vlfix._engine.releases import matches
 from vlfix._lab.verdicts import BAD
 
 
@@ -33,7 +35,8 @@ def test_stock_shows_exactly_the_faults_that_the_matrix_saw_and_patched_shows_no
     shown = {fault["id"] for fault in faults if fault["stock"]["verdict"] in ("crash", "silently wrong")}
     assert shown <= {fault["id"] for fault in faults if fault["state"] in ("applied", "pending")}
     cells = recorded_cells(Stack(VERSIONS["transformers"], VERSIONS["trl"]))
-    assert shown == {cell.subject for cell in cells if cell.verdict in BAD}
+    mended_by_torch = NOT_ON_THE_NEWEST_TORCH if matches({"torch": ">=2.16"}, VERSIONS) else set()
+    assert shown == {cell.subject for cell in cells if cell.verdict in BAD} - mended_by_torch
     versions = VERSIONS | {"torch": torch.__version__}  # its build's tag shows only once it is imported
     assert (done.returncode, record["ok"], record["versions"]) == (0, True, versions)
 

@@ -91,7 +91,13 @@ def test_an_edit_of_the_library_leaves_only_stocks_probes_standing(finished, mon
     current = pages.pages(finished)
     monkeypatch.setattr(provenance, "fingerprint", lambda: "after an edit")
     wanted = {each: [task for task in tasks if PATCHED in task.sides] for each, tasks in plan.wanted(finished).items()}
-    assert plan.next_round(finished) == wanted
+    due = plan.next_round(finished)
+    assert {each: [task[:2] for task in due[each]] for each in due} == {
+        each: [task[:2] for task in tasks] for each, tasks in wanted.items()
+    }
+    sampled = {(stack, each.fault_id) for each in plan.classes(finished) for stack in each.to_run()[:-1]}
+    on_stock = {(each, t.subject) for each in due for t in due[each] if t.kind == PROBES and STOCK in t.sides}
+    assert on_stock == sampled != set()
     changed = {path.name: text for path, text in pages.pages(finished).items() if text != current[path]}
     assert "have yet to run" in changed["README.md"] and "compatibility.md" in changed
 

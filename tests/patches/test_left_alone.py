@@ -118,6 +118,11 @@ def a_loss_that_takes_no_look_first():
     return torch.cat([weight.flatten() for weight in trainer.model.parameters()])
 
 
+def a_plain_trainer_without_accumulation():
+    torch.manual_seed(0)
+    return torch.tensor(plain_trainer_error(1))
+
+
 def a_step(family, trainer="GRPO", **settings):
     from vlfix._lab.steps.plan import Plan
     from vlfix._lab.steps.recorded import take_step
@@ -154,9 +159,7 @@ def a_tools_image_in_a_completion_that_ends():
         pytest.param("sound-mask", a_sound_under_the_default_attention, marks=needs(transformers=">=5.5")),
         pytest.param("wrapped-linears", an_adapter_on_gemma_4s_text_model, marks=needs(transformers=">=5.5")),
         pytest.param("misread-weights", the_bytes_of_a_saved_qwen3_vl, marks=needs(transformers=">=5.0")),
-        pytest.param(
-            "accumulation-scale", lambda: torch.tensor(plain_trainer_error(1)), marks=needs(transformers=">=5.0")
-        ),
+        pytest.param("accumulation-scale", a_plain_trainer_without_accumulation, marks=needs(transformers=">=5.0")),
         ("older-adapters", an_adapter_of_this_release),
         pytest.param("balancing-loss", experts_without_their_balancing_loss, marks=needs(transformers=">=5.7")),
         pytest.param("expert-layout", experts_in_this_releases_order, marks=needs(transformers=">=5.0")),
