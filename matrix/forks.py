@@ -40,8 +40,8 @@ def _built(definition: ast.ClassDef, home: str, **names: type) -> type:
     return getattr(module, definition.name)
 
 
-def with_copies(methods: Iterable[str], cls: type) -> type:
-    """A subclass whose methods never reach the originals."""
+def with_copies(methods: Iterable[str], cls: type, first_line: str = "") -> type:
+    """A subclass whose methods never reach the originals. Each may begin with a line of its own."""
     original = cls
     for method in methods:
         owner = next(base for base in original.__mro__ if method in vars(base))
@@ -49,6 +49,7 @@ def with_copies(methods: Iterable[str], cls: type) -> type:
         for node in ast.walk(copied):
             if isinstance(node, ast.Call) and getattr(node.func, "id", "") == "super" and not node.args:
                 node.args = [ast.Name("Owner"), ast.Name("self")]
+        copied.body[:0] = ast.parse(first_line).body
         definition: Any = ast.parse("class Fork(Base): pass").body[0]
         definition.body = [copied]
         cls = _built(definition, owner.__module__, Base=cls, Owner=owner)

@@ -8,6 +8,7 @@ import hypothesis
 import pytest
 
 import vlfix
+from vlfix._lab.case import forget_the_last_precision
 
 pytest.register_assert_rewrite("launchers", "layouts", "ranks", "side_by_side")
 
@@ -70,7 +71,7 @@ def imports_out_of_the_collector():
 def stock_afterwards():
     yield
     vlfix.undo()
-    os.environ.pop("ACCELERATE_MIXED_PRECISION", None)  # 4.x leaves the last trainer's choice here
+    forget_the_last_precision()
 
 
 @pytest.fixture

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import os
 import re
 import tempfile
 from typing import Any
@@ -16,6 +15,7 @@ import trl
 
 import vlfix
 from vlfix import _summary
+from vlfix._lab.case import forget_the_last_precision
 from vlfix._lab.models import Hardware
 from vlfix._lab.stand_ins import cards, flash, sharding
 from vlfix._seams.upstream import Trainer
@@ -153,7 +153,7 @@ class _Interruption(transformers.TrainerCallback):
 
 def train(run: Run, is_patched: bool, folder: str) -> Trained:
     """Call it in a process of its own, or on each of two ranks."""
-    os.environ.pop("ACCELERATE_MIXED_PRECISION", None)
+    forget_the_last_precision()
     if run.subclass == "rebuilt":
         put_a_copy_in_trls_place(run)
     next_release.become(run)

@@ -62,7 +62,7 @@ def would_be_dropped(rollout: Rollout) -> bool:
     if not any(counts := [len(sample.media("image")) for sample in rollout.samples]):
         return False
     if has_two_way_prefix(trainer.processing_class):
-        return False  # prefix-attention takes every such batch past the trainer
+        return False  # what TRL drops here is prefix-attention's fault, so skipping that one must give stock's route
     if route.pads_more_than_tokens(trainer):
         return True
     carried = how_often_carried(trainer, min(max(counts), 2), not all(counts))

@@ -34,6 +34,7 @@ def _as_padded_rows(batch: _Batch, lengths: list[int], pad_id: int) -> _Batch:
         return pad_sequence(list(values[0, : sum(lengths)].split(lengths)), batch_first=True, padding_value=filler)
 
     acted(__name__)
+    batch["attention_mask"] = batch["input_ids"].new_ones(batch["input_ids"].shape)
     fillers = {"input_ids": pad_id, "attention_mask": 0, "labels": -100}
     return {name: rows(batch[name], filler) for name, filler in fillers.items()}
 
@@ -48,12 +49,12 @@ def _for_flash_attention(batch: _Batch) -> _Batch:
     return batch | {"labels": batch["labels"].masked_fill(is_a_first_label, -100)}
 
 
-def _collate_apart(collator: Any, examples: list[Row]) -> _Batch:
+def _collate_apart(collator: Any, has_flash_attention: bool, examples: list[Row]) -> _Batch:
     batch: _Batch = type(collator).torch_call(collator, examples)
     lengths = [length for example in examples for length in _lengths_in(example)]
     if not collator.padding_free or len(lengths) == 1:
         return batch
-    if "position_ids" in batch:
+    if has_flash_attention and "position_ids" in batch:
         return _for_flash_attention(batch)
     return _as_padded_rows(batch, lengths, collator.pad_token_id)
 
@@ -66,7 +67,9 @@ def _has_trls_flattening_collator(trainer: Trainer) -> bool:
 def _mend_the_collator(trainer: Trainer) -> None:
     """The fix is kept on the collator, so that it reaches a spawned worker and no collator that a user calls."""
     if _has_trls_flattening_collator(trainer) and getattr(trainer, "padding_free", False):
-        vars(trainer.data_collator).setdefault("torch_call", functools.partial(_collate_apart, trainer.data_collator))
+        collator, config = trainer.data_collator, trainer.accelerator.unwrap_model(trainer.model).config
+        has_flash_attention = "flash" in str(config._attn_implementation)
+        vars(collator).setdefault("torch_call", functools.partial(_collate_apart, collator, has_flash_attention))
 
 
 def keep_the_samples_apart(call: Call, result: None) -> None:

@@ -161,8 +161,7 @@ def measure_the_step(call: Call, result: Any) -> object:
     replicas = max(trainer.args.n_gpu, 1)  # of `DataParallel`
     is_split = trainer.args.gradient_accumulation_steps * _ranks_in_the_mean(trainer) * replicas > 1
     # Older releases also count each row's first label, which nothing predicts.
-    has_trls_loss = home_of(trainer.compute_loss) == SFT.module
-    is_recounted = has_trls_loss and find_spec(trainer) is SFT and torch.is_tensor(counted) and replicas == 1
+    is_recounted = home_of(trainer.compute_loss) == SFT.module and torch.is_tensor(counted) and replicas == 1
     sizes = [
         of_a_batch
         for batch in batches

@@ -119,8 +119,8 @@ def test_a_step(kind, family, layout, is_reentrant):
     if isinstance(right, Exception):
         assert (kind, family, layout, is_reentrant) not in ALWAYS, right
         pytest.skip(f"stock cannot give a reference: {right!r}"[:200])
-    # Older releases divide by a count that has each row's first label too. vlfix keeps that for these; see limits.md.
-    keeps_the_count = kind == "SFT" and (family == "llama" or has(trl="<0.22"))
+    # Older releases divide by a count that has each row's first label too. vlfix leaves a text model alone.
+    keeps_the_count = kind == "SFT" and family == "llama"
     references = [right, gradient(*unpacked)] if keeps_the_count else [right]
 
     def is_right(found):

@@ -41,8 +41,8 @@ def test_a_copy_goes_round_the_fixes(patched):
     assert hasattr(getattr(trl.GRPOTrainer, ROLLOUT), "__vlfix__") and not hasattr(getattr(fork, ROLLOUT), "__vlfix__")
 
 
-def check_copies(methods, name):
-    plan = dataclasses.replace(PLANS[name], subclass=functools.partial(with_copies, methods))
+def check_copies(methods, name, first_line=""):
+    plan = dataclasses.replace(PLANS[name], subclass=functools.partial(with_copies, methods, first_line=first_line))
     case = verdicts(plan, steps_of(plan))
     assert_no_harm(case)
     return case
@@ -56,6 +56,13 @@ def test_one_method(method, name):
     case = check_copies([method], name)
     if name in ("mllama", "mixed tiles", "video") and method not in STARTS_OF_THE_ROUTE:
         assert case["patched"] == RIGHT, case
+
+
+@needs(trl=">=1.21")
+@pytest.mark.parametrize("name", sampled([("video",), ("mllama",), ("mixed tiles",)], 0, always=[("video",)]))
+def test_a_sampling_method_that_edits_its_images(name):
+    edit = "images = [row and [image.convert('RGB') for image in row] for row in images]"
+    assert check_copies(["_generate_single_turn"], name, edit)["patched"] == RIGHT
 
 
 @pytest.mark.parametrize(("pair", "name"), sampled(itertools.product(PAIRS, list(PLANS)[::2]), 2), ids=str)

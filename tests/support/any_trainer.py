@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import io
-import os
 import tempfile
 import warnings
 
@@ -13,6 +12,7 @@ import transformers
 import trl
 
 import vlfix
+from vlfix._lab.case import forget_the_last_precision
 from vlfix._lab.shrinking import randomise, tiny
 from vlfix._lab.steps.plan import adapters, noise_image
 
@@ -101,7 +101,7 @@ def trainer_of(kind, family="llava", *, is_lora=False, edit=None, sizes=SIZES, s
     options |= {"use_cpu": True, "bf16": False, "max_steps": 1, "learning_rate": 0.01, "remove_unused_columns": False}
     options |= {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": False}}
     options |= {"per_device_train_batch_size": 8 if kind == "GRPO" else 4, "output_dir": SCRATCH.name} | settings
-    os.environ.pop("ACCELERATE_MIXED_PRECISION", None)  # 4.x leaves the last trainer's choice here
+    forget_the_last_precision()
     given = {"train_dataset": rows(kind, sizes), "processing_class": processor}
     if kind in ("plain", "fork"):
         if is_lora:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -25,6 +26,11 @@ class Case:
     tolerance: float = TOLERANCE
     subject: str = ""
     """Its first argument, which is the family wherever a case has one."""
+
+
+def forget_the_last_precision() -> None:
+    """On transformers 4.x, a trainer leaves its precision in the environment, where the next one reads it."""
+    os.environ.pop("ACCELERATE_MIXED_PRECISION", None)
 
 
 def case(measure: Callable[..., object], *arguments: object, name: str = "", tolerance: float = TOLERANCE) -> Case:

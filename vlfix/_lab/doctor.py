@@ -14,7 +14,7 @@ from pathlib import Path
 from vlfix._engine import registry, selection, stack
 from vlfix._engine.records import Fault
 from vlfix._engine.releases import matches
-from vlfix._lab.case import Case, Unavailable
+from vlfix._lab.case import Case, Unavailable, forget_the_last_precision
 from vlfix._lab.verdicts import BAD, BEST_TO_WORST, CRASH, NOT_RUN, OK, WRONG
 
 
@@ -64,7 +64,7 @@ def _brief(error: BaseException) -> str:
 
 
 def measure(case: Case, on_crash: Callable[[Exception], None] = lambda _: None) -> Outcome:
-    os.environ.pop("ACCELERATE_MIXED_PRECISION", None)  # 4.x leaves the last trainer's choice here
+    forget_the_last_precision()
     try:
         distance = float(case.measure())
     except Unavailable as reason:

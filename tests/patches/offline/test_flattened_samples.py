@@ -31,6 +31,12 @@ def test_a_trainer_that_was_built_before_apply(tmp_path):
     assert collator(list(trainer.train_dataset))["attention_mask"].tolist() == [[1, 1, 1], [1, 1, 0]]
 
 
+def test_positions_do_not_stand_for_flash_attention(patched, tmp_path):
+    trainer = flattening_trainer(build("llava"), tmp_path, (3, 2), padding_free=True)
+    trainer.data_collator.return_position_ids = True
+    assert trainer.data_collator(list(trainer.train_dataset))["attention_mask"].tolist() == [[1, 1, 1], [1, 1, 0]]
+
+
 @pytest.mark.parametrize(
     ("lengths", "chosen"),
     [((5, 3), {}), ((5,), {"padding_free": True}), ((9, 12), {"packing": True, "packing_strategy": "wrapped"})],

@@ -15,7 +15,7 @@ import datasets
 import torch
 import transformers
 
-from vlfix._lab.case import Unavailable
+from vlfix._lab.case import Unavailable, forget_the_last_precision
 from vlfix._lab.installed_trl import has_trl, needing_a_kernel
 from vlfix._lab.models import Hardware
 from vlfix._lab.shrinking import randomise
@@ -106,7 +106,7 @@ def offline_trainer(step: OfflineStep, folder: str, **more: Any) -> Any:
     settings |= {"router_aux_loss_coef": 1e-20 * hasattr(model.config.get_text_config(), "output_router_logits")}
     settings |= {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": plan.is_reentrant}}
     fields = {each.name for each in dataclasses.fields(config)}
-    os.environ.pop("ACCELERATE_MIXED_PRECISION", None)  # 4.x leaves the last trainer's choice here
+    forget_the_last_precision()
     arguments = config(folder, **{name: value for name, value in settings.items() if name in fields} | plan.settings)
     arguments._n_gpu = min(arguments.n_gpu, 1)
     if plan.is_lora:

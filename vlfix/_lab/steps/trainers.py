@@ -10,7 +10,7 @@ import datasets
 import torch
 import transformers
 
-from vlfix._lab.case import Unavailable
+from vlfix._lab.case import Unavailable, forget_the_last_precision
 from vlfix._lab.models import Hardware
 from vlfix._lab.shrinking import randomise
 from vlfix._lab.shrinking.configs import EOS
@@ -79,7 +79,7 @@ def arguments_for(plan: Plan, folder: str, has_experts: bool = False) -> Any:
     # The reference model's log-probs are judged, and kept out of the gradient.
     settings |= {"beta": 1e-12 * plan.has_reference} if plan.trainer in ("GRPO", "RLOO") else {}
     settings |= {"loss_type": "dr_grpo"} if plan.trainer == "GRPO" else {}
-    os.environ.pop("ACCELERATE_MIXED_PRECISION", None)  # 4.x leaves the last trainer's choice here
+    forget_the_last_precision()
     arguments = config(**{name: value for name, value in settings.items() if name in fields} | plan.settings)
     arguments._n_gpu = min(arguments.n_gpu, 1)  # with several GPUs in view, Trainer would use DataParallel
     return arguments

@@ -21,15 +21,26 @@ from vlfix._seams.trainers.tool_images import note_the_turn, showing_the_turns_i
 
 
 class _ImagesOf(list[object]):
-    """A row's images, which still lead to its other media once the tool loop has chosen its rows."""
+    """A row's images, which still lead to its other media once the tool loop or an override has chosen its rows."""
 
     def __init__(self, images: list[object] | None, sample: Sample) -> None:
         super().__init__(images or ())
         self.sample = sample
 
 
+def _tickets_for_an_override(rollout: Rollout, rows: list[Any]) -> object:
+    """An override may have chosen some rows, or edited their images. With other numbers of images, it gets none."""
+    given = rows if all(isinstance(row, _ImagesOf) for row in rows) else rollout.rows_in_an_override
+    if not rows or [len(row or ()) for row in rows] != list(map(len, given)):
+        return None
+    return issue(rollout, [each.sample.with_images(row) for each, row in zip(given, rows, strict=True)])
+
+
 def _pass_the_tickets_on(call: Call) -> object:
-    return {"pixel_values": images} if tickets.are_tickets(images := call.get("images")) else DECLINED
+    images, rollout = call.get("images"), current_rollout(call.instance)
+    if rollout and rollout.rows_in_an_override and isinstance(images, list):
+        images = _tickets_for_an_override(rollout, images)
+    return {"pixel_values": images} if tickets.are_tickets(images) else DECLINED
 
 
 def _call_the_tools(call: Call) -> object:
@@ -45,28 +56,39 @@ def _call_the_tools(call: Call) -> object:
         rollout.is_calling_tools = False
 
 
-def _give_generate_tickets(call: Call) -> None:
+def _samples_that_need_tickets(call: Call) -> list[Sample]:
     trainer, rollout, rows = call.instance, current_rollout(call.instance), call.get("images")
     if not rollout or not rollout.samples or rollout.is_waiting or tickets.are_tickets(rows):
-        return
+        return []
     has_a_tools_image = bool(getattr(trainer, "tools", None)) and note_the_turn(rollout, call)
     if not should_issue_tickets(rollout) or trainer.use_vllm:
-        return
+        return []
     if not rollout.is_calling_tools and len(call.get("prompt_ids")) == len(rollout.samples):
         samples = list(map(Sample.with_images, rollout.samples, rows)) if rows else rollout.samples
     elif rows and all(isinstance(row, _ImagesOf) for row in rows):
         samples = [row.sample for row in rows]
     else:
         samples = showing_the_turns_images(rollout, call, has_a_tools_image) if rows else []
-    if any(sample.kinds for sample in samples):
+    return samples if any(sample.kinds for sample in samples) else []
+
+
+def _give_generate_tickets(call: Call) -> None:
+    if (rollout := current_rollout(call.instance)) and (samples := _samples_that_need_tickets(call)):
         call.set("images", issue(rollout, samples))
 
 
-def _give_a_copy_tickets(call: Call) -> None:
-    """An override that hands its images to TRL's encoding can take tickets. Any other may want real images."""
-    spec = spec_of(call.instance)
-    if spec.method("image inputs") in names_used(call.seam.owner, spec.method("sampling") or ""):
-        _give_generate_tickets(call)
+def _sample_in_an_override(call: Call) -> object:
+    """An override may read or edit its images, so they stay real until it hands them to TRL's encoding."""
+    spec, rollout = spec_of(call.instance), current_rollout(call.instance)
+    has_trl_encode = spec.method("image inputs") in names_used(call.seam.owner, spec.method("sampling") or "")
+    if not rollout or not has_trl_encode or not (samples := _samples_that_need_tickets(call)):
+        return call.run()
+    rollout.rows_in_an_override = list(map(_ImagesOf, call.get("images") or [None] * len(samples), samples))
+    call.set("images", list(rollout.rows_in_an_override))
+    try:
+        return call.run()
+    finally:
+        rollout.rows_in_an_override = []
 
 
 def adopt_the_images_for_the_loss(rollout: Rollout, sampled: Any) -> None:
@@ -79,22 +101,15 @@ def adopt_the_images_for_the_loss(rollout: Rollout, sampled: Any) -> None:
 
 
 _ONLY_ON = {"trl": WITH_IMAGE_LISTS}
+_AT_SAMPLING: dict[str, Any] = {
+    "place": places.Sampling.TICKETS_FOR_IMAGE_LISTS,
+    "needs": ("prompt_ids", "images"),
+    "only_on": _ONLY_ON,
+}
 IN_PLACE_OF_IMAGE_LISTS = (
     AtTrainer("image inputs", replace=_pass_the_tickets_on),
     InOverrides("image inputs", replace=_pass_the_tickets_on, needs=("images",)),
     AtTrainer("tools", around=_call_the_tools, place=places.Tools.TICKETS, only_on=_ONLY_ON),
-    AtTrainer(
-        "sampling",
-        prepare=_give_generate_tickets,
-        place=places.Sampling.TICKETS_FOR_IMAGE_LISTS,
-        needs=("prompt_ids", "images"),
-        only_on=_ONLY_ON,
-    ),
-    InOverrides(
-        "sampling",
-        prepare=_give_a_copy_tickets,
-        place=places.Sampling.TICKETS_FOR_IMAGE_LISTS,
-        needs=("prompt_ids", "images"),
-        only_on=_ONLY_ON,
-    ),
+    AtTrainer("sampling", prepare=_give_generate_tickets, **_AT_SAMPLING),
+    InOverrides("sampling", around=_sample_in_an_override, **_AT_SAMPLING),
 )

@@ -45,6 +45,8 @@ class Rollout:
     """From TRL 1.21: the trainer itself has found images to give its scoring method."""
     is_calling_tools: bool = False
     """From TRL 1.21: the tool loop is running, so a turn may have only some of the rows."""
+    rows_in_an_override: list[Any] = field(default_factory=list)
+    """From TRL 1.21: each row's images, while a subclass's sampling method has them in place of tickets."""
     turn_parameters: Sequence[str] = ()
     """Those of the trainer's method for one turn, once it has been called."""
     agrees_on_turns: bool = False
