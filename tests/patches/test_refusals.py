@@ -40,6 +40,7 @@ from vlfix.patches.runs.tied_head_probe import save_the_old_way
 
 if importlib.util.find_spec("trl"):
     import datasets
+    from chunking import CHUNKS, copied, sampling_error
     from edits import CHANGING, POINTS
     from row_sets import as_a_dataset
     from turn_ends import share_past_the_turn
@@ -307,6 +308,12 @@ def a_tools_image_after_another_in_molmo(is_wrong):
 @refusal("tool_images:showing_the_turns_images", "forgets a prompt's video", trl=">=1.20")
 def a_tools_image_after_a_video(is_wrong):
     return tool_step_error("qwen2_5_vl", "v v" if is_wrong else "s s")
+
+
+@refusal("chosen_rows:check_for_lost_media", "would sample a row without", trl=">=1.21")
+def rebuilt_rows_with_videos_in_chunks(is_wrong):
+    plan = Plan("qwen2_5_vl", ["v", "v"], source="messages")
+    return sampling_error(plan, "copy", CHUNKS["halves" if is_wrong else "whole"], copied)
 
 
 @refusal("resume_weights:_refuse", "unloaded", trl=">=0.20")

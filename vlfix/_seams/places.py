@@ -73,6 +73,7 @@ class Generate(IntEnum):
 
     WAITING_RANK = auto()
     ZERO_DIRECT_READS = auto()
+    LOST_MEDIA = auto()  # a blank row brings media of its own
     BLANK_ROW = auto()
     TICKETS = auto()  # the media come before the fixes that look for them
     KEEP_CACHE = auto()

@@ -92,7 +92,7 @@ def _leaves_videos_out(rollout: Rollout, call: Call) -> bool:
     if not should_issue_tickets(rollout) or rollout.is_sampled or not is_loaded_within("trl", "<0.25"):
         return False
     is_for_generate = "padding_side" in call.kwargs and len(call.kwargs.get("text") or ()) == len(rollout.samples)
-    return is_for_generate and any(sample.kinds - {"image"} for sample in rollout.samples)
+    return is_for_generate and any(sample.has_other_media for sample in rollout.samples)
 
 
 def _continuing_the_last_turn(sample: Sample) -> Sample:

@@ -23,6 +23,7 @@ from vlfix._seams.trainers.state import state_of
 from vlfix._seams.upstream import Module, Trainer
 
 if TYPE_CHECKING:
+    from vlfix._seams.trainers.chosen_rows import GivenRow
     from vlfix._seams.trainers.image_log import ImageLog
     from vlfix._seams.trainers.tickets import Stub
 
@@ -45,8 +46,8 @@ class Rollout:
     """From TRL 1.21: the trainer itself has found images to give its scoring method."""
     is_calling_tools: bool = False
     """From TRL 1.21: the tool loop is running, so a turn may have only some of the rows."""
-    rows_in_an_override: list[Any] = field(default_factory=list)
-    """From TRL 1.21: each row's images, while a subclass's sampling method has them in place of tickets."""
+    rows_in_an_override: "Sequence[GivenRow]" = ()
+    """From TRL 1.21: the rows that a subclass's sampling method was given, for as long as it runs."""
     turn_parameters: Sequence[str] = ()
     """Those of the trainer's method for one turn, once it has been called."""
     agrees_on_turns: bool = False

@@ -32,6 +32,11 @@ class Sample:
     def kinds(self) -> frozenset[str]:
         return frozenset(filter(self.media, KINDS))
 
+    @property
+    def has_other_media(self) -> bool:
+        """It has a video or a sound."""
+        return bool(self.kinds - {"image"})
+
     def with_images(self, images: Sequence[object]) -> "Sample":
         """Puts these in the places of its own. It stays as it is if their number differs."""
         if not images or len(images) != len(self.media("image")):

@@ -51,7 +51,7 @@ def _continued(turn: Call) -> list[Sample]:
 def _is_cut_rightly(rollout: Rollout, fields: Mapping[str, Any]) -> bool:
     """Says whether the tool loop can take some rows out of these inputs. It indexes each of them by row."""
     counts = [len(sample.media("image")) for sample in rollout.samples]
-    if any(sample.kinds - {"image"} for sample in rollout.samples):
+    if any(sample.has_other_media for sample in rollout.samples):
         return False
     media = [value for name, value in fields.items() if name not in PER_TOKEN]
     splits = "split_pixel_values_by_grid" in names_used(bound_class_of(rollout.trainer), "_tool_call_loop")
@@ -132,7 +132,7 @@ def note_the_turn(rollout: Rollout, turn: Call) -> bool:
 
 
 def showing_the_turns_images(rollout: Rollout, turn: Call, has_a_tools_image: bool) -> list[Sample]:
-    if any(sample.kinds - {"image"} for sample in rollout.samples):
+    if any(sample.has_other_media for sample in rollout.samples):
         raise ValueError("vlfix: TRL forgets a prompt's video once a tool returns an image. Use one or the other.")
     rows = [[{"type": "image", "image": image} for image in row or ()] for row in turn.get("images")]
     fields: dict[str, Any] = {"options": rollout.samples[0].options, "has_a_tools_image": has_a_tools_image}
@@ -152,7 +152,7 @@ def _after_a_tool(call: Call) -> None:
         return
     if not getattr(call.instance, "tools", None):  # this is the processor's own output, which `generate` can take
         return
-    is_kept = not has_a_tools_image and any(sample.kinds - {"image"} for sample in rollout.samples)
+    is_kept = not has_a_tools_image and any(sample.has_other_media for sample in rollout.samples)
     samples = _continued(call) if is_kept else showing_the_turns_images(rollout, call, has_a_tools_image)
     call.set("multimodal_fields", {"pixel_values": issue(rollout, samples)})
 
