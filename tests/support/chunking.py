@@ -64,7 +64,7 @@ def first_logps(plan, prepare=lambda _: None):
         prepare(trainer)
 
     rows = take_step(dataclasses.replace(plan, is_steered=False), watch).rows
-    return torch.stack(logps), rows
+    return torch.stack(logps), list(rows.values())
 
 
 def sampling_error(plan, way, chunks, edit=lambda row: row, seen_as=None, before_the_reference=lambda: None):
