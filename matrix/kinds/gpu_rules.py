@@ -1,6 +1,7 @@
 """The census's steps under a GPU's rules. Each changes one of the plain cases."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -32,13 +33,21 @@ class Rule:
 def with_every_expert(plan: Plan) -> Plan:
     """Rounding decides between two experts that nearly tie, and the other one's output is no small error."""
 
-    def make() -> tuple[Any, Any]:
-        model, processor = plan.build()
+    def widened(model: Any) -> Any:
         for router in [part for part in model.modules() if {"top_k", "num_experts"} <= vars(part).keys()]:
             router.top_k = router.num_experts
-        return model, processor
+        return model
 
-    return replace(plan, maker=make)
+    def make() -> tuple[Any, Any]:
+        model, processor = plan.build()
+        return widened(model), processor
+
+    @contextlib.contextmanager
+    def conditions(model: Any) -> Iterator[Any]:
+        with plan.conditions(model) as trained:  # QLoRA's is another model, loaded from the config
+            yield widened(trained)
+
+    return replace(plan, maker=make, conditions=conditions)
 
 
 RULES = {

@@ -11,7 +11,7 @@ from sampling import sampled
 from stacks import has, needs
 
 import vlfix
-from matrix.kinds.gpu_rules import IN_ONE_MICRO_BATCH, PLAINEST, RULES
+from matrix.kinds.gpu_rules import IN_ONE_MICRO_BATCH, PLAINEST, RULES, with_every_expert
 from matrix.kinds.steps import under_rules
 from vlfix._engine import disabled
 from vlfix._lab import doctor
@@ -94,3 +94,10 @@ def test_a_row_inside_its_window_and_a_tower_under_flash_attn_2_are_left_alone()
     vlfix.apply(only=["flash-window", "flash-padding"], strict=True)
     assert max(window_error("mistral", length=4), kernel_error("idefics2", NAMES[0])) < TOLERANCE
     assert not any(fault.acted for fault in vlfix.status())
+
+
+@needs(transformers=">=5.27", trl=">=1.20")
+def test_every_expert_is_chosen_in_the_model_that_qlora_loads(patched):
+    pytest.importorskip("bitsandbytes")
+    plan = with_every_expert(RULES["QLoRA"].plan("minimax_m3_vl"))
+    assert times_the_rounding(plan, take_step(plan), checked_reference(plan)) < MOST_TIMES_THE_ROUNDING
