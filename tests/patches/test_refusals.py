@@ -310,7 +310,7 @@ def a_tools_image_after_a_video(is_wrong):
     return tool_step_error("qwen2_5_vl", "v v" if is_wrong else "s s")
 
 
-@refusal("chosen_rows:check_for_lost_media", "would sample a row without", trl=">=1.21")
+@refusal("chosen_rows:_check_for_the_inputs", "would sample a row without", trl=">=1.21")
 def rebuilt_rows_with_videos_in_chunks(is_wrong):
     plan = Plan("qwen2_5_vl", ["v", "v"], source="messages")
     return sampling_error(plan, "copy", CHUNKS["halves" if is_wrong else "whole"], copied)

@@ -45,6 +45,17 @@ def chunking(way, chunks, edit, cls):
     return type("Chunking", (cls,), {"_generate_single_turn": method})
 
 
+def editing_the_ids(edit, has_names, chunks, cls):
+    def with_names(self, prompt_ids, images, num_generations):
+        sample = functools.partial(cls._generate_single_turn, self)
+        return in_chunks(sample, chunks, copied, list(map(edit, prompt_ids)), images, num_generations)
+
+    def without_names(self, *args):
+        return with_names(self, *args)
+
+    return type("Editing", (cls,), {"_generate_single_turn": with_names if has_names else without_names})
+
+
 def first_logps(plan, prepare=lambda _: None):
     """Returns each sampled row's log-probs for its first token, in the order of sampling, and the rows' numbers."""
     logps = []
