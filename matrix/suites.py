@@ -75,6 +75,11 @@ def with_deepspeed(stack: Stack, name: str = "deepspeed") -> Suite:
     return Suite(name, stack, extras + (environments.decoder(stack) if name in ("runs", "video") else ()), source_only)
 
 
+def _place_with_slow_tests(suite: Suite) -> int:
+    longest = ("no_harm", "stack", "verify", "runs", "deepspeed", "core", "contract")
+    return longest.index(suite.name) if suite.name in longest else len(longest)
+
+
 def default(everything: bool) -> list[Suite]:
     """The longest come first, so that the workers finish together. The first two install different torches."""
     _, last_of_4, older, oldest = MAIN
@@ -112,7 +117,7 @@ def default(everything: bool) -> list[Suite]:
         *(Suite("no_harm", stack) for stack in (older, oldest)),
         *(Suite("flash", stack, **_FLASH) for stack in MAIN[1:]),
     ]
-    return others + in_ci if everything else in_ci
+    return sorted(in_ci + others, key=_place_with_slow_tests) if everything else in_ci
 
 
 def _run_suite(suite: Suite, with_slow: bool) -> tuple[bool, dict[str, Any]]:
